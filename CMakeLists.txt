@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.25)
+project(mlx_lattice LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module)
+
+function(ask_python variable code)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "${code}"
+    OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+
+ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
+ask_python(MLX_ROOT "import os, mlx.core as mx; print(os.path.dirname(mx.__file__))")
+ask_python(mlx_version "import mlx.core as mx; print(mx.__version__)")
+find_package(nanobind CONFIG REQUIRED)
+find_package(MLX CONFIG REQUIRED)
+
+add_subdirectory(native)
+
+# NB_DOMAIN shares MLX's type registry, which is what lets mx.array cross into C++.
+nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx
+  native/bind/module.cpp native/bind/geometry.cpp native/bind/kernels.cpp)
+target_link_libraries(_native PRIVATE lattice_core mlx)
+
+# libmlx lies in the sibling package, wherever the two are installed.
+if(APPLE)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
+else()
+  set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../mlx/lib")
+endif()
+
+# Read before the extension is loaded: loading it against another MLX could crash.
+file(WRITE ${CMAKE_BINARY_DIR}/_build.py "MLX_VERSION = \"${mlx_version}\"\n")
+install(TARGETS _native LIBRARY DESTINATION mlx_lattice)
+install(FILES ${CMAKE_BINARY_DIR}/_build.py DESTINATION mlx_lattice)

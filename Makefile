@@ -1,0 +1,48 @@
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+# These two pin OpenBLAS to a slow kernel, which would flatter every ratio.
+BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
+NATIVE := $(shell find native metal tests/emulator -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test test-metal test-native test-install stress lint format bench bench-events peers setup
+
+demo: setup
+	$(BIN)/mlx-lattice demo --out runs/demo
+
+test: setup
+	$(PYTEST)
+
+test-metal: setup
+	$(PYTEST) -m metal
+
+test-native: setup
+	bash scripts/check-native.sh
+
+test-install: setup
+	bash scripts/check-install.sh
+
+stress: setup
+	$(PYTEST) -n 0 -m stress
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: setup
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: setup
+	$(BENCH) -m benchmarks.convolution $(ARGS)
+
+bench-events: setup
+	$(BENCH) -m benchmarks.events $(ARGS)
+
+peers:
+	bash scripts/peers.sh
+
+setup:
+	@bash scripts/setup.sh

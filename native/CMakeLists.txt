@@ -1,0 +1,54 @@
+# The MLX-free core. Configured on its own (cmake -S native) it also builds its checks, which is how
+# it is cross-compiled and run under sanitizers.
+cmake_minimum_required(VERSION 3.25)
+project(lattice_core LANGUAGES CXX)
+
+find_package(Threads REQUIRED)
+
+add_library(lattice_options INTERFACE)
+target_compile_features(lattice_options INTERFACE cxx_std_20)
+target_include_directories(lattice_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_options(lattice_options INTERFACE -fno-strict-aliasing -Wno-psabi)
+
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+add_library(lattice_core STATIC
+  runtime/pool.cpp runtime/memory.cpp geometry/tables.cpp geometry/nearest.cpp kernels/choose.cpp)
+target_link_libraries(lattice_core PUBLIC lattice_options Threads::Threads)
+target_compile_options(lattice_core PRIVATE -Wall -Wextra)
+
+# One copy of the kernels: its name, floats per register, registers across a GEMM tile, its flags.
+function(add_kernel_set owner name lanes tile_vectors)
+  add_library(kernels_${name} OBJECT kernels/set.cpp)
+  target_link_libraries(kernels_${name} PRIVATE lattice_options)
+  target_compile_definitions(kernels_${name} PRIVATE
+    LATTICE_ISA=${name} LATTICE_LANES=${lanes} LATTICE_TILE_VECTORS=${tile_vectors})
+  target_compile_options(kernels_${name} PRIVATE
+    -Wall -Wextra -ffp-contract=fast $<$<CONFIG:Release>:-O2> -ftree-vectorize ${ARGN})
+  target_sources(${owner} PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+set(processor ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor ${CMAKE_OSX_ARCHITECTURES})
+endif()
+
+add_kernel_set(lattice_core baseline 4 2)
+if(processor MATCHES "x86_64|AMD64")
+  add_kernel_set(lattice_core avx2 8 2 -mavx2 -mfma -mf16c)
+  add_kernel_set(lattice_core avx512 16 4
+    -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c)
+elseif(processor MATCHES "aarch64|arm64")
+  add_kernel_set(lattice_core neon 4 4)
+endif()
+
+if(PROJECT_IS_TOP_LEVEL)
+  add_executable(check check/main.cpp check/kernels.cpp check/geometry.cpp check/pool.cpp)
+  target_link_libraries(check PRIVATE lattice_core)
+  # AVX-512's vector and tile shapes in ordinary instructions, so that any CPU can check them.
+  option(LATTICE_CHECK_WIDE "Also check the 16-lane tiles" OFF)
+  if(LATTICE_CHECK_WIDE)
+    add_kernel_set(check wide 16 4)
+    target_compile_definitions(check PRIVATE LATTICE_CHECK_WIDE)
+  endif()
+endif()

@@ -1,0 +1,369 @@
+// Each kernel as a lazy MLX primitive. Shapes and types are checked here, when the graph is built,
+// because they are all that keeps a kernel inside its buffers. Derivatives are defined in Python.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <atomic>
+
+#include "bind/arrays.h"
+#include "kernels/api.h"
+#include "mlx/backend/cpu/encoder.h"
+#include "mlx/ops.h"
+#include "mlx/primitives.h"
+
+namespace lattice {
+namespace {
+
+using mx::array;
+using Arrays = std::vector<array>;
+using Optional = std::optional<array>;
+
+std::atomic<const KernelSet*> active{supported_kernels(0)};
+
+// An evaluated array as a kernel sees it. A missing optional input has no data.
+struct View {
+  void* data = nullptr;
+  int64_t rows = 0, cols = 0, strides[3] = {};
+
+  View() = default;
+  explicit View(const array& a)
+      : data(const_cast<char*>(a.data<char>())),
+        rows(a.shape(0)),
+        cols(a.ndim() > 1 ? a.shape(1) : 1) {
+    std::copy(a.strides().begin(), a.strides().end(), strides);
+  }
+  operator Matrix() const { return {data, rows, cols}; }
+  template <class T>
+  operator T*() const {
+    return static_cast<T*>(data);
+  }
+};
+using Views = std::vector<View>;  // the inputs, then the outputs
+using Body = std::function<void(const KernelSet&, const Views&)>;
+
+class Kernel : public mx::Primitive {
+ public:
+  Kernel(mx::Stream stream, const char* name, std::vector<bool> given, Body body)
+      : Primitive(stream), name_(name), given_(std::move(given)), body_(std::move(body)) {}
+
+  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+    Views views;
+    auto input = inputs.begin();
+    for (const bool given : given_) views.push_back(given ? View(*input++) : View());
+    for (array& out : outputs) {
+      out.set_data(allocate(out.nbytes()));
+      views.emplace_back(out);
+    }
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [body = body_, set = set_, views = std::move(views)] { body(*set, views); });
+  }
+
+  void eval_gpu(const Arrays&, Arrays&) override {
+    throw std::logic_error("native kernels run on a CPU stream");
+  }
+
+  const char* name() const override { return name_; }
+
+ private:
+  const char* name_;
+  const KernelSet* set_ = active;
+  std::vector<bool> given_;
+  Body body_;
+};
+
+// Every input is made row-contiguous, except the one at position `strided`.
+Arrays launch(const char* name, const std::vector<Optional>& inputs, std::vector<mx::Shape> shapes,
+              const std::vector<mx::Dtype>& dtypes, Body body, size_t strided = -1) {
+  const mx::Stream stream = mx::default_stream(mx::Device::cpu);
+  Arrays present;
+  std::vector<bool> given;
+  for (const Optional& input : inputs) {
+    if (input) {
+      const bool ready = given.size() == strided || (input->status() == array::Status::available &&
+                                                     input->flags().row_contiguous);
+      present.push_back(ready ? *input : mx::contiguous(*input, false, stream));
+    }
+    given.push_back(input.has_value());
+  }
+  auto kernel = std::make_shared<Kernel>(stream, name, std::move(given), std::move(body));
+  return array::make_arrays(std::move(shapes), dtypes, kernel, present);
+}
+
+Type type_of(const array& a) {
+  if (a.dtype() == mx::float16) return Type::f16;
+  if (a.dtype() == mx::bfloat16) return Type::bf16;
+  require(a.dtype() == mx::float32, "expected float32, float16 or bfloat16");
+  return Type::f32;
+}
+
+Type matrix_type(const array& a) {
+  require(a.ndim() == 2, "expected a matrix");
+  return type_of(a);
+}
+
+void expect(const Optional& a, const mx::Shape& shape, mx::Dtype dtype) {
+  require(!a || (a->shape() == shape && a->dtype() == dtype),
+          "an array does not have the shape and type that its companions call for");
+}
+
+int length(const array& indices) {
+  require(indices.ndim() == 1 && indices.dtype() == mx::int32, "expected an int32 vector");
+  return indices.shape(0);
+}
+
+int segment_count(const array& offsets, const array& indices) {
+  length(indices);
+  require(length(offsets) > 0, "expected at least one offset");
+  return length(offsets) - 1;
+}
+
+Segments segments_of(const View& offsets, const View& indices) {
+  return {offsets, indices, offsets.rows - 1, indices.rows};
+}
+
+array gather_rows(const array& x, const array& rows, float fill) {
+  const Type type = matrix_type(x);
+  return launch("GatherRows", {x, rows}, {{length(rows), x.shape(1)}}, {x.dtype()},
+                [=](const KernelSet& k, const Views& v) {
+                  k.gather_rows({type, {v[0], v[1], fill}, v[2]});
+                })[0];
+}
+
+array join_rows(const array& lhs, const array& rhs, const Optional& lhs_rows,
+                const Optional& rhs_rows, int code, float lhs_fill, float rhs_fill) {
+  const Type type = matrix_type(lhs);
+  const JoinOp op = JoinOp(code);
+  require(matrix_type(rhs) == type, "expected both sides in one type");
+  require(op == JoinOp::cat || lhs.shape(1) == rhs.shape(1), "expected equal channel counts");
+  const int rows = lhs_rows ? length(*lhs_rows) : lhs.shape(0);
+  require(rows == (rhs_rows ? length(*rhs_rows) : rhs.shape(0)), "expected equal row counts");
+  const int cols = lhs.shape(1) + (op == JoinOp::cat ? rhs.shape(1) : 0);
+  return launch("JoinRows", {lhs, lhs_rows, rhs, rhs_rows}, {{rows, cols}}, {lhs.dtype()},
+                [=](const KernelSet& k, const Views& v) {
+                  k.join_rows({type, op, {v[0], v[1], lhs_fill}, {v[2], v[3], rhs_fill}, v[4]});
+                })[0];
+}
+
+array segment_sum(const array& x, const array& offsets, const array& indices,
+                  const Optional& weights, bool mean) {
+  const Type type = matrix_type(x);
+  expect(weights, indices.shape(), mx::float32);
+  return launch("SegmentSum", {x, offsets, indices, weights},
+                {{segment_count(offsets, indices), x.shape(1)}}, {x.dtype()},
+                [=](const KernelSet& k, const Views& v) {
+                  k.segment_sum({type, v[0], segments_of(v[1], v[2]), v[3], mean, v[4]});
+                })[0];
+}
+
+Arrays segment_max(const array& x, const array& offsets, const array& indices) {
+  const Type type = matrix_type(x);
+  const mx::Shape shape{segment_count(offsets, indices), x.shape(1)};
+  return launch("SegmentMax", {x, offsets, indices}, {shape, shape}, {x.dtype(), mx::int32},
+                [=](const KernelSet& k, const Views& v) {
+                  k.segment_max({type, v[0], segments_of(v[1], v[2]), v[4], v[3]});
+                });
+}
+
+array segment_route(const array& x, const array& winners, const array& offsets,
+                    const array& indices) {
+  const Type type = matrix_type(x);
+  expect(winners, x.shape(), mx::int32);
+  return launch("SegmentRoute", {x, offsets, indices, winners},
+                {{segment_count(offsets, indices), x.shape(1)}}, {x.dtype()},
+                [=](const KernelSet& k, const Views& v) {
+                  k.segment_route({type, v[0], segments_of(v[1], v[2]), v[3], v[4]});
+                })[0];
+}
+
+array sampled_dot(const array& a, const array& b, const array& offsets, const array& indices) {
+  const Type type = matrix_type(b);
+  expect(a, {segment_count(offsets, indices), b.shape(1)}, b.dtype());
+  return launch("SampledDot", {a, b, offsets, indices}, {indices.shape()}, {mx::float32},
+                [=](const KernelSet& k, const Views& v) {
+                  k.sampled_dot({type, v[0], v[1], segments_of(v[2], v[3]), v[4]});
+                })[0];
+}
+
+// The taps and output rows of a table, where none is the identity on x.
+std::array<int, 2> table_shape(const Optional& table, const array& x) {
+  if (!table) return {1, x.shape(0)};
+  require(table->ndim() == 2 && table->dtype() == mx::int32 && table->shape(0) > 0,
+          "expected an int32 table with at least one tap");
+  return {table->shape(0), table->shape(1)};
+}
+
+void expect_groups(int groups, int inputs, int outputs) {
+  require(groups > 0 && inputs % groups == 0 && outputs % groups == 0,
+          "expected groups to divide both channel counts");
+}
+
+array gather_gemm(const array& x, const array& weight, const Optional& bias, const Optional& table,
+                  int groups) {
+  const Type type = matrix_type(x);
+  const auto shape = table_shape(table, x);
+  const int outputs = weight.shape(0);
+  expect_groups(groups, x.shape(1), outputs);
+  expect(weight, {outputs, shape[0], x.shape(1) / groups}, x.dtype());
+  expect(bias, {outputs}, mx::float32);
+  const Body body = [=](const KernelSet& k, const Views& v) {
+    const int64_t* s = v[0].strides;
+    k.gather_gemm({type, v[1], {v[2], shape[0]}, groups, v[0], {s[0], s[1], s[2]}, v[3], v[4]});
+  };
+  // Packing reads the weight through its strides, so transposed and mirrored views cost nothing.
+  return launch("GatherGemm", {weight, x, table, bias}, {{shape[1], outputs}}, {x.dtype()}, body,
+                0)[0];
+}
+
+array gather_outer(const array& x, const array& grad, const Optional& table, int groups) {
+  const Type type = matrix_type(x);
+  const auto shape = table_shape(table, x);
+  expect(grad, {shape[1], grad.shape(1)}, x.dtype());
+  expect_groups(groups, x.shape(1), grad.shape(1));
+  return launch("GatherOuter", {x, grad, table}, {{grad.shape(1), shape[0], x.shape(1) / groups}},
+                {mx::float32}, [=](const KernelSet& k, const Views& v) {
+                  k.gather_outer({type, v[0], v[1], {v[2], shape[0]}, groups, v[3]});
+                })[0];
+}
+
+array affine(const array& x, const array& coefficients, const Optional& residual, bool relu) {
+  const Type type = matrix_type(x);
+  expect(coefficients, {4, x.shape(1)}, mx::float32);
+  expect(residual, x.shape(), x.dtype());
+  return launch("Affine", {x, residual, coefficients}, {x.shape()}, {x.dtype()},
+                [=](const KernelSet& k, const Views& v) {
+                  k.affine({type, v[0], v[1], v[2], relu, v[3]});
+                })[0];
+}
+
+array channel_sums(const array& a, const array& b, const array& centres) {
+  const Type type = matrix_type(a);
+  expect(b, a.shape(), a.dtype());
+  expect(centres, {2, a.shape(1)}, mx::float32);
+  return launch("ChannelSums", {a, b, centres}, {centres.shape()}, {mx::float32},
+                [=](const KernelSet& k, const Views& v) {
+                  k.channel_sums({type, v[0], v[1], v[2], v[3]});
+                })[0];
+}
+
+Events describe_events(const array& x, bool binary, bool batch_major) {
+  require(x.ndim() == 1 || x.ndim() == 2, "expected a vector or a matrix of events");
+  require(x.dtype() == mx::bool_ || x.dtype() == mx::float32, "expected bool or float32 events");
+  const bool bytes = x.dtype() == mx::bool_;
+  if (x.ndim() == 1) return {nullptr, bytes, binary, false, x.shape(0), 1};
+  return {nullptr, bytes, binary, batch_major, x.shape(batch_major), x.shape(!batch_major)};
+}
+
+mx::Shape product_shape(const array& x, const Events& events, int targets) {
+  require(targets >= 0, "expected a size that is not negative");
+  mx::Shape shape = x.shape();
+  shape[events.batch_major] = targets;
+  return shape;
+}
+
+using Weighted = std::optional<std::array<Optional, 3>>;  // offsets, indices, weights
+
+array event_product(const array& x, bool binary, bool batch_major, const Weighted& by_source,
+                    const Weighted& by_target, int targets) {
+  const Events events = describe_events(x, binary, batch_major);
+  require(by_source || by_target, "expected the matrix in at least one direction");
+  const array weights = (by_source ? *by_source : *by_target)[2].value();
+  const Type type = type_of(weights);
+  const bool shared = weights.size() == 1;
+  std::vector<Optional> inputs{x};
+  for (const Weighted* side : {&by_source, &by_target}) {
+    const auto parts = side->value_or(std::array<Optional, 3>{});
+    if (*side) {
+      require(segment_count(parts[0].value(), parts[1].value()) ==
+                  (side == &by_source ? events.sources : targets),
+              "the matrix does not fit the events");
+      expect(parts[2].value(), {shared ? 1 : length(*parts[1])}, weights.dtype());
+    }
+    inputs.insert(inputs.end(), parts.begin(), parts.end());
+  }
+  return launch("EventProduct", inputs, {product_shape(x, events, targets)}, {mx::float32},
+                [=](const KernelSet& k, const Views& v) {
+                  Events bound = events;
+                  bound.data = v[0];
+                  k.event_product({type,
+                                   shared,
+                                   {segments_of(v[1], v[2]), v[3]},
+                                   {segments_of(v[4], v[5]), v[6]},
+                                   bound,
+                                   targets,
+                                   v[7]});
+                })[0];
+}
+
+// count, length, the two seed words, and the survival chance of each level
+using StreamFields = std::tuple<int, int, std::array<uint32_t, 2>, std::vector<uint32_t>>;
+
+RandomStreams streams_of(const StreamFields& fields) {
+  const auto& [count, length, seed, survival] = fields;
+  require(count >= 0 && length >= 0 && survival.size() <= 31, "expected valid random streams");
+  RandomStreams streams{count, length, {seed[0], seed[1]}, int(survival.size()), {}};
+  std::copy(survival.begin(), survival.end(), streams.survival);
+  return streams;
+}
+
+array random_product(const array& x, const StreamFields& fields, bool push) {
+  const RandomStreams streams = streams_of(fields);
+  const Events events = describe_events(x, false, false);
+  require(events.sources == (push ? streams.count : streams.length),
+          "the matrix does not fit the events");
+  return launch("RandomProduct", {x},
+                {product_shape(x, events, push ? streams.length : streams.count)}, {mx::float32},
+                [=](const KernelSet& k, const Views& v) {
+                  Events bound = events;
+                  bound.data = v[0];
+                  k.random_product({streams, push, bound, v[1]});
+                })[0];
+}
+
+// Structure, so it is built at once: count, then fill.
+std::tuple<array, array> random_rows(const StreamFields& fields) {
+  const RandomStreams streams = streams_of(fields);
+  require(streams.count < INT32_MAX, "expected fewer than 2^31 - 1 streams");
+  array offsets = new_array({int(streams.count) + 1});
+  int32_t* ends = offsets.data<int32_t>();
+  ends[0] = 0;
+  active.load()->random_rows({streams, ends + 1, nullptr, nullptr});
+  for (int64_t s = 0; s < streams.count; ++s)
+    require(!__builtin_add_overflow(ends[s], ends[s + 1], &ends[s + 1]),
+            "a stored matrix holds at most 2^31 - 1 entries");
+  array indices = new_array({ends[streams.count]});
+  if (indices.size()) active.load()->random_rows({streams, nullptr, ends, indices.data<int32_t>()});
+  return {offsets, indices};
+}
+
+}  // namespace
+
+void bind_kernels(nb::module_& m) {
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    while (const KernelSet* set = supported_kernels(names.size())) names.push_back(set->name);
+    return names;
+  });
+  m.def("instruction_set", [] { return active.load()->name; });
+  m.def("set_instruction_set", [](uint8_t rank) {
+    require(supported_kernels(rank), "this CPU lacks that instruction set");
+    active = supported_kernels(rank);
+  });
+  m.def("gather_rows", gather_rows);
+  m.def("join_rows", join_rows);
+  m.def("segment_sum", segment_sum);
+  m.def("segment_max", segment_max);
+  m.def("segment_route", segment_route);
+  m.def("sampled_dot", sampled_dot);
+  m.def("gather_gemm", gather_gemm);
+  m.def("gather_outer", gather_outer);
+  m.def("affine", affine);
+  m.def("channel_sums", channel_sums);
+  m.def("event_product", event_product);
+  m.def("random_product", random_product);
+  m.def("random_rows", random_rows, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace lattice

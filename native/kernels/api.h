@@ -1,0 +1,174 @@
+// The kernels' arguments: plain pointers, with nothing of coordinates, MLX or Python.
+//
+// A row number outside its matrix means "absent", and segment offsets are clamped, so no table can
+// make a kernel leave its buffers.
+#pragma once
+
+#include <cstdint>
+
+namespace lattice {
+
+enum class Type { f32, f16, bf16 };
+
+struct Matrix {  // row-contiguous
+  void* data = nullptr;
+  int64_t rows = 0, cols = 0;
+};
+
+struct Segments {  // CSR
+  const int32_t* offsets = nullptr;
+  const int32_t* indices = nullptr;
+  int64_t count = 0, edges = 0;
+};
+
+struct Side {  // x[rows], or x itself without rows
+  Matrix x;
+  const int32_t* rows;
+  float fill;
+};
+
+struct GatherRows {
+  Type type;
+  Side side;
+  Matrix out;
+};
+
+enum class JoinOp { add, sub, mul, div, maximum, minimum, gate, cat };
+
+struct JoinRows {
+  Type type;
+  JoinOp op;
+  Side lhs, rhs;
+  Matrix out;
+};
+
+struct SegmentSum {
+  Type type;
+  Matrix x;
+  Segments segments;
+  const float* weights;  // one per edge, or null
+  bool mean;
+  Matrix out;
+};
+
+// segment_max writes `winners`, the input row behind each maximum. segment_route reads them to send
+// a gradient x back along the reversed segments.
+struct SegmentMax {
+  Type type;
+  Matrix x;
+  Segments segments;
+  int32_t* winners;
+  Matrix out;
+};
+
+struct SampledDot {  // out[e] = a[segment of e] . b[indices[e]]
+  Type type;
+  Matrix a, b;
+  Segments segments;
+  float* out;
+};
+
+struct Table {  // neighbours[tap][output row]; null is the one-tap identity
+  const int32_t* neighbours;
+  int64_t taps;
+};
+
+struct GatherGemm {
+  Type type;
+  Matrix x;
+  Table table;
+  int64_t groups;
+  const void* weight;  // [out channel][tap][in channel of the group]
+  int64_t weight_strides[3];
+  const float* bias;  // or null
+  Matrix out;
+};
+
+struct GatherOuter {
+  Type type;
+  Matrix x, grad;
+  Table table;
+  int64_t groups;
+  float* out;  // laid out like the weight
+};
+
+struct Affine {  // (x - centre) * scale + shift + residual * residual_scale
+  Type type;
+  Matrix x;
+  const void* residual;       // or null
+  const float* coefficients;  // [4][channels], in the order above
+  bool relu;
+  Matrix out;
+};
+
+struct ChannelSums {  // sum(a - centres[0]) and sum((a - centres[0]) * (b - centres[1]))
+  Type type;
+  Matrix a, b;
+  const float* centres;
+  float* out;
+};
+
+struct Events {  // [source][column], or [column][source] if batch_major; the result follows suit
+  const void* data;
+  bool bytes;   // booleans, else float32
+  bool binary;  // every non-zero counts as 1
+  bool batch_major;
+  int64_t sources, columns;
+};
+
+struct WeightedSegments {
+  Segments segments;
+  const void* weights;
+};
+
+struct EventProduct {
+  Type type;  // of the weights
+  bool shared_weight;
+  WeightedSegments by_source, by_target;  // either may be missing
+  Events events;
+  int64_t targets;
+  float* out;
+};
+
+struct RandomStreams {
+  int64_t count, length;
+  uint32_t seed[2];
+  int levels;
+  uint32_t survival[31];  // (1 - prob) ^ (2 ^ level), scaled by 2^32
+};
+
+struct RandomProduct {
+  RandomStreams streams;
+  bool push;  // the events select streams; otherwise each stream is one result
+  Events events;
+  float* out;
+};
+
+struct RandomRows {  // counts each stream into `counts`, or else fills `indices` from `offsets`
+  RandomStreams streams;
+  int32_t* counts;
+  const int32_t* offsets;
+  int32_t* indices;
+};
+
+struct KernelSet {
+  const char* name;
+  void (*gather_rows)(const GatherRows&);
+  void (*join_rows)(const JoinRows&);
+  void (*segment_sum)(const SegmentSum&);
+  void (*segment_max)(const SegmentMax&);
+  void (*segment_route)(const SegmentMax&);
+  void (*sampled_dot)(const SampledDot&);
+  void (*gather_gemm)(const GatherGemm&);
+  void (*gather_outer)(const GatherOuter&);
+  void (*affine)(const Affine&);
+  void (*channel_sums)(const ChannelSums&);
+  void (*event_product)(const EventProduct&);
+  void (*random_product)(const RandomProduct&);
+  void (*random_rows)(const RandomRows&);
+};
+
+// The sets that this CPU can run, fastest first; null past the last.
+const KernelSet* supported_kernels(int rank);
+
+}  // namespace lattice

@@ -1,0 +1,158 @@
+// Gather-GEMM: out[o] = bias + sum over taps k of weight[:, k, :] x[neighbours[k][o]].
+//
+// A task owns a block of output rows, kept in float32 in the L2 cache. For each tap it lists the
+// rows that have that neighbour and multiplies them six at a time, reading the input in place.
+#pragma once
+
+#include "kernels/tile.h"
+#include "runtime/memory.h"
+#include "runtime/pool.h"
+
+namespace lattice {
+namespace {
+
+template <class T>
+class GemmPlan {
+ public:
+  explicit GemmPlan(const GatherGemm& args)
+      : a(args),
+        depth(a.x.cols / a.groups),
+        width(a.out.cols / a.groups),
+        padded(round_up(width, kLanes)),
+        packed(a.groups * a.table.taps * depth * padded * sizeof(float)) {
+    const int64_t matrices = a.groups * a.table.taps;
+    parallel_ranges(matrices, row_grain(depth * padded), [&](int64_t begin, int64_t end) {
+      for (int64_t m = begin; m < end; ++m) pack(m / a.table.taps, m % a.table.taps);
+    });
+  }
+
+  // The split does not touch the order of any sum, so it may follow the thread count.
+  int64_t block_rows() const {
+    const int64_t cached = greater(96, lesser(1024, 32768 / padded));
+    const int64_t blocks = round_up(ceil_div(a.out.rows, cached), thread_count());
+    return greater(48, ceil_div(a.out.rows, blocks));
+  }
+
+  void run(Range rows) const {
+    const int64_t count = rows.end - rows.begin;
+    float* sums = scratch(count * padded + kTileRows * depth);
+    for (int64_t group = 0; group < a.groups; ++group) {
+      memset(sums, 0, count * padded * sizeof(float));
+      for (int64_t tap = 0; tap < a.table.taps; ++tap) {
+        const Pairs pairs(a.table, tap, a.out.rows, a.x.rows, rows);
+        const Step step{pairs, row_of<T>(a.x, 0) + group * depth, weights(group, tap), sums,
+                        sums + count * padded};
+        int64_t p = 0;
+        for (; p + kTileRows <= pairs.count; p += kTileRows) multiply<kTileRows>(step, p);
+        if (p < pairs.count)
+          with_count<kTileRows - 1>(pairs.count - p, [&]<int R>() { multiply<R>(step, p); });
+      }
+      finish(sums, rows, group * width);
+    }
+  }
+
+ private:
+  struct Step {
+    const Pairs& pairs;
+    const T* x;
+    const float* weights;
+    float *sums, *converted;
+  };
+
+  float* weights(int64_t group, int64_t tap) const {
+    return packed.as<float>() + (group * a.table.taps + tap) * depth * padded;
+  }
+
+  // Panels of kPanel output channels, each stored input channel by input channel.
+  void pack(int64_t group, int64_t tap) {
+    const int64_t* strides = a.weight_strides;
+    const T* from = static_cast<const T*>(a.weight) + group * width * strides[0] + tap * strides[1];
+    float* to = weights(group, tap);
+    for (int64_t column = 0; column < padded; column += kPanel)
+      for (int64_t i = 0; i < depth; ++i)
+        for (int64_t o = column; o < lesser(column + kPanel, padded); ++o)
+          *to++ = o < width ? scalar(from + o * strides[0] + i * strides[2]) : 0;
+  }
+
+  template <int R>
+  LATTICE_INLINE void multiply(const Step& step, int64_t first) const {
+    const float* left[R];
+    float* out[R];
+    for (int r = 0; r < R; ++r) {
+      const T* row = step.x + step.pairs.source(first + r) * a.x.cols;
+      if constexpr (sizeof(T) == sizeof(float)) {
+        left[r] = row;
+      } else {
+        convert(row, step.converted + r * depth, depth);
+        left[r] = step.converted + r * depth;
+      }
+      out[r] = step.sums + step.pairs.local[first + r] * padded;
+    }
+    if constexpr (R == kTileRows)
+      for (int64_t p = first + R, last = lesser(p + R, step.pairs.count); p < last; ++p)
+        prefetch_row(step.x + step.pairs.source(p) * a.x.cols, depth);
+    for (int64_t column = 0; column < padded; column += kPanel)
+      with_count<kTileVectors>((padded - column) / kLanes, [&]<int V>() {
+        multiply_tile<R, V>(left, 1, step.weights + column * depth, V * kLanes, depth, out, column);
+      });
+  }
+
+  void finish(const float* sums, Range rows, int64_t column) const {
+    const float* bias = a.bias ? a.bias + column : nullptr;
+    for (int64_t r = rows.begin; r < rows.end; ++r, sums += padded) {
+      T* out = row_of<T>(a.out, r) + column;
+      for_lanes(width, [&]<int N>(int64_t c) {
+        store<N>(out + c, bias ? load<N>(sums + c) + load<N>(bias + c) : load<N>(sums + c));
+      });
+    }
+  }
+
+  const GatherGemm a;
+  const int64_t depth, width, padded;
+  const Buffer packed;
+};
+
+// One channel per group: the vectors run across the groups.
+template <class T>
+void depthwise(const GatherGemm& a) {
+  const int64_t channels = a.groups;
+  const Buffer packed(a.table.taps * channels * sizeof(float));
+  for (int64_t tap = 0; tap < a.table.taps; ++tap)
+    for (int64_t c = 0; c < channels; ++c)
+      packed.as<float>()[tap * channels + c] = scalar(
+          static_cast<const T*>(a.weight) + c * a.weight_strides[0] + tap * a.weight_strides[1]);
+  const int64_t grain = greater(8, lesser(512, 4096 / channels));
+  parallel_ranges(a.out.rows, grain, [&](int64_t begin, int64_t end) {
+    float* sums = scratch((end - begin) * channels);
+    memset(sums, 0, (end - begin) * channels * sizeof(float));
+    for (int64_t tap = 0; tap < a.table.taps; ++tap) {
+      const Pairs pairs(a.table, tap, a.out.rows, a.x.rows, {begin, end});
+      const float* weight = packed.as<float>() + tap * channels;
+      for (int64_t p = 0; p < pairs.count; ++p) {
+        const T* x = row_of<T>(a.x, pairs.source(p));
+        float* sum = sums + pairs.local[p] * channels;
+        for_lanes(channels, [=]<int N>(int64_t c) {
+          store<N>(sum + c, load<N>(sum + c) + load<N>(x + c) * load<N>(weight + c));
+        });
+      }
+    }
+    for (int64_t r = begin; r < end; ++r, sums += channels)
+      for_lanes(channels, [&]<int N>(int64_t c) {
+        const Vec<N> bias = a.bias ? load<N>(a.bias + c) : Vec<N>{};
+        store<N>(row_of<T>(a.out, r) + c, load<N>(sums + c) + bias);
+      });
+  });
+}
+
+void gather_gemm(const GatherGemm& a) {
+  if (a.out.rows == 0 || a.out.cols == 0) return;
+  with_type(a.type, [&]<class T>() {
+    if (a.groups == a.x.cols && a.groups == a.out.cols) return depthwise<T>(a);
+    const GemmPlan<T> plan(a);
+    parallel_ranges(a.out.rows, plan.block_rows(),
+                    [&](int64_t begin, int64_t end) { plan.run({begin, end}); });
+  });
+}
+
+}  // namespace
+}  // namespace lattice

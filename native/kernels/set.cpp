@@ -1,0 +1,22 @@
+// Compiled once per instruction set, with -DLATTICE_ISA=name and that set's flags.
+//
+// The headers below keep everything in an unnamed namespace and use no standard containers: an
+// inline function shared with another copy could hand its wide instructions to an older CPU.
+#include "kernels/channel.h"
+#include "kernels/event.h"
+#include "kernels/gather.h"
+#include "kernels/gemm.h"
+#include "kernels/outer.h"
+#include "kernels/random.h"
+#include "kernels/segment.h"
+
+#define LATTICE_DEFINE_SET(isa)                                                \
+  extern const KernelSet kernels_##isa = {                                     \
+      #isa,          gather_rows,   join_rows,      segment_sum,  segment_max, \
+      segment_route, sampled_dot,   gather_gemm,    gather_outer, affine,      \
+      channel_sums,  event_product, random_product, random_rows};
+#define LATTICE_EXPAND(isa) LATTICE_DEFINE_SET(isa)
+
+namespace lattice {
+LATTICE_EXPAND(LATTICE_ISA)
+}

@@ -1,0 +1,73 @@
+// What the convolution kernels share: the register tile, and the pairs of one tap.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace lattice {
+namespace {
+
+constexpr int kTileRows = 6;
+constexpr int kPanel = kTileVectors * kLanes;
+
+// c[r][column + j] += sum over k of a[r][k * a_step] * b[k * b_step + j], for R rows and V vectors.
+template <int R, int V>
+LATTICE_INLINE void multiply_tile(const float* const* a, int64_t a_step, const float* b,
+                                  int64_t b_step, int64_t depth, float* const* c, int64_t column) {
+  Vec<> sum[R][V];
+  LATTICE_UNROLL for (int i = 0; i < R * V; ++i) sum[i / V][i % V] = Vec<>{};
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k, b += b_step) {
+    Vec<> right[V];
+    LATTICE_UNROLL for (int v = 0; v < V; ++v) right[v] = load(b + v * kLanes);
+    LATTICE_UNROLL for (int r = 0; r < R; ++r) {
+      const Vec<> left = splat(a[r][k * a_step]);
+      LATTICE_UNROLL for (int v = 0; v < V; ++v) sum[r][v] += left * right[v];
+    }
+  }
+  LATTICE_UNROLL for (int r = 0; r < R; ++r) {
+    float* out = c[r] + column;
+    LATTICE_UNROLL for (int v = 0; v < V; ++v)
+        store(out + v * kLanes, load(out + v * kLanes) + sum[r][v]);
+  }
+}
+
+// For each 8-bit mask, the positions of its set bits.
+struct BitPositions {
+  uint16_t of[256][8] = {};
+  constexpr BitPositions() {
+    for (int mask = 0; mask < 256; ++mask)
+      for (int bit = 0, n = 0; bit < 8; ++bit)
+        if (mask >> bit & 1) of[mask][n++] = bit;
+  }
+};
+constexpr BitPositions kBitPositions;
+
+// The output rows of one range that have a neighbour at one tap.
+struct Pairs {
+  static constexpr int64_t kMostRows = 2048;
+
+  Pairs(const Table& table, int64_t tap, int64_t outputs, int64_t sources, Range rows)
+      : first(rows.begin),
+        neighbours(table.neighbours ? table.neighbours + tap * outputs + first : nullptr) {
+    const int64_t span = rows.end - rows.begin;
+    int64_t r = 0, n = 0;
+    for (; r + 8 <= span; r += 8) {
+      const unsigned mask = neighbours ? present_mask(neighbours + r, sources) : 0xff;
+      write(local + n, read<ShortVec<8>>(kBitPositions.of[mask]) + uint16_t(r));
+      n += __builtin_popcount(mask);
+    }
+    for (; r < span; ++r)
+      if (!neighbours || present(neighbours[r], sources)) local[n++] = r;
+    count = n;
+  }
+
+  int64_t source(int64_t pair) const {
+    return neighbours ? neighbours[local[pair]] : first + local[pair];
+  }
+
+  int64_t first, count;
+  const int32_t* neighbours;
+  uint16_t local[kMostRows + 8];  // output row - first
+};
+
+}  // namespace
+}  // namespace lattice

@@ -1,0 +1,118 @@
+#include "runtime/pool.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+namespace lattice {
+namespace {
+
+// Long enough to bridge the gap between two layers, short enough to go unnoticed when idle.
+constexpr auto kSpinTime = std::chrono::microseconds(200);
+
+struct Job {
+  int64_t count;
+  void (*task)(void*, int64_t);
+  void* context;
+  int helpers;
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error{};
+
+  void work() {
+    try {
+      for (int64_t i; (i = next.fetch_add(1)) < count;) task(context, i);
+    } catch (...) {
+      next = count;
+      if (!failed.exchange(true)) error = std::current_exception();
+    }
+  }
+};
+
+class Pool {
+ public:
+  bool try_run(Job& job) {
+    if (busy_.exchange(true)) return false;
+    hire(job.helpers);
+    job_ = &job;
+    ++generation_;
+    if (sleepers_ > 0) {
+      std::lock_guard lock(mutex_);
+      wake_.notify_all();
+    }
+    job.work();
+    // The job lives on this stack: withdraw it, then wait for those who saw it.
+    job_ = nullptr;
+    while (working_ > 0) std::this_thread::yield();
+    busy_ = false;
+    return true;
+  }
+
+ private:
+  void hire(int helpers) {
+    try {
+      for (; hired_ < helpers; ++hired_) std::thread(&Pool::serve, this, hired_).detach();
+    } catch (const std::system_error&) {
+      // The process may start no more threads; those it has do the work.
+    }
+  }
+
+  void serve(int rank) {
+    for (uint64_t seen = 0;;) {
+      wait_past(seen);
+      seen = generation_;
+      ++working_;
+      if (Job* job = job_; job && rank < job->helpers) job->work();
+      --working_;
+    }
+  }
+
+  void wait_past(uint64_t seen) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    while (std::chrono::steady_clock::now() < deadline) {
+      if (generation_ != seen) return;
+      std::this_thread::yield();
+    }
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    wake_.wait(lock, [&] { return generation_ != seen; });
+    --sleepers_;
+  }
+
+  std::atomic<bool> busy_{false};
+  std::atomic<Job*> job_{nullptr};
+  std::atomic<uint64_t> generation_{0};
+  std::atomic<int> working_{0}, sleepers_{0};
+  int hired_ = 0;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+std::atomic<int> threads{1};
+
+// Never destroyed, since detached workers outlive static destructors. A forked child has none of
+// the workers and perhaps a held mutex, so it starts afresh.
+Pool* pool = [] {
+  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  return new Pool;
+}();
+
+}  // namespace
+
+int thread_count() { return threads; }
+
+void set_thread_count(int count) { threads = count < 1 ? 1 : count; }
+
+void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
+  Job job{count, task, context, threads - 1};
+  if (count < 2 || job.helpers == 0 || !pool->try_run(job)) job.work();
+  if (job.error) std::rethrow_exception(job.error);
+}
+
+}  // namespace lattice

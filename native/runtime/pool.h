@@ -1,0 +1,30 @@
+// The one thread pool. Callers split work by its size alone, never by the thread count, so that
+// sums keep their order on every machine.
+#pragma once
+
+#include <cstdint>
+
+namespace lattice {
+
+int thread_count();
+void set_thread_count(int threads);
+
+// Runs task(context, 0 .. count-1) and rethrows the first exception. A caller that finds the pool
+// busy does its own work, so concurrent and nested calls never wait for each other.
+void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context);
+
+template <class F>
+void parallel_tasks(int64_t count, F task) {
+  run_tasks(count, [](void* f, int64_t i) { (*static_cast<F*>(f))(i); }, &task);
+}
+
+// Calls body(begin, end) for consecutive ranges of `grain` items.
+template <class F>
+void parallel_ranges(int64_t count, int64_t grain, F body) {
+  parallel_tasks((count + grain - 1) / grain, [&](int64_t i) {
+    const int64_t begin = i * grain;
+    body(begin, begin + grain < count ? begin + grain : count);
+  });
+}
+
+}  // namespace lattice
