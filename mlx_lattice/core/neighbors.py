@@ -1,0 +1,107 @@
+"""Nearest-neighbour and radius graphs."""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from ..kernels import Segments, int32, native
+from .sites import Sites
+from .types import ArrayLike, as_array, count_array, integer
+
+MAX_NEIGHBOR_EDGES = 2**29
+
+
+@dataclass(frozen=True, eq=False)
+class NeighborEdges:
+    """Per edge, its query row, its source row and its rank among that query's neighbours."""
+
+    query_rows: mx.array
+    source_rows: mx.array
+    neighbor_ids: mx.array
+
+    @property
+    def capacity(self) -> int:
+        return self.query_rows.size
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class NeighborRelation:
+    """Edges grouped by query, nearest first, ties to the lower row. ``distances`` are squared."""
+
+    edges: NeighborEdges
+    distances: mx.array
+    row_offsets: mx.array | None
+    counts: mx.array
+    n_query_capacity: int | None
+    n_source_capacity: int | None
+    max_neighbors: int | None
+
+    def __init__(
+        self,
+        query_rows: ArrayLike,
+        source_rows: ArrayLike,
+        neighbor_ids: ArrayLike,
+        distances: ArrayLike,
+        *,
+        row_offsets: mx.array | None = None,
+        counts: mx.array | None = None,
+        n_query_capacity: int | None = None,
+        n_source_capacity: int | None = None,
+        max_neighbors: int | None = None,
+    ) -> None:
+        given = query_rows, source_rows, neighbor_ids, distances
+        *columns, lengths = (as_array(column, "an edge column") for column in given)
+        if lengths.ndim != 1 or any(column.shape != lengths.shape for column in columns):
+            raise ValueError("the rows, ranks and distances must be vectors of one length")
+        vars(self).update(
+            edges=NeighborEdges(*columns),
+            distances=lengths,
+            row_offsets=row_offsets,
+            counts=count_array(lengths.size, n_query_capacity or 0) if counts is None else counts,
+            n_query_capacity=n_query_capacity,
+            n_source_capacity=n_source_capacity,
+            max_neighbors=max_neighbors,
+        )
+
+    @property
+    def edge_count(self) -> mx.array:
+        return self.counts[:1]
+
+    @property
+    def query_count(self) -> mx.array:
+        return self.counts[1:]
+
+    @property
+    def edge_capacity(self) -> int:
+        return self.edges.capacity
+
+
+def search(source: Sites, query: Sites, most: int | None, radius: float) -> NeighborRelation:
+    """Each query's ``most`` nearest sources of its batch within ``radius``."""
+    if not isinstance(radius, numbers.Real) or not float(radius) >= 0:
+        raise ValueError(f"radius must be a number that is not negative, got {radius!r}")
+    if source.stride != query.stride:
+        raise ValueError(f"both tensors must have one stride, got {source.stride}, {query.stride}")
+    limit = max(source.count, 1) if most is None else integer(most, "the neighbour count", 1)
+    if radius == math.inf and source.batch_range[1] - source.batch_range[0] == 1:
+        queries = np.count_nonzero(query.rows[:, 0] == source.batch_range[0])
+        if queries * min(limit, source.count) > MAX_NEIGHBOR_EDGES:
+            raise ValueError(f"the search finds more than {MAX_NEIGHBOR_EDGES} edges; lower k")
+    wide = [sites.rows.astype(np.int64) for sites in (source, query)]
+    reach = float(radius) * float(radius)
+    offsets, rows, distances = native.nearest(*wide, limit, reach, MAX_NEIGHBOR_EDGES)
+    owners, starts = Segments(offsets, rows, source.count).owners(), np.asarray(offsets)
+    return NeighborRelation(
+        int32(owners),
+        rows,
+        int32(np.arange(len(owners), dtype=np.int32) - starts.take(owners)),
+        distances,
+        row_offsets=int32(np.pad(starts, (0, query.capacity - query.count), mode="edge")),
+        counts=count_array(len(owners), query.count),
+        n_query_capacity=query.capacity,
+        n_source_capacity=source.capacity,
+        max_neighbors=most,
+    )

@@ -1,0 +1,135 @@
+"""Weights packed to 4 or 8 bits, and the three layouts of dense ones."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import mlx.core as mx
+
+from ..kernels import FLOATS
+from .types import ArrayLike, Triple, as_array, bounded_triple, choice, integer
+
+type QuantizedWeightLayout = Literal["linear", "kernel_major", "dense_5d"]
+
+_LAYOUTS: dict[int, QuantizedWeightLayout] = {2: "linear", 3: "kernel_major", 5: "dense_5d"}
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """``code * scale + bias``, with one scale and bias per group of input channels.
+
+    Input channels are padded to S, a multiple of ``group_size``, and ``32 / bits`` codes fill a
+    uint32 from its lowest bits. With one tap the three arrays are ``(1, O, ...)``; with K taps they
+    are ``(K, ..., O)``. ``layout`` names the dense shape that the weight came from.
+    """
+
+    weight: mx.array
+    scales: mx.array
+    biases: mx.array
+    group_size: int
+    bits: int
+    in_channels: int
+    out_channels: int
+    kernel_size: Triple
+    layout: QuantizedWeightLayout
+
+    def __post_init__(self) -> None:
+        vars(self)["kernel_size"] = bounded_triple(self.kernel_size, "kernel_size", 1)
+        choice(self.layout, _LAYOUTS.values(), "layout")
+        for name in ("group_size", "in_channels", "out_channels"):
+            integer(getattr(self, name), name, 1)
+        _check_bits(self.bits)
+        taps, stored = math.prod(self.kernel_size), self.storage_in_channels
+        words, groups = -(-stored * self.bits // 32), stored // self.group_size
+        for name, size in (("weight", words), ("scales", groups), ("biases", groups)):
+            array = vars(self)[name] = as_array(getattr(self, name), name)
+            shape = (1, self.out_channels, size) if taps == 1 else (taps, size, self.out_channels)
+            dtypes = (mx.uint32,) if name == "weight" else FLOATS
+            if array.shape != shape or array.dtype not in dtypes:
+                raise ValueError(
+                    f"packed {name} must be {'uint32' if name == 'weight' else 'floats'} of shape "
+                    f"{shape}, got {array.dtype} {array.shape}"
+                )
+
+    @property
+    def storage_in_channels(self) -> int:
+        return -(-self.in_channels // self.group_size) * self.group_size
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.kernel_size == (1, 1, 1)
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes + self.scales.nbytes + self.biases.nbytes
+
+
+type Weight = ArrayLike | QuantizedWeight
+
+
+def _check_bits(bits: int) -> None:
+    if bits not in (4, 8):
+        raise ValueError(f"bits must be 4 or 8, got {bits!r}")
+
+
+def weight_by_tap(weight: Weight) -> mx.array:
+    """Any accepted weight as ``(O, K, I)``. A packed one becomes float32."""
+    if isinstance(weight, QuantizedWeight):
+        return _unpack(weight)
+    weight = as_array(weight, "weight")
+    if weight.ndim not in _LAYOUTS or weight.dtype not in FLOATS:
+        raise ValueError(
+            "weight must be floats of shape (O, kx, ky, kz, I), (K, I, O) or (O, I), "
+            f"got {weight.dtype} {weight.shape}"
+        )
+    if weight.ndim == 3:
+        return weight.transpose(2, 0, 1)
+    return weight.reshape(weight.shape[0], math.prod(weight.shape[1:-1]), weight.shape[-1])
+
+
+def _unpack(packed: QuantizedWeight) -> mx.array:
+    stored = packed.weight, packed.scales.astype(mx.float32), packed.biases.astype(mx.float32)
+    words, scales, biases = (a.swapaxes(1, 2) if packed.is_pointwise else a for a in stored)
+    taps, groups, outputs = scales.shape
+    shifts = mx.arange(0, 32, packed.bits, dtype=mx.uint32)[:, None]
+    codes = (mx.stop_gradient(words)[:, :, None] >> shifts) & (2**packed.bits - 1)
+    codes = codes.reshape(taps, -1, outputs)[:, : packed.storage_in_channels].astype(mx.float32)
+    values = codes.reshape(taps, groups, -1, outputs) * scales[:, :, None] + biases[:, :, None]
+    return values.reshape(taps, -1, outputs)[:, : packed.in_channels].transpose(2, 0, 1)
+
+
+def quantize_weight(
+    weight: ArrayLike, *, group_size: int | None = None, bits: int = 4
+) -> QuantizedWeight:
+    """Pack an ``(O, I)``, ``(K, I, O)`` or ``(O, kx, ky, kz, I)`` weight with MLX's quantiser.
+
+    ``group_size`` is 32, 64 or 128: by default 64 from 64 input channels up, else 32.
+    """
+    dense = as_array(weight, "weight")
+    by_tap = weight_by_tap(dense)
+    outputs, taps, inputs = by_tap.shape
+    group_size = (64 if inputs >= 64 else 32) if group_size is None else group_size
+    _check_bits(bits)
+    if group_size not in (32, 64, 128):
+        raise ValueError(f"group_size must be 32, 64 or 128, got {group_size!r}")
+    if by_tap.size == 0:
+        raise ValueError(f"cannot quantize an empty weight of shape {dense.shape}")
+    padded = mx.pad(by_tap.swapaxes(0, 1), [(0, 0), (0, 0), (0, -inputs % group_size)])
+    parts = mx.quantize(padded, group_size=group_size, bits=bits)
+    words, scales, biases = (a if taps == 1 else mx.contiguous(a.swapaxes(1, 2)) for a in parts)
+    x, y, z = dense.shape[1:4] if dense.ndim == 5 else (taps, 1, 1)
+    layout = _LAYOUTS[dense.ndim]
+    return QuantizedWeight(
+        words, scales, biases, group_size, bits, inputs, outputs, (x, y, z), layout
+    )
+
+
+def dequantize_weight(weight: QuantizedWeight) -> mx.array:
+    """The dense weight, in its original shape and the type of its scales."""
+    if not isinstance(weight, QuantizedWeight):
+        raise ValueError(f"weight must be a QuantizedWeight, got {type(weight).__name__}")
+    dense = _unpack(weight).astype(weight.scales.dtype)
+    if weight.layout == "kernel_major":
+        return dense.transpose(1, 2, 0)
+    taps = () if weight.layout == "linear" else weight.kernel_size
+    return dense.reshape(weight.out_channels, *taps, weight.in_channels)

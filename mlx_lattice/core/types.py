@@ -1,0 +1,151 @@
+"""Small shared types, and the checks that turn arguments into them."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..kernels import FLOATS, Array
+
+type Triple = tuple[int, int, int]
+type TripleLike = int | Sequence[int]
+type ArrayLike = mx.array | Array | Sequence[Any]
+type Count = mx.array | Array | int
+"""A number of rows: an int, or an integer array with one element."""
+
+INT32_MAX = 2**31 - 1
+
+
+def integer(value: Any, name: str, least: int = 0, most: int = INT32_MAX) -> int:
+    """``value`` as an int within the bounds."""
+    if isinstance(value, mx.array | np.ndarray) and value.size == 1:
+        value = host(value, name).item()
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise ValueError(f"{name} must be an integer, got {value!r}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
+    return int(value)
+
+
+def triple(value: TripleLike, *, name: str) -> Triple:
+    """An int or three ints as a 3-tuple."""
+    return bounded_triple(value, name, -INT32_MAX)
+
+
+def bounded_triple(value: Any, name: str, least: int) -> Triple:
+    if isinstance(value, mx.array | np.ndarray):
+        value = host(value, name).tolist()
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        return (integer(value, name, least),) * 3
+    if len(value) != 3:
+        raise ValueError(f"{name} must be an int or three ints, got {value!r}")
+    x, y, z = (integer(item, name, least) for item in value)
+    return x, y, z
+
+
+def positive(value: Any, name: str) -> float:
+    """``value`` as a finite float above zero."""
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive number, got {value!r}")
+    return float(value)
+
+
+def choice(value: str, options: Collection[str], name: str) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return value
+
+
+def host(value: Any, name: str) -> Array:
+    """The values of an array that must be known now, as NumPy. It may share their memory."""
+    if isinstance(value, mx.array):
+        try:
+            value = value.astype(mx.float32) if value.dtype == mx.bfloat16 else value
+            mx.eval(value)
+        except ValueError as error:
+            if "transformations" not in str(error):
+                raise
+            raise ValueError(
+                f"{name} must be concrete, but is traced by mx.compile or mx.vmap: the number of "
+                "rows depends on it. Build the tensor or map outside the transformed function, "
+                "and pass only features and weights in."
+            ) from None
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be an array of real numbers, got {type(value).__name__}")
+    return array
+
+
+def host_integers(value: Any, name: str, least: int, most: int) -> Array:
+    """A private int32 copy of a vector whose entries lie within the bounds."""
+    array = host(value, name)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(f"{name} must be a vector of integers, got {array.dtype} {array.shape}")
+    if array.size and not least <= int(array.min()) <= int(array.max()) <= most:
+        wrong = array.min() if array.min() < least else array.max()
+        raise ValueError(f"{name} holds {wrong}, which is out of range ({least} to {most})")
+    return array.astype(np.int32)
+
+
+def host_coords(value: Any, name: str = "coords", columns: int = 4) -> Array:
+    """Coordinates as a C-contiguous int32 or int64 matrix, which may share their memory."""
+    array = host(value, name)
+    if array.ndim != 2 or array.shape[1] != columns:
+        layout = "(batch, x, y, z)" if columns == 4 else "(x, y, z)"
+        raise ValueError(f"{name} must have shape (N, {columns}), {layout}, got {array.shape}")
+    if array.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be integers, got {array.dtype}; use voxelize for points")
+    if array.dtype == np.uint64 and array.size and array.max() >= 2**63:
+        raise ValueError(f"{name} holds {array.max()}, which is outside the range of int64")
+    return np.ascontiguousarray(array, np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)
+
+
+def as_array(value: Any, name: str) -> mx.array:
+    """An MLX array. NumPy's float64 becomes float32."""
+    if isinstance(value, mx.array):
+        return value
+    array = host(value, name)
+    wanted = np.float32 if array.dtype.itemsize >= 8 and array.dtype.kind == "f" else array.dtype
+    return mx.array(np.asarray(array, np.dtype(wanted).newbyteorder("="), order="C"))
+
+
+def as_matrix(value: Any, name: str) -> mx.array:
+    array = as_array(value, name)
+    if array.ndim != 2:
+        raise ValueError(f"{name} must have shape (rows, channels), got {array.shape}")
+    return array
+
+
+def as_floats(value: Any, name: str = "features") -> mx.array:
+    """A matrix in one of the three feature types."""
+    array = as_matrix(value, name)
+    if array.dtype not in FLOATS:
+        raise ValueError(f"{name} must be float32, float16 or bfloat16, got {array.dtype}")
+    return array
+
+
+def per_channel(value: Any, channels: int, name: str) -> mx.array:
+    """One float32 value per channel."""
+    array = as_array(value, name)
+    if array.shape != (channels,):
+        raise ValueError(f"{name} must have shape ({channels},), got {array.shape}")
+    return array.astype(mx.float32)
+
+
+def active(count: Count | None, capacity: int, name: str = "active_rows") -> int:
+    """How many of ``capacity`` rows exist."""
+    return capacity if count is None else integer(count, name, 0, capacity)
+
+
+def count_array(*counts: int) -> mx.array:
+    return mx.array(counts, mx.int32)
+
+
+def pad_rows(x: mx.array, capacity: int, fill: int = 0) -> mx.array:
+    """``x`` with filler rows up to ``capacity``."""
+    if x.shape[0] == capacity:
+        return x
+    return mx.concatenate([x, mx.full((capacity - x.shape[0], *x.shape[1:]), fill, x.dtype)])

@@ -1,0 +1,71 @@
+"""The CPU back end: the lazy primitives of ``native/bind/kernels.cpp``."""
+
+from typing import cast
+
+import mlx.core as mx
+
+from ..extension import native
+from ..tables import RandomStreams, RowMap, Segments, Table
+from . import JOIN_OPS, JoinMaps, Weighted
+
+
+def gather_rows(x: mx.array, rows: RowMap, fill: float) -> mx.array:
+    return cast(mx.array, native.gather_rows(x, rows.rows, float(fill)))
+
+
+def join_rows(
+    lhs: mx.array, rhs: mx.array, op: str, rows: JoinMaps, fills: tuple[float, float]
+) -> mx.array:
+    maps = [side and side.rows for side in rows]
+    return cast(mx.array, native.join_rows(lhs, rhs, *maps, JOIN_OPS.index(op), *map(float, fills)))
+
+
+def segment_sum(x: mx.array, segments: Segments, weights: mx.array | None, mean: bool) -> mx.array:
+    return cast(mx.array, native.segment_sum(x, segments.offsets, segments.indices, weights, mean))
+
+
+def segment_max(x: mx.array, segments: Segments) -> tuple[mx.array, mx.array]:
+    values, winners = native.segment_max(x, segments.offsets, segments.indices)
+    return values, winners
+
+
+def segment_route(x: mx.array, winners: mx.array, segments: Segments) -> mx.array:
+    return cast(mx.array, native.segment_route(x, winners, segments.offsets, segments.indices))
+
+
+def sampled_dot(a: mx.array, b: mx.array, segments: Segments) -> mx.array:
+    return cast(mx.array, native.sampled_dot(a, b, segments.offsets, segments.indices))
+
+
+def gather_gemm(
+    x: mx.array, weight: mx.array, bias: mx.array | None, table: Table, groups: int
+) -> mx.array:
+    return cast(mx.array, native.gather_gemm(x, weight, bias, table.neighbours, groups))
+
+
+def gather_outer(x: mx.array, grad: mx.array, table: Table, groups: int) -> mx.array:
+    return cast(mx.array, native.gather_outer(x, grad, table.neighbours, groups))
+
+
+def affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu: bool) -> mx.array:
+    return cast(mx.array, native.affine(x, coefficients, residual, bool(relu)))
+
+
+def channel_sums(a: mx.array, b: mx.array, centres: mx.array) -> mx.array:
+    return cast(mx.array, native.channel_sums(a, b, centres))
+
+
+def event_product(
+    x: mx.array,
+    binary: bool,
+    batch_major: bool,
+    by_source: Weighted,
+    by_target: Weighted,
+    targets: int,
+) -> mx.array:
+    sides = [s and (s[0].offsets, s[0].indices, s[1]) for s in (by_source, by_target)]
+    return cast(mx.array, native.event_product(x, binary, batch_major, *sides, targets))
+
+
+def random_product(x: mx.array, streams: RandomStreams, push: bool) -> mx.array:
+    return cast(mx.array, native.random_product(x, streams.fields, push))

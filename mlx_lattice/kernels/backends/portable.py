@@ -1,0 +1,197 @@
+"""Every kernel in plain MLX ops: for other devices, as the fallback and as a second opinion."""
+
+from collections.abc import Callable
+from itertools import count, pairwise
+
+import mlx.core as mx
+
+from ..extension import native
+from ..tables import RandomStreams, RowMap, Segments, Table, int32
+from . import JoinMaps, Weighted
+
+COMBINE: dict[str, Callable[[mx.array, mx.array], mx.array]] = {
+    "add": mx.add,
+    "sub": mx.subtract,
+    "mul": mx.multiply,
+    "div": mx.divide,
+    "maximum": mx.maximum,
+    "minimum": mx.minimum,
+    "and": mx.bitwise_and,
+    "or": mx.bitwise_or,
+    "shl": mx.left_shift,
+    "shr": mx.right_shift,
+    "gate": lambda lhs, rhs: mx.where(rhs > 0, lhs, 0),
+    "cat": lambda lhs, rhs: mx.concatenate([lhs, rhs], axis=1),
+}
+
+
+def _wide(x: mx.array) -> mx.array:
+    return x.astype(mx.float32)
+
+
+def _add_rows(terms: mx.array, rows: mx.array, size: int) -> mx.array:
+    zeros = mx.zeros((size, *terms.shape[1:]))
+    return zeros.at[rows].add(terms) if terms.size else zeros
+
+
+def gather_rows(x: mx.array, rows: RowMap, fill: float) -> mx.array:
+    filler = mx.broadcast_to(mx.array(fill, x.dtype), (1, x.shape[1]))
+    return mx.concatenate([x, filler])[rows.rows]  # -1 finds the filler
+
+
+def join_rows(
+    lhs: mx.array, rhs: mx.array, op: str, rows: JoinMaps, fills: tuple[float, float]
+) -> mx.array:
+    left, right = (
+        _wide(x) if side is None else gather_rows(_wide(x), side, float(fill))
+        for x, side, fill in zip((lhs, rhs), rows, fills)
+    )
+    return COMBINE[op](left, right).astype(lhs.dtype)
+
+
+def segment_sum(x: mx.array, segments: Segments, weights: mx.array | None, mean: bool) -> mx.array:
+    terms = _wide(x[segments.indices])
+    terms = terms if weights is None else terms * weights[:, None]
+    total = _add_rows(terms, int32(segments.owners()), segments.count)
+    return (total / mx.maximum(segments.lengths, 1)[:, None] if mean else total).astype(x.dtype)
+
+
+def segment_max(x: mx.array, segments: Segments) -> tuple[mx.array, mx.array]:
+    shape, edges = (segments.count, x.shape[1]), segments.edges
+    if edges * x.shape[1] == 0:
+        return mx.zeros(shape, x.dtype), mx.full(shape, -1, mx.int32)
+    owners, values = int32(segments.owners()), _wide(x[segments.indices])
+    invalid = mx.isnan(values)
+    best = mx.full(shape, -mx.inf).at[owners].maximum(mx.where(invalid, mx.inf, values))
+    spoiled = _add_rows(_wide(invalid), owners, segments.count) > 0
+    wins = mx.where(spoiled[owners], invalid, mx.equal(values, best[owners]))
+    first = (
+        mx.full(shape, edges).at[owners].minimum(mx.where(wins, mx.arange(edges)[:, None], edges))
+    )
+    winners = mx.concatenate([segments.indices, mx.array([-1])])[first]
+    picked = mx.take_along_axis(x, mx.maximum(winners, 0), axis=0)
+    return mx.where(winners >= 0, picked, 0), winners
+
+
+def segment_route(x: mx.array, winners: mx.array, segments: Segments) -> mx.array:
+    owners = int32(segments.owners())
+    won = mx.equal(winners[segments.indices], owners[:, None])
+    terms = mx.where(won, _wide(x[segments.indices]), 0)
+    return _add_rows(terms, owners, segments.count).astype(x.dtype)
+
+
+def sampled_dot(a: mx.array, b: mx.array, segments: Segments) -> mx.array:
+    return (_wide(a[int32(segments.owners())]) * _wide(b[segments.indices])).sum(axis=1)
+
+
+def _by_tap(table: Table) -> list[tuple[mx.array, mx.array]]:
+    if "by_tap" not in table.plans:
+        starts, sources, outputs = table.pairs
+        table.plans["by_tap"] = [
+            (int32(sources[begin:end]), int32(outputs[begin:end]))
+            for begin, end in pairwise(starts)
+        ]
+    pairs: list[tuple[mx.array, mx.array]] = table.plans["by_tap"]
+    return pairs
+
+
+def _grouped(x: mx.array, groups: int) -> mx.array:
+    return _wide(x).reshape(x.shape[0], groups, x.shape[1] // groups).transpose(1, 0, 2)
+
+
+def gather_gemm(
+    x: mx.array, weight: mx.array, bias: mx.array | None, table: Table, groups: int
+) -> mx.array:
+    outputs, taps, inputs = weight.shape
+    matrices = _wide(weight).reshape(groups, outputs // groups, taps, inputs).transpose(2, 0, 3, 1)
+    total = mx.zeros((table.outputs, outputs))
+    for tap, (sources, rows) in enumerate(_by_tap(table)):
+        if rows.size * weight.size:
+            terms = (_grouped(x[sources], groups) @ matrices[tap]).transpose(1, 0, 2)
+            total = total.at[rows].add(terms.reshape(rows.size, outputs))
+    return (total if bias is None else total + bias).astype(x.dtype)
+
+
+def gather_outer(x: mx.array, grad: mx.array, table: Table, groups: int) -> mx.array:
+    by_tap = [
+        _grouped(grad[rows], groups).swapaxes(1, 2) @ _grouped(x[sources], groups)
+        for sources, rows in _by_tap(table)
+    ]
+    return mx.stack(by_tap, axis=2).reshape(grad.shape[1], table.taps, x.shape[1] // groups)
+
+
+def affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu: bool) -> mx.array:
+    y = (_wide(x) - coefficients[0]) * coefficients[1] + coefficients[2]
+    y = y if residual is None else y + _wide(residual) * coefficients[3]
+    return (mx.where(y <= 0, 0, y) if relu else y).astype(x.dtype)
+
+
+def channel_sums(a: mx.array, b: mx.array, centres: mx.array) -> mx.array:
+    left = _wide(a) - centres[0]
+    return mx.stack([left.sum(axis=0), (left * (_wide(b) - centres[1])).sum(axis=0)])
+
+
+def event_product(
+    x: mx.array,
+    binary: bool,
+    batch_major: bool,
+    by_source: Weighted,
+    by_target: Weighted,
+    targets: int,
+) -> mx.array:
+    side = by_target or by_source
+    assert side is not None
+    segments, weights = side
+    ends = int32(segments.owners()), segments.indices
+    sources, rows = ends[::-1] if by_target else ends
+    x = x.T if batch_major else x
+    values = _wide(mx.not_equal(x, 0) if binary else x)[sources]
+    terms = values * (_wide(weights) if x.ndim == 1 else _wide(weights)[:, None])
+    total = _add_rows(mx.where(mx.not_equal(values, 0), terms, 0), rows, targets)
+    return total.T if batch_major else total
+
+
+def _scramble(h: mx.array) -> mx.array:
+    h = (h ^ (h >> 16)) * mx.array(0x85EBCA6B, mx.uint32)
+    h = (h ^ (h >> 13)) * mx.array(0xC2B2AE35, mx.uint32)
+    return h ^ (h >> 16)
+
+
+def _gaps(streams: RandomStreams, ids: mx.array, counters: mx.array) -> mx.array:
+    seeds = mx.array(streams.seed_words, mx.uint32)
+    first_key = _scramble(_scramble(ids) ^ seeds[0])[:, None]
+    second_key = _scramble(ids * mx.array(0x9E3779B9, mx.uint32) + seeds[1])[:, None]
+    draws = _scramble(_scramble(counters + first_key) ^ second_key).astype(mx.uint64)
+    survival, gaps = mx.array(2**32 - 1, mx.uint64), mx.zeros(draws.shape, mx.int64)
+    for level, chance in reversed(list(enumerate(streams.survival))):
+        longer = (survival * mx.array(chance, mx.uint64)) >> 32
+        survival = mx.where(longer > draws, longer, survival)
+        gaps = gaps + (longer > draws).astype(mx.int64) * 2**level
+    return gaps
+
+
+def random_product(x: mx.array, streams: RandomStreams, push: bool) -> mx.array:
+    # Positions never depend on x, so they can be evaluated even while x is being traced.
+    draws = min(int(1.25 * streams.length * streams.prob) + 8, 2**16)
+    block = max(1, 2**17 // draws)
+    spare = mx.zeros((1, *x.shape[1:]))
+    x = mx.concatenate([_wide(x), spare])
+    size = streams.length if push else streams.count
+    total = mx.zeros((size + 1, *x.shape[1:]))
+    for first in range(0, streams.count, block):
+        ids = mx.arange(first, min(first + block, streams.count), dtype=mx.uint32)
+        reached = mx.full((ids.size, 1), -1, mx.int64)
+        for counter in count(0, draws):
+            gaps = _gaps(streams, ids, mx.arange(counter, counter + draws, dtype=mx.uint32))
+            positions = reached + mx.cumsum(gaps + 1, axis=1)
+            reached = positions[:, -1:]
+            positions = mx.minimum(positions, streams.length)  # past the end lies the spare row
+            if push:
+                total = total.at[positions].add(x[ids][:, None])
+            else:
+                total = total.at[ids].add(x[positions].sum(axis=1))
+            if not native.in_transform():
+                mx.eval(total)
+            if reached.min() >= streams.length:
+                break
+    return total[:size]

@@ -1,0 +1,143 @@
+"""Per-channel sums and affine maps, and the normalisation that is made of the two."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from .autodiff import define, jvp_of
+from .backends import portable
+from .dispatch import backend
+
+type PerChannel = mx.array | float
+
+
+def _stack(channels: int, *rows: PerChannel) -> mx.array:
+    # Not mx.full, whose gradient in the value is wrong in MLX 0.32.
+    return mx.stack([mx.broadcast_to(mx.asarray(row, mx.float32), (channels,)) for row in rows])
+
+
+def channel_sums(
+    a: mx.array, b: mx.array, a_centre: PerChannel = 0, b_centre: PerChannel = 0
+) -> mx.array:
+    """``[sum(a - a_centre), sum((a - a_centre) * (b - b_centre))]`` over the rows, in float32."""
+
+    def vjp(grad: mx.array, sums: mx.array, a: mx.array, b: mx.array, at: mx.array) -> list[Any]:
+        by_a_centre = a.shape[0] * grad[0] + grad[1] * channel_sums(b, b, at[1])[0]
+        return [
+            affine(b, centre=at[1], scale=grad[1], shift=grad[0]),
+            affine(a, centre=at[0], scale=grad[1]),
+            -mx.stack([by_a_centre, grad[1] * sums[0]]),
+        ]
+
+    result: mx.array = define(
+        lambda a, b, centres: backend().channel_sums(a, b, centres),
+        [a, b, _stack(a.shape[1], a_centre, b_centre)],
+        again=lambda a, b, centres: channel_sums(a, b, centres[0], centres[1]),
+        vjp=vjp,
+        jvp=jvp_of(portable.channel_sums),
+    )
+    return result
+
+
+def affine(
+    x: mx.array,
+    *,
+    centre: PerChannel = 0,
+    scale: PerChannel = 1,
+    shift: PerChannel = 0,
+    residual: mx.array | None = None,
+    residual_scale: PerChannel = 1,
+    relu: bool = False,
+) -> mx.array:
+    """``(x - centre) * scale + shift + residual * residual_scale``, then ReLU if asked."""
+    return _affine(x, _stack(x.shape[1], centre, scale, shift, residual_scale), residual, relu)
+
+
+def _affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu: bool) -> mx.array:
+    def vjp(grad: mx.array, y: mx.array, x: mx.array, by: mx.array, residual: Any) -> list[Any]:
+        grad = _gate(grad, y) if relu else grad
+        sums = channel_sums(grad, x, 0, by[0])
+        by_residual = 0 if residual is None else channel_sums(grad, residual)[1]
+        return [
+            affine(grad, scale=by[1]),
+            _stack(x.shape[1], -by[1] * sums[0], sums[1], sums[0], by_residual),
+            None if residual is None else affine(grad, scale=by[3]),
+        ]
+
+    result: mx.array = define(
+        lambda *operands: backend().affine(operands[0], operands[1], operands[2], relu),
+        [x, coefficients, residual],
+        again=lambda *operands: _affine(operands[0], operands[1], operands[2], relu),
+        vjp=vjp,
+        jvp=jvp_of(lambda x, by, residual: portable.affine(x, by, residual, relu)),
+    )
+    return result
+
+
+def relu(x: mx.array) -> mx.array:
+    """``max(x, 0)``, keeping NaN."""
+    result: mx.array = define(
+        lambda x: backend().affine(x, _stack(x.shape[1], 0, 1, 0, 0), None, True),
+        [x],
+        again=relu,
+        vjp=lambda grad, y, _x: [_gate(grad, y)],
+        jvp=lambda tangents, x: _gate(tangents[0], x),
+    )
+    return result
+
+
+def _gate(grad: mx.array, y: mx.array) -> mx.array:
+    """``grad`` where ``y`` is positive."""
+    result: mx.array = define(
+        lambda grad, y: backend().join_rows(grad, y, "gate", (None, None), (0, 0)),
+        [grad, mx.stop_gradient(y)],
+        again=_gate,
+        vjp=lambda cotangent, _output, _grad, y: [_gate(cotangent, y), None],
+        jvp=lambda tangents, _grad, y: _gate(tangents[0], y),
+    )
+    return result
+
+
+def moments(x: mx.array) -> tuple[mx.array, mx.array]:
+    """Each channel's float32 mean and variance (divisor N); both are 0 with no rows."""
+    rows = x.shape[0]
+    if rows == 0:
+        return mx.zeros(x.shape[1]), mx.zeros(x.shape[1])
+    # Sums about a sample's mean need one pass and lose nothing to cancellation.
+    near = mx.stop_gradient(x[:: max(1, rows // 32)].astype(mx.float32).mean(axis=0))
+    sums = channel_sums(x, x, near, near) / rows
+    return near + sums[0], mx.maximum(sums[1] - sums[0] * sums[0], 0)
+
+
+def normalize(
+    x: mx.array, scale: mx.array, shift: mx.array, residual: mx.array | None, eps: float, relu: bool
+) -> tuple[mx.array, mx.array, mx.array]:
+    """Batch normalisation by the rows' own statistics, with residual and ReLU: (y, mean, var)."""
+    rows = max(x.shape[0], 1)
+
+    def unfused(x: mx.array, scale: mx.array, shift: mx.array, residual: Any) -> Any:
+        mean, var = moments(x)
+        scale = scale * mx.rsqrt(var + eps)
+        y = affine(x, centre=mean, scale=scale, shift=shift, residual=residual, relu=relu)
+        return y, mean, var
+
+    # Three passes over the features, where differentiating `unfused` would take five.
+    def vjp(grads: Any, outputs: Any, x: mx.array, scale: mx.array, *_: Any) -> list[Any]:
+        y, mean, var = outputs
+        grad = _gate(grads[0], y) if relu else grads[0]
+        sums = channel_sums(grad, x, 0, mean)
+        inverse = mx.rsqrt(var + eps)
+        gain, by_scale = scale * inverse, sums[1] * inverse
+        slope = (2 * grads[2] - gain * inverse * by_scale) / rows
+        offset = (grads[1] - gain * sums[0]) / rows
+        by_x = affine(x, centre=mean, scale=slope, shift=offset, residual=grad, residual_scale=gain)
+        return [by_x, by_scale, sums[0], grad]
+
+    result: tuple[mx.array, mx.array, mx.array] = define(
+        unfused,
+        [x, scale, shift, residual],
+        again=lambda x, scale, shift, residual: normalize(x, scale, shift, residual, eps, relu),
+        vjp=vjp,
+        jvp=jvp_of(unfused),
+    )
+    return result

@@ -1,0 +1,142 @@
+"""Products of a sparse matrix, stored or random, with mostly-zero events."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+
+from .autodiff import Operands, Rule, define
+from .dispatch import backend
+from .extension import native
+from .gather import gather_rows
+from .segment import sampled_dot
+from .tables import RandomStreams, Segments
+
+
+class ReversedWeights:
+    """Remembers a matrix's weights in the order of its reversed structure."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[mx.array, mx.array] | None = None
+
+    def __call__(self, weights: mx.array, segments: Segments) -> mx.array:
+        if weights.size == 1:
+            return weights
+        # The kept handle is private, so its value can neither change nor be collected.
+        if (kept := self._kept) and native.value_id(kept[0]) == native.value_id(weights):
+            return kept[1]
+        reordered = gather_rows(weights[:, None], segments.reversal[1]).reshape(-1)
+        if not native.is_traced(weights):
+            try:
+                mx.eval(reordered)
+            except ValueError:  # a gradient of something that is being compiled
+                return reordered
+            self._kept = native.alias(weights), reordered
+        return reordered
+
+
+@dataclass(frozen=True)
+class Product:
+    """How a stored matrix meets its events.
+
+    ``by_source`` says that each segment belongs to an event and lists the results that it reaches;
+    otherwise each belongs to a result. With ``reversed_weights`` both directions are on offer.
+    """
+
+    segments: Segments
+    by_source: bool
+    binary: bool
+    batch_major: bool
+    reversed_weights: ReversedWeights | None
+
+
+def _fold(function: Rule, x: mx.array, axis: int, batch_major: bool) -> tuple[mx.array, int]:
+    """A batch of products as one product with more columns."""
+    if batch_major:
+        x = mx.moveaxis(x, axis, 0)
+        y = function(x.flatten(0, -2))
+        return y.reshape(*x.shape[:-1], y.shape[1]), 0
+    x = mx.moveaxis(x, axis, -1)
+    y = function(x.flatten(1))
+    return y.reshape(y.shape[0], *x.shape[1:]), x.ndim - 1
+
+
+def event_product(weights: mx.array, x: mx.array, how: Product) -> mx.array:
+    """The float32 product with bool or float32 events, for one weight per edge or one for all.
+
+    The derivative in ``x`` is that of the linear product, even where events count as 1.
+    """
+    segments = how.segments
+    plain = replace(how, binary=False) if how.binary else how
+
+    def forward(weights: mx.array, x: mx.array) -> mx.array:
+        stored, reverse = (segments, weights), None
+        if how.reversed_weights:
+            reverse = segments.reversal[0], how.reversed_weights(weights, segments)
+        sides = (stored, reverse) if how.by_source else (reverse, stored)
+        targets = segments.sources if how.by_source else segments.count
+        return backend().event_product(x, how.binary, how.batch_major, *sides, targets)
+
+    def vjp(grad: mx.array, _output: mx.array, weights: mx.array, x: mx.array) -> list[Any]:
+        if weights.size == 1:
+            by_weight = (grad * event_product(mx.ones(1), x, how)).sum().reshape(1)
+        else:
+            sides = [((x != 0) if how.binary else x).astype(mx.float32), grad]
+            sides = [s[:, None] if s.ndim == 1 else s.T if how.batch_major else s for s in sides]
+            by_weight = sampled_dot(sides[not how.by_source], sides[how.by_source], segments)
+        if x.dtype == mx.bool_:
+            return [by_weight, None]
+        return [
+            by_weight,
+            event_product(weights, grad, replace(plain, by_source=not how.by_source)),
+        ]
+
+    def jvp(tangents: Operands, weights: mx.array, x: mx.array) -> Any:
+        by_weight = 0 if tangents[0] is None else event_product(tangents[0], x, how)
+        return by_weight + (
+            0 if tangents[1] is None else event_product(weights, tangents[1], plain)
+        )
+
+    def vmap(axes: list[Any], weights: mx.array, x: mx.array) -> Any:
+        if axes[0] is not None:
+            return None
+        batch_major = how.batch_major if x.ndim == 3 else axes[1] == 0
+        folded = replace(how, batch_major=batch_major)
+        return _fold(lambda x: event_product(weights, x, folded), x, axes[1], batch_major)
+
+    result: mx.array = define(
+        forward,
+        [weights, x],
+        again=lambda weights, x: event_product(weights, x, how),
+        vjp=vjp,
+        jvp=jvp,
+        vmap=vmap,
+    )
+    return result
+
+
+def random_product(x: mx.array, streams: RandomStreams, push: bool, binary: bool) -> mx.array:
+    """The float32 product of a 0/1 random matrix with events, a vector or one column per batch.
+
+    With ``push`` each event owns a stream; otherwise each result does.
+    """
+
+    def forward(x: mx.array) -> mx.array:
+        if streams.prob == 0 or streams.count * streams.length == 0 or x.size == 0:
+            return mx.zeros((streams.length if push else streams.count, *x.shape[1:]))
+        return backend().random_product(mx.not_equal(x, 0) if binary else x, streams, push)
+
+    def again(x: mx.array) -> mx.array:
+        return random_product(x, streams, push, binary)
+
+    result: mx.array = define(
+        forward,
+        [x],
+        again=again,
+        vjp=lambda grad, _output, _x: [random_product(grad, streams, not push, False)],
+        jvp=lambda tangents, _x: random_product(tangents[0], streams, push, False),
+        vmap=lambda axes, x: _fold(again, x, axes[0], False),
+    )
+    return result

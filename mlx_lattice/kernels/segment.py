@@ -1,0 +1,116 @@
+"""Reductions over segments of rows."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from .autodiff import define, linear, product_rule
+from .dispatch import backend
+from .gather import gather_rows
+from .tables import Segments
+
+
+def _check(x: mx.array, segments: Segments) -> None:
+    if x.shape[0] != segments.sources:
+        raise ValueError(f"expected features with {segments.sources} rows, got shape {x.shape}")
+
+
+def _spread(x: mx.array, segments: Segments, weights: mx.array | None) -> mx.array:
+    """The transpose of ``segment_sum``."""
+    reverse, order = segments.reversal
+    if weights is not None:
+        weights = gather_rows(weights[:, None], order)[:, 0]
+    return segment_sum(x, reverse, weights)
+
+
+def segment_sum(x: mx.array, segments: Segments, weights: mx.array | None = None) -> mx.array:
+    """Per segment, the sum of its rows of ``x``, each times its edge's float32 weight."""
+    _check(x, segments)
+
+    def again(x: mx.array, weights: mx.array | None) -> mx.array:
+        return segment_sum(x, segments, weights)
+
+    def vjp(grad: mx.array, _output: mx.array, x: mx.array, weights: mx.array | None) -> list[Any]:
+        by_weight = None if weights is None else sampled_dot(grad, x, segments)
+        return [_spread(grad, segments, weights), by_weight]
+
+    result: mx.array = define(
+        lambda x, weights: backend().segment_sum(x, segments, weights, False),
+        [x, weights],
+        again=again,
+        vjp=vjp,
+        jvp=product_rule(again),
+    )
+    return result
+
+
+def segment_mean(x: mx.array, segments: Segments) -> mx.array:
+    """Per segment, the mean of its rows of ``x``; 0 where it has none."""
+    _check(x, segments)
+
+    def transpose(grad: mx.array) -> mx.array:
+        reverse, _ = segments.reversal
+        return segment_sum(grad, reverse, 1 / segments.lengths[reverse.indices].astype(mx.float32))
+
+    return linear(
+        lambda x: backend().segment_sum(x, segments, None, True),
+        x,
+        again=lambda x: segment_mean(x, segments),
+        transpose=transpose,
+    )
+
+
+def segment_max(x: mx.array, segments: Segments) -> mx.array:
+    """Per segment and channel, the largest value: NaN if there is one, 0 with no rows.
+
+    The gradient goes to the first of equal values.
+    """
+    _check(x, segments)
+
+    def with_winners(x: mx.array) -> Any:
+        def jvp(tangents: list[mx.array], x: mx.array) -> tuple[mx.array, mx.array]:
+            winners = with_winners(x)[1]
+            return _pick(tangents[0], winners), mx.zeros_like(winners)
+
+        return define(
+            lambda x: backend().segment_max(x, segments),
+            [x],
+            again=with_winners,
+            vjp=lambda grads, outputs, _x: [_route(grads[0], outputs[1], segments)],
+            jvp=jvp,
+        )
+
+    result: mx.array = with_winners(x)[0]
+    return result
+
+
+def _pick(x: mx.array, winners: mx.array) -> mx.array:
+    padded = mx.concatenate([x, mx.zeros((1, x.shape[1]), x.dtype)])  # -1 finds the zeros
+    return mx.take_along_axis(padded, mx.stop_gradient(winners), axis=0)
+
+
+def _route(grad: mx.array, winners: mx.array, segments: Segments) -> mx.array:
+    result: mx.array = define(
+        lambda grad, winners: backend().segment_route(grad, winners, segments.reversal[0]),
+        [grad, mx.stop_gradient(winners)],
+        again=lambda grad, winners: _route(grad, winners, segments),
+        vjp=lambda cotangent, _output, _grad, winners: [_pick(cotangent, winners), None],
+        jvp=lambda tangents, _grad, winners: _route(tangents[0], winners, segments),
+    )
+    return result
+
+
+def sampled_dot(a: mx.array, b: mx.array, segments: Segments) -> mx.array:
+    """Per edge, the float32 dot product of its segment's row of ``a`` and its row of ``b``."""
+
+    def again(a: mx.array, b: mx.array) -> mx.array:
+        return sampled_dot(a, b, segments)
+
+    result: mx.array = define(
+        lambda a, b: backend().sampled_dot(a, b, segments),
+        [a, b],
+        again=again,
+        vjp=lambda grad, _, a, b: [segment_sum(b, segments, grad), _spread(a, segments, grad)],
+        jvp=product_rule(again),
+    )
+    return result

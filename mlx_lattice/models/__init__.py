@@ -1,0 +1,5 @@
+"""Ready networks."""
+
+from .unet import MinkUNet
+
+__all__ = ["MinkUNet"]

@@ -1,0 +1,74 @@
+"""A sparse U-Net for semantic segmentation."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from mlx.nn import Module, Sequential
+
+from .. import nn, ops
+from ..core.tensor import SparseTensor
+from ..core.types import integer
+
+
+def _stage(inputs: int, width: int, depth: int) -> Sequential:
+    return Sequential(*(nn.ResidualBlock(width if i else inputs, width) for i in range(depth)))
+
+
+class _Down(Module):
+    def __init__(self, inputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.down = nn.ConvBlock(nn.Conv3d(inputs, width, kernel_size=2, stride=2, bias=False))
+        self.blocks = _stage(width, width, depth)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        y: SparseTensor = self.blocks(self.down(x))
+        return y
+
+
+class _Up(Module):
+    def __init__(self, inputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.up = nn.ConvBlock(nn.ConvTranspose3d(inputs, width, bias=False))
+        self.blocks = _stage(2 * width, width, depth)
+
+    def __call__(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
+        y: SparseTensor = self.blocks(ops.cat([self.up(x, coordinates=skip), skip]))
+        return y
+
+
+class MinkUNet(Module):
+    """A residual U-Net that gives ``out_channels`` scores for each input row.
+
+    ``widths`` are the channels of each level, finest first; each further level halves the
+    resolution with a 2x2x2 convolution. ``depths`` counts the residual blocks of a stage: one number
+    for all, or one per halving, used on the way down and on the way up.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        widths: Sequence[int] = (32, 32, 64, 128),
+        depths: int | Sequence[int] = 1,
+    ) -> None:
+        super().__init__()
+        levels = list(pairwise(widths))
+        depths = depths if isinstance(depths, Sequence) else [depths] * len(levels)
+        if not levels or len(depths) != len(levels):
+            raise ValueError(
+                f"expected at least two widths and one depth fewer, got {widths} and {depths}"
+            )
+        stages = [(*level, integer(depth, "depths", 1)) for level, depth in zip(levels, depths)]
+        self.stem = nn.ConvBlock(nn.SubmConv3d(in_channels, widths[0], bias=False))
+        self.encoder = [_Down(fine, coarse, depth) for fine, coarse, depth in stages]
+        self.decoder = [_Up(coarse, fine, depth) for fine, coarse, depth in reversed(stages)]
+        self.head = nn.Linear(widths[0], out_channels)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        x, skips = self.stem(x), []
+        for down in self.encoder:
+            skips.append(x)
+            x = down(x)
+        for up in self.decoder:
+            x = up(x, skips.pop())
+        return self.head(x)

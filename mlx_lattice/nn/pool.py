@@ -1,0 +1,139 @@
+"""Layers without parameters: pooling, upsampling and pruning."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+
+from .. import ops
+from ..core.tensor import SparseTensor
+from ..core.types import ArrayLike, TripleLike, choice
+from ..core.window import CONVENTIONS, KernelSpec
+from ..ops.pool import POOLS
+from ..ops.targets import Target
+
+
+def _window(spec: KernelSpec) -> dict[str, Any]:
+    return {
+        "kernel_size": spec.size,
+        "stride": spec.stride,
+        "padding": spec.padding,
+        "dilation": spec.dilation,
+    }
+
+
+class _Pool(nn.Module):
+    mode: str
+
+    def __init__(
+        self,
+        *,
+        kernel_size: TripleLike = 2,
+        stride: TripleLike = 2,
+        padding: TripleLike = 0,
+        dilation: TripleLike = 1,
+        convention: str = "lattice",
+    ) -> None:
+        super().__init__()
+        self.spec = KernelSpec(kernel_size, stride, padding, dilation)
+        self.convention = choice(convention, CONVENTIONS, "convention")
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        return ops.pool3d(x, mode=self.mode, convention=self.convention, **_window(self.spec))
+
+
+class Pool3d(_Pool):
+    """``ops.pool3d`` as a layer."""
+
+    def __init__(
+        self,
+        *,
+        mode: str = "sum",
+        kernel_size: TripleLike = 2,
+        stride: TripleLike = 2,
+        padding: TripleLike = 0,
+        dilation: TripleLike = 1,
+        convention: str = "lattice",
+    ) -> None:
+        spec = KernelSpec(kernel_size, stride, padding, dilation)
+        super().__init__(convention=convention, **_window(spec))
+        self.mode = choice(mode, POOLS, "mode")
+
+
+class SumPool3d(_Pool):
+    """The sum of each window."""
+
+    mode = "sum"
+
+
+class MaxPool3d(_Pool):
+    """The maximum of each window."""
+
+    mode = "max"
+
+
+class AvgPool3d(_Pool):
+    """The mean of the rows that exist in each window."""
+
+    mode = "avg"
+
+
+class PoolTranspose3d(nn.Module):
+    """``ops.pool_transpose3d`` as a layer."""
+
+    def __init__(
+        self,
+        *,
+        kernel_size: TripleLike = 2,
+        stride: TripleLike = 2,
+        padding: TripleLike = 0,
+        dilation: TripleLike = 1,
+    ) -> None:
+        super().__init__()
+        self.spec = KernelSpec(kernel_size, stride, padding, dilation)
+
+    def __call__(self, x: SparseTensor, target: Target | None = None) -> SparseTensor:
+        return ops.pool_transpose3d(x, target, **_window(self.spec))
+
+
+class TrilinearUpsample3d(nn.Module):
+    """``ops.trilinear_upsample3d`` as a layer."""
+
+    def __init__(self, *, stride: TripleLike = 2) -> None:
+        super().__init__()
+        self.spec = KernelSpec(stride=stride)
+
+    def __call__(self, x: SparseTensor, target: Target | None = None) -> SparseTensor:
+        return ops.trilinear_upsample3d(x, target, stride=self.spec.stride)
+
+
+class _GlobalPool(nn.Module):
+    mode: str
+
+    def __call__(self, x: SparseTensor) -> mx.array:
+        return ops.global_pool(x, mode=self.mode)
+
+
+class GlobalSumPool(_GlobalPool):
+    """The sum of each batch, ``(B, C)``."""
+
+    mode = "sum"
+
+
+class GlobalAvgPool(_GlobalPool):
+    """The mean of each batch, ``(B, C)``."""
+
+    mode = "avg"
+
+
+class GlobalMaxPool(_GlobalPool):
+    """The maximum of each batch, ``(B, C)``."""
+
+    mode = "max"
+
+
+class Pruning(nn.Module):
+    """``ops.prune_mask`` as a layer: ``layer(x, mask)``."""
+
+    def __call__(self, x: SparseTensor, mask: ArrayLike) -> SparseTensor:
+        return ops.prune_mask(x, mask)

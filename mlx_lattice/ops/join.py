@@ -1,0 +1,117 @@
+"""Combining tensors by coordinate.
+
+``'inner'`` keeps the left rows that the right has too, ``'left'`` and ``'right'`` keep one side's
+rows, and ``'outer'`` keeps the left rows and then the rest of the right.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import mlx.core as mx
+
+from ..core.joins import JOINS, SparseAlignment, alignment, join_sites, same_stride
+from ..core.observe import observed
+from ..core.tensor import SparseTensor, check_fill, sparse, sparse_binary
+from ..core.types import ArrayLike, choice, host_integers
+from ..kernels import RowMap, gather_rows, int32, join_rows
+
+sparse_binary_op = sparse_binary
+
+
+def sparse_add(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "outer") -> SparseTensor:
+    """``lhs + rhs``, where a missing side is 0."""
+    return sparse_binary(lhs, rhs, "add", join=join)
+
+
+def sparse_sub(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "outer") -> SparseTensor:
+    """``lhs - rhs``, where a missing side is 0."""
+    return sparse_binary(lhs, rhs, "sub", join=join)
+
+
+def sparse_mul(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseTensor:
+    """``lhs * rhs``, where a missing side is 0."""
+    return sparse_binary(lhs, rhs, "mul", join=join)
+
+
+def sparse_div(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseTensor:
+    """``lhs / rhs``, where a missing side is 0."""
+    return sparse_binary(lhs, rhs, "div", join=join)
+
+
+def sparse_maximum(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseTensor:
+    """The larger value, where a missing side is 0."""
+    return sparse_binary(lhs, rhs, "maximum", join=join)
+
+
+def sparse_minimum(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseTensor:
+    """The smaller value, where a missing side is 0."""
+    return sparse_binary(lhs, rhs, "minimum", join=join)
+
+
+def sparse_and(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseTensor:
+    """Bitwise and of integers, where a missing side is 0."""
+    return sparse_binary(lhs, rhs, "and", join=join)
+
+
+def sparse_or(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "outer") -> SparseTensor:
+    """Bitwise or of integers, where a missing side is 0."""
+    return sparse_binary(lhs, rhs, "or", join=join)
+
+
+def sparse_shl(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "left") -> SparseTensor:
+    """``lhs << rhs`` for integers, where a missing side is 0."""
+    return sparse_binary(lhs, rhs, "shl", join=join)
+
+
+def sparse_shr(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "left") -> SparseTensor:
+    """``lhs >> rhs`` for integers, where a missing side is 0."""
+    return sparse_binary(lhs, rhs, "shr", join=join)
+
+
+@observed
+def sparse_cat_aligned(
+    lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner"
+) -> SparseTensor:
+    """The left channels and then the right ones, where a missing side is 0."""
+    sites, *rows = join_sites(sparse(lhs, "lhs")._sites, sparse(rhs, "rhs")._sites, join)
+    return lhs._moved(sites, join_rows(lhs._values, rhs._values, "cat", (rows[0], rows[1])), rhs)
+
+
+def cat(tensors: Sequence[SparseTensor], *, join: str = "inner") -> SparseTensor:
+    """Concatenate the channels of any number of tensors, where a missing one is 0.
+
+    ``'left'`` keeps the rows of the first and ``'right'`` those of the last.
+    """
+    choice(join, JOINS, "join")
+    parts = [] if isinstance(tensors, SparseTensor) else [sparse(x, "each tensor") for x in tensors]
+    if not parts:
+        raise ValueError("cat expects a sequence of at least one SparseTensor")
+    if join == "right":  # from the last backwards, or a middle tensor would drop rows of the first
+        return reduce(lambda tail, x: sparse_cat_aligned(x, tail, join=join), reversed(parts))
+    return reduce(lambda head, x: sparse_cat_aligned(head, x, join=join), parts)
+
+
+@observed
+def reindex_sparse(input: SparseTensor, target: SparseTensor, *, fill: float = 0.0) -> SparseTensor:
+    """The features of ``input`` on the rows of ``target``, with ``fill`` where it has none."""
+    source, sites = sparse(input, "input")._sites, sparse(target, "target")._sites
+    same_stride(source, sites)
+    feats = gather_rows(input._values, sites.rows_in(source), check_fill(fill, input.dtype, "fill"))
+    return target._with(feats)
+
+
+def align_sparse(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseAlignment:
+    """The rows of a join, and for each its row on either side or -1."""
+    return alignment(sparse(lhs, "lhs")._sites, sparse(rhs, "rhs")._sites, join)
+
+
+def gather_aligned_features(x: SparseTensor, rows: ArrayLike, *, fill: float = 0.0) -> mx.array:
+    """``x.feats[rows]``, with ``fill`` where the row is -1."""
+    count = sparse(x)._sites.count
+    checked = RowMap(int32(host_integers(rows, "rows", -1, count - 1)), count)
+    return gather_rows(x._values, checked, check_fill(fill, x.dtype, "fill"))
+
+
+def replace_feature(x: SparseTensor, feats: ArrayLike) -> SparseTensor:
+    """The same coordinate set with other features, one row per row of ``x``."""
+    return sparse(x).replace(feats=feats)
