@@ -1,0 +1,70 @@
+import os
+
+import mlx.core as mx
+import pytest
+from hypothesis import HealthCheck, settings
+
+import mlx_lattice
+from mlx_lattice.kernels import native
+
+import emulator
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+EMULATOR = None
+if not mx.metal.is_available():
+    mx.fast.metal_kernel = EMULATOR = emulator.Emulator(emulator.default_toolchain())
+
+_NATIVE = [f"native-{name}" for name in native.instruction_sets()]
+_METAL = pytest.param("metal", marks=pytest.mark.metal)
+
+
+def _use(request):
+    name, _, instruction_set = request.param.partition("-")
+    parameters = getattr(request.node, "callspec", None)
+    wants_bfloat = parameters and any(value is mx.bfloat16 for value in parameters.params.values())
+    if name == "metal" and wants_bfloat and EMULATOR and not EMULATOR.toolchain.is_clang:
+        pytest.skip("emulating bfloat16 needs clang 19")
+    if instruction_set:
+        native.set_instruction_set(native.instruction_sets().index(instruction_set))
+    with mlx_lattice.use_backend(name):
+        yield name
+    native.set_instruction_set(0)
+
+
+@pytest.fixture(params=[*_NATIVE, "portable", _METAL])
+def backend(request):
+    """Every back end, and every instruction set that this CPU has."""
+    yield from _use(request)
+
+
+@pytest.fixture(params=["native", "portable", *([] if EMULATOR else [_METAL])])
+def lazy_backend(request):
+    """The back ends that can be traced; the emulator evaluates at once."""
+    yield from _use(request)
+
+
+@pytest.fixture(params=[mx.float32, mx.float16, mx.bfloat16], ids=["f32", "f16", "bf16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def metal_emulator():
+    """The emulator, on a Mac too, where only the lint can be used."""
+    return EMULATOR or emulator.Emulator(emulator.default_toolchain())
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    mx.random.seed(0)
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("MLX_LATTICE_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nMLX_LATTICE_NO_SKIPS is set, and tests were skipped")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
