@@ -1,0 +1,39 @@
+"""Pieces of argument parsing that several commands share."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def command(
+    commands: Any, name: str, run: Callable[[argparse.Namespace], int | None]
+) -> argparse.ArgumentParser:
+    """Add a command, described by the docstring of the function that runs it."""
+    text = run.__doc__ or ""
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=text.split("\n")[0], description=text
+    )
+    parser.set_defaults(run=run)
+    return parser
+
+
+def listed[T](item: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+    def comma_separated_list(text: str) -> tuple[T, ...]:
+        return tuple(item(part.strip()) for part in text.split(","))
+
+    comma_separated_list.__name__ = "comma-separated"  # argparse puts it in its complaint
+    return comma_separated_list
+
+
+def add_output(parser: argparse.ArgumentParser, metavar: str, help: str) -> None:
+    parser.add_argument("-o", "--out", type=Path, required=True, metavar=metavar, help=help)
+    parser.add_argument("--overwrite", action="store_true", help=f"replace {metavar} if it exists")
+
+
+def check_output(arguments: argparse.Namespace) -> None:
+    """Before the work, not after it."""
+    out: Path = arguments.out
+    if out.exists() and not arguments.overwrite:
+        raise FileExistsError(f"{out} exists; pass --overwrite to replace it")
+    out.parent.mkdir(parents=True, exist_ok=True)

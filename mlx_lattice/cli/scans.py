@@ -1,0 +1,153 @@
+"""``predict``, ``evaluate`` and ``info``."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import training
+from ..io import PointCloud, find_scans, read_points, write_points
+from ..io.formats import known_suffix
+from ..training.dataset import labels_of, naming
+from ..training.features import default_label_field, default_voxel_size
+from .options import add_output, check_output, command, listed
+
+
+def register(commands: Any) -> None:
+    parser = command(commands, "predict", _predict)
+    parser.add_argument("folder", type=Path, metavar="RUN", help="a folder written by train")
+    parser.add_argument("scan", type=Path, metavar="SCAN", help="the file to label")
+    add_output(parser, "OUT", "the labelled file; its extension sets the format")
+    parser.add_argument(
+        "--label-field", metavar="NAME", help="the field to write; default: the run's own"
+    )
+    parser.add_argument(
+        "--memory",
+        type=float,
+        default=1.0,
+        metavar="GB",
+        help="for the network's tiles; default: 1",
+    )
+    parser.add_argument(
+        "--overlap", type=int, metavar="VOXELS", help="between tiles; default: 32 for four levels"
+    )
+
+    parser = command(commands, "evaluate", _evaluate)
+    parser.add_argument(
+        "source",
+        type=Path,
+        metavar="RUN|PREDICTED",
+        help="a run folder, or a file written by predict",
+    )
+    parser.add_argument(
+        "scans", nargs="+", metavar="SCAN", help="files or folders with the true labels"
+    )
+    parser.add_argument(
+        "--label-field", metavar="NAME", help="the true labels; default: as for train"
+    )
+    parser.add_argument(
+        "--predicted-field", metavar="NAME", help="the labels in PREDICTED; default: the same field"
+    )
+    parser.add_argument(
+        "--classes", type=listed(int), metavar="1,2,...", help="default: the run's, or all found"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+    parser = command(commands, "info", _info)
+    parser.add_argument("scan", type=Path, metavar="SCAN", help="a point-cloud file")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    """Label every point of a scan.
+
+    Point order, the other fields and a LAS header with its CRS are kept. A point without a finite
+    position gets the run's ignore label, or 0.
+    """
+    run = training.Run.open(arguments.folder)
+    known_suffix(arguments.out)
+    check_output(arguments)
+    model, cloud = run.model(), read_points(arguments.scan)
+    with naming(arguments.scan):
+        options = {"memory": arguments.memory, "overlap": arguments.overlap}
+        labels = training.predict(
+            model, run.schema, cloud, missing=run.settings.ignore_label or 0, **options
+        )
+    field = (arguments.label_field or run.schema.label_field).lower()
+    extremes = (np.min_scalar_type(n) for n in (labels.min(initial=0), labels.max(initial=0)))
+    cloud.fields[field] = labels.astype(np.result_type(*extremes))
+    write_points(arguments.out, cloud)
+    print(f"Wrote {len(cloud):,} points to {arguments.out}, labelled in {field!r}")
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    """Score a run, or a file that it labelled, against true labels."""
+    paths = find_scans(arguments.scans)
+    if arguments.source.is_dir():
+        run = training.Run.open(arguments.source)
+        model, matrix = (
+            run.model(),
+            training.ConfusionMatrix(arguments.classes or run.schema.classes),
+        )
+        for path in paths:
+            cloud = read_points(path)
+            with naming(path):
+                truth = labels_of(cloud, arguments.label_field or run.schema.label_field)
+                matrix.update(
+                    truth[cloud.finite], training.predict(model, run.schema, cloud)[cloud.finite]
+                )
+    else:
+        predicted, cloud = read_points(arguments.source), read_points(paths[0])
+        if len(paths) > 1 or len(predicted) != len(cloud):
+            raise ValueError(
+                f"{arguments.source} has {len(predicted)} points; expected one scan with as many"
+            )
+        field = arguments.label_field or default_label_field(cloud)
+        truth = labels_of(cloud, field)[cloud.finite]
+        matrix = training.ConfusionMatrix(
+            arguments.classes or np.unique(truth[truth >= 0]).tolist()
+        )
+        matrix.update(truth, labels_of(predicted, arguments.predicted_field or field)[cloud.finite])
+    if not matrix.counts.any():
+        raise ValueError(f"no point has one of the classes {matrix.classes}")
+    print(json.dumps(matrix.report()) if arguments.json else matrix)
+
+
+def _describe(cloud: PointCloud) -> dict[str, Any]:
+    xyz = cloud.xyz[cloud.finite]
+    record: dict[str, Any] = {"points": len(cloud), "finite_points": len(xyz)}
+    if len(xyz):
+        record |= {"min": xyz.min(axis=0).tolist(), "max": xyz.max(axis=0).tolist()}
+        if record["min"] != record["max"]:
+            record["suggested_voxel_size"] = list(default_voxel_size(xyz))
+    if cloud.header is not None:
+        record["las"] = (
+            f"version {cloud.header.version}, point format {cloud.header.point_format.id}"
+        )
+    record["fields"] = {}
+    for name, values in cloud.fields.items():
+        usable = values[np.isfinite(values)] if values.dtype.kind in "biuf" else values[:0]
+        limits = f", {usable.min()} to {usable.max()}" if usable.size else ""
+        record["fields"][name] = f"{values.dtype}{limits}"
+    try:
+        codes, counts = np.unique(labels_of(cloud, default_label_field(cloud)), return_counts=True)
+    except ValueError:  # it has no labels
+        return record
+    return record | {"classes": dict(zip(map(str, codes.tolist()), counts.tolist()))}
+
+
+def _info(arguments: argparse.Namespace) -> None:
+    """Describe a scan: its points, bounds, fields and classes."""
+    record = _describe(read_points(arguments.scan))
+    if arguments.json:
+        print(json.dumps(record))
+        return
+    for key, value in record.items():
+        lines = (
+            [f"\n  {k}: {v}" for k, v in value.items()]
+            if isinstance(value, dict)
+            else [f" {value}"]
+        )
+        print(f"{key.replace('_', ' ')}:{''.join(lines)}")

@@ -1,0 +1,159 @@
+"""``train`` and ``demo``."""
+
+import argparse
+import os
+import tempfile
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from .. import training
+from ..core.types import integer
+from ..io import write_points
+from ..training.run import CONFIG, DTYPES
+from .options import command, listed
+
+
+def register(commands: Any) -> None:
+    default = training.Settings(())
+    parser = command(commands, "train", _train)
+    parser.add_argument(
+        "scans", nargs="*", metavar="SCAN", help="labelled files, or folders of them"
+    )
+    parser.add_argument(
+        "-o", "--out", type=Path, required=True, metavar="RUN", help="the run folder to write"
+    )
+    again = parser.add_mutually_exclusive_group()
+    again.add_argument("--resume", action="store_true", help="continue RUN with its own settings")
+    again.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
+    add = parser.add_argument_group("data").add_argument
+    add("--label-field", metavar="NAME", help="default: classification, label or class")
+    add(
+        "--classes",
+        type=listed(int),
+        metavar="1,2,...",
+        help="labels to learn and score; default: all found",
+    )
+    add("--ignore-label", type=int, metavar="N", help="a label that means 'unlabelled'")
+    add(
+        "--features",
+        type=listed(str),
+        metavar="A,B,...",
+        help="fields, and 'height' above the lowest point nearby; default: height, intensity, returns and colour",
+    )
+    add(
+        "--voxel-size",
+        type=listed(float),
+        metavar="SIZE",
+        help="one size or X,Y,Z; default: from the point spacing",
+    )
+    add(
+        "--holdout",
+        type=float,
+        metavar="FRACTION",
+        help="score, and do not train on, this end of each scan along x",
+    )
+    add(
+        "--val",
+        nargs="+",
+        action="extend",
+        metavar="SCAN",
+        help="files or folders to score, and not to train on",
+    )
+    add = parser.add_argument_group("training").add_argument
+    add("--steps", type=int, help=f"default: {default.steps}")
+    add("--seed", type=int, help=f"default: {default.seed}")
+    add("--dtype", choices=DTYPES, help="of the features; weights and sums stay float32")
+    add(
+        "--learning-rate",
+        type=float,
+        metavar="RATE",
+        help=f"at its peak; default: {default.learning_rate}",
+    )
+    add(
+        "--widths",
+        type=listed(int),
+        metavar="A,B,...",
+        help=f"channels per level; default: {','.join(map(str, default.widths))}",
+    )
+    add("--depth", type=int, help=f"residual blocks per stage; default: {default.depth}")
+    add("--crops", type=int, help=f"per step and rank; default: {default.crops}")
+    add(
+        "--crop-voxels",
+        type=int,
+        metavar="N",
+        help=f"voxels in a typical crop; default: {default.crop_voxels}",
+    )
+    add(
+        "--sync-batch-norm",
+        action="store_true",
+        default=None,
+        help="share BatchNorm statistics between ranks",
+    )
+    add("--checkpoint-every", type=int, default=50, metavar="STEPS", help="default: 50")
+
+    parser = command(commands, "demo", _demo)
+    parser.add_argument(
+        "-o",
+        "--out",
+        type=Path,
+        metavar="RUN",
+        help="where to keep the scene and the run; default: a new temporary folder",
+    )
+
+
+def _group() -> Any:
+    """The ranks that ``mlx.launch`` started, if it did."""
+    if not any(name in os.environ for name in ("MLX_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")):
+        return None
+    group = mx.distributed.init(strict=True)
+    return group if group.size() > 1 else None
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    """Train a U-Net on labelled scans.
+
+    Writes the weights, a checkpoint, metrics.json and pictures into RUN. Ctrl-C saves a checkpoint.
+    """
+    given = {
+        f.name: v
+        for f in fields(training.Settings)
+        if (v := getattr(arguments, f.name)) not in (None, [])
+    }
+    for name in {"scans", "val"} & given.keys():
+        given[name] = [os.path.abspath(path) for path in given[name]]
+    if "voxel_size" in given:
+        if len(given["voxel_size"]) not in (1, 3):
+            raise ValueError("--voxel-size takes one size or three")
+        given["voxel_size"] = (given["voxel_size"] * 3)[:3]
+    if arguments.resume and (not arguments.scans or (arguments.out / CONFIG).exists()):
+        given = asdict(training.Run.open(arguments.out).settings) | given
+    if "scans" not in given:
+        raise ValueError("name at least one scan or folder to train on")
+    training.train(
+        training.Settings(**given),
+        arguments.out,
+        resume=arguments.resume,
+        overwrite=arguments.overwrite,
+        checkpoint_every=integer(arguments.checkpoint_every, "--checkpoint-every", 1),
+        group=_group(),
+        progress=True,
+    )
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    """Train on a generated scene, in under a minute."""
+    folder = arguments.out or Path(tempfile.mkdtemp(prefix="mlx-lattice-demo-"))
+    scene = folder / "synthetic_town.laz"
+    if (folder / CONFIG).exists() and not scene.exists():
+        raise FileExistsError(f"{folder} holds a run that is not the demo's; choose another --out")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_points(scene, training.synthetic_town())
+    print(f"This scene is synthetic, so its scores say nothing of real scans: {scene}")
+    settings = training.Settings((str(scene.resolve()),), holdout=0.3, steps=120)
+    training.train(settings, folder, overwrite=True, progress=True)
+    print(
+        "\nFor a real file:\n  mlx-lattice train SCAN.laz --classes 1,2,3,4,5,6 --holdout 0.3 --out RUN"
+    )

@@ -1,0 +1,150 @@
+"""LAS, LAZ and COPC, through laspy."""
+
+import copy
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ..kernels import Array
+from .cloud import PointCloud, check_size
+
+_CHUNK = 1_000_000
+_LARGEST_LAZ_CHUNK = 2**30  # bytes, once decompressed
+
+
+def _check_header(file: BinaryIO, size: int) -> None:
+    """Counts and lengths that laspy would allocate for, or loop over, unchecked."""
+    head = file.read(375)
+    if head[:4] != b"LASF" or len(head) < 227:
+        raise ValueError("it is truncated, or does not start with a LAS header")
+    start, records = struct.unpack_from("<II", head, 96)
+    check_size(max(start, 54 * records), size, "the header's records")
+    if head[25] >= 4 and len(head) == 375:
+        position, count = struct.unpack_from("<QI", head, 235)
+        for _ in range(count):
+            check_size(position + 60, size, "the extended records")
+            file.seek(position + 20)
+            position += 60 + struct.unpack("<Q", file.read(8))[0]
+            check_size(position, size, "the extended records")
+    file.seek(0)
+
+
+def _check_chunks(path: Path, header: Any, size: int) -> None:
+    import lazrs
+
+    with open(path, "rb") as file:
+        file.seek(header.offset_to_point_data)
+        (table,) = struct.unpack("<q", file.read(8))
+        if table == -1:  # written to a pipe: the position comes last
+            file.seek(-8, 2)
+            (table,) = struct.unpack("<q", file.read(8))
+        check_size(table + 8 if table > 0 else size + 1, size, "the compressed points")
+        file.seek(table + 4)
+        check_size(struct.unpack("<I", file.read(4))[0], size, "the chunks")
+        file.seek(header.offset_to_point_data)
+        layout = lazrs.LazVlr(header.vlrs.get("LasZipVlr")[0].record_data)
+        chunks = lazrs.read_chunk_table(file, layout)
+    check_size(sum(length for _, length in chunks), size, "the compressed points")
+    held = sum(points for points, _ in chunks)
+    if header.point_count > held or layout.item_size() != header.point_format.size:
+        raise ValueError(f"its header promises {header.point_count} points that it does not hold")
+    if max(points for points, _ in chunks) * layout.item_size() > _LARGEST_LAZ_CHUNK:
+        raise ValueError("its LAZ chunks are over the limit of 1 GiB each")
+
+
+def read(path: Path) -> PointCloud:
+    import laspy
+
+    size = path.stat().st_size
+    with open(path, "rb") as file:
+        _check_header(file, size)
+        reader = laspy.open(file, closefd=False)
+        header = reader.header
+        if not header.are_points_compressed:
+            end = header.start_of_first_evlr if header.number_of_evlrs else size
+            needed = header.point_count * header.point_format.size
+            check_size(needed, end - header.offset_to_point_data, f"{header.point_count} points")
+        elif header.point_count:
+            _check_chunks(path, header, size)
+        names = list(header.point_format.dimension_names)[3:]
+        parts: dict[str, list[Array]] = {name: [] for name in ["xyz", *names]}
+        # In chunks, so that memory follows the points that really decode.
+        chunks = reader.chunk_iterator(_CHUNK) if header.point_count else None
+        for chunk in chunks or [laspy.ScaleAwarePointRecord.zeros(0, header=header)]:
+            parts["xyz"].append(np.stack([np.asarray(chunk[axis]) for axis in "xyz"], axis=1))
+            for name in names:
+                parts[name].append(np.array(chunk[name]))
+    xyz = np.concatenate(parts.pop("xyz"))
+    if len(xyz) != header.point_count:
+        raise ValueError(f"it is truncated: it holds {len(xyz)} of {header.point_count} points")
+    return PointCloud(
+        xyz, {name.lower(): np.concatenate(parts.pop(name)) for name in names}, header
+    )
+
+
+def _new_header(cloud: PointCloud) -> Any:
+    import laspy
+
+    header = laspy.LasHeader(version="1.4", point_format=7 if "red" in cloud else 6)
+    if len(cloud):
+        low, high = cloud.xyz.min(axis=0), cloud.xyz.max(axis=0)
+        header.offsets = np.round((low + high) / 2)
+        header.scales = np.full(3, 10.0 ** np.ceil(np.log10((np.max(high - low) + 2) / 4e9)))
+    return header
+
+
+def _fits(values: Array, dimension: Any) -> bool:
+    if dimension.kind.name == "FloatingPoint" or dimension.scales is not None or not values.size:
+        return True
+    whole = values.dtype.kind in "biu" or (values == np.floor(values)).all()
+    return bool(
+        whole and np.min(dimension.min) <= values.min() and values.max() <= np.max(dimension.max)
+    )
+
+
+def write(file: BinaryIO, cloud: PointCloud, *, compress: bool) -> None:
+    import laspy
+
+    if not cloud.finite.all():
+        raise ValueError("LAS cannot hold a point that is not finite; use .ply, .pcd or .npz")
+    header = _new_header(cloud) if cloud.header is None else copy.deepcopy(cloud.header)
+    for records in (header.vlrs, header.evlrs or []):  # the octree describes the old bytes
+        records[:] = [record for record in records if record.user_id != "copc"]
+    dimensions = {dimension.name.lower(): dimension for dimension in header.point_format.dimensions}
+    names = {}
+    for name, values in cloud.fields.items():
+        if values.dtype.kind not in "biuf":
+            raise ValueError(f"LAS cannot hold field {name!r} of type {values.dtype}")
+        dimension = dimensions.get(name.lower())
+        if dimension is not None and _fits(values, dimension):
+            names[name] = dimension.name
+            continue
+        if dimension is not None and cloud.header is not None:
+            raise ValueError(
+                f"field {name!r} does not fit LAS point format {header.point_format.id}, which "
+                f"holds whole numbers from {dimension.min} to {dimension.max}; use another field name"
+            )
+        names[name] = name if dimension is None else f"extra_{name}"
+        kind = {"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype.str[1:])
+        width = "" if values.ndim == 1 else values.shape[1]
+        header.add_extra_dim(laspy.ExtraBytesParams(names[name], f"{width}{kind}"))
+    with laspy.open(file, "w", header=header, do_compress=compress, closefd=False) as writer:
+        for begin in range(0, len(cloud), _CHUNK):
+            rows = slice(begin, begin + _CHUNK)
+            points = laspy.ScaleAwarePointRecord.zeros(len(cloud.xyz[rows]), header=header)
+            try:
+                points.x, points.y, points.z = cloud.xyz[rows].T
+            except OverflowError:
+                raise ValueError(
+                    "the points lie outside what the LAS header's scale holds"
+                ) from None
+            for name, values in cloud.fields.items():
+                kind = header.point_format.dimension_by_name(names[name]).kind.name
+                points[names[name]] = (
+                    values[rows].astype(np.uint8) if kind == "BitField" else values[rows]
+                )
+            writer.write_points(points)
+        if header.evlrs:
+            writer.write_evlrs(header.evlrs)

@@ -1,0 +1,60 @@
+"""Saving so that a crash or a full disk leaves the earlier file whole, and safetensors on top."""
+
+import io
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import mlx.core as mx
+
+type PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A new file that takes the place of ``path`` once it is complete and on the disk."""
+    path = Path(path)
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(partial, "x+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: PathLike, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
+
+
+def encode_tensors(
+    tensors: Mapping[str, mx.array], metadata: dict[str, str] | None = None
+) -> bytes:
+    """The contents of a safetensors file."""
+    buffer: Any = io.BytesIO()
+    mx.save_safetensors(buffer, dict(tensors), metadata or {})
+    return bytes(buffer.getvalue())
+
+
+def load_tensors(path: PathLike) -> tuple[dict[str, mx.array], dict[str, str]]:
+    """The arrays and metadata of a safetensors file, whose header is checked against its size."""
+    import safetensors
+
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no file {path}")
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            metadata = file.metadata() or {}
+        tensors: Any = mx.load(os.fspath(path), format="safetensors")
+        mx.eval(tensors)  # loading is lazy, and the file may be replaced
+    except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
+        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None
+    return tensors, metadata

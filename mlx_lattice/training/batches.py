@@ -1,0 +1,98 @@
+"""From samples of labelled points to the batches that a network trains on."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import numpy as np
+
+from .. import ops
+from ..core.points import Vector
+from ..core.tensor import SparseTensor
+from ..kernels import Array
+from .metrics import IGNORE
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Positions ``(N, 3)``, features ``(N, C)`` and class indices, which may be ``IGNORE``."""
+
+    xyz: Array
+    features: Array
+    labels: Array
+
+
+def crop(sample: Sample, centre: Sequence[float] | Array, radius: float) -> Sample:
+    """The points in an upright cylinder, with its centre moved to the origin."""
+    xyz = sample.xyz - np.asarray(centre)
+    rows = np.flatnonzero(xyz[:, 0] ** 2 + xyz[:, 1] ** 2 <= radius**2)
+    return Sample(*(part.take(rows, axis=0) for part in (xyz, sample.features, sample.labels)))
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Random rotation about z, mirroring, scaling by ``1 +- scale`` and Gaussian ``jitter``."""
+
+    rotate: bool = True
+    flip: bool = True
+    scale: float = 0.1
+    jitter: float = 0.0
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        angle = rng.uniform(0, 2 * np.pi) if self.rotate else 0
+        mirror = rng.choice([-1, 1]) if self.flip else 1
+        cos, sin = np.cos(angle), np.sin(angle)
+        x, y, z = sample.xyz.T * rng.uniform(1 - self.scale, 1 + self.scale)
+        xyz = np.stack([mirror * (cos * x - sin * y), sin * x + cos * y, z], axis=1)
+        return replace(
+            sample, xyz=xyz + rng.normal(0, self.jitter, xyz.shape) if self.jitter else xyz
+        )
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Voxels, how many points of each class lie in each, and each point's voxel row."""
+
+    x: SparseTensor
+    label_counts: mx.array
+    point_rows: mx.array
+
+
+def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batch:
+    """Voxelize samples into one batch, with mean features. It is evaluated, so any thread may use it."""
+    xyz, features, labels = (
+        np.concatenate([getattr(s, part) for s in samples])
+        for part in ("xyz", "features", "labels")
+    )
+    if len(labels) != len(xyz) or ((labels < IGNORE) | (labels >= classes)).any():
+        raise ValueError(f"expected one label per point, from 0 to {classes - 1} or IGNORE")
+    batches = np.repeat(np.arange(len(samples)), [len(sample.xyz) for sample in samples])
+    cells = ops.sparse_quantize(xyz, voxel_size, batch_indices=batches)
+    x = ops.voxelize_with_quantization(cells, features)
+    slots = (np.asarray(cells.inverse_rows).astype(np.int64) * classes + labels)[labels != IGNORE]
+    counts = np.bincount(slots, minlength=x.capacity * classes).reshape(-1, classes)
+    mx.eval(x.feats)
+    return Batch(x, mx.array(counts.astype(np.float32)), cells.inverse_rows)
+
+
+def cross_entropy(logits: mx.array, label_counts: mx.array, weights: mx.array) -> mx.array:
+    """The class-weighted cross-entropy of every labelled point against its voxel's scores, summed."""
+    logits = logits.astype(mx.float32)
+    return ((mx.logsumexp(logits, axis=1, keepdims=True) - logits) * label_counts * weights).sum()
+
+
+def prefetch[K, T](make: Callable[[K], T], keys: Iterable[K], ahead: int = 2) -> Iterator[T]:
+    """``make(key)`` for each key in order, worked out up to ``ahead`` early on another thread."""
+    pending: deque[Future[T]] = deque()
+    worker = ThreadPoolExecutor(1)
+    try:
+        for key in keys:
+            pending.append(worker.submit(make, key))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        worker.shutdown(cancel_futures=True)

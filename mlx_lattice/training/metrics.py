@@ -1,0 +1,77 @@
+"""Scores and class weights for segmentation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..kernels import Array
+
+IGNORE = -1
+"""The class index of a point that takes no part in the loss or the scores."""
+
+
+def class_indices(labels: Array, classes: Sequence[int]) -> Array:
+    """Each label's position in ``classes``, or ``IGNORE``."""
+    known = np.asarray(classes)
+    order = np.argsort(known)
+    found = order[np.minimum(np.searchsorted(known[order], labels), len(known) - 1)]
+    return np.where(known[found] == labels, found, IGNORE).astype(np.int32)
+
+
+def class_weights(counts: Sequence[int] | Array, power: float = 0.5) -> Array:
+    """``count ** -power``, scaled so that the average point weighs 1. An absent class gets 0."""
+    counts = np.asarray(counts, np.float64)
+    weights = np.where(counts > 0, np.maximum(counts, 1) ** -power, 0)
+    return (weights * counts.sum() / max(weights @ counts, 1e-30)).astype(np.float32)
+
+
+class ConfusionMatrix:
+    """Counts of (true class, predicted class). The last column counts any other prediction."""
+
+    def __init__(self, classes: Sequence[int]) -> None:
+        self.classes = [int(code) for code in classes]
+        self.counts = np.zeros((len(classes), len(classes) + 1), np.int64)
+
+    def update(self, truth: Any, predicted: Any) -> None:
+        """Add points, by label. Those whose true label is not among the classes are ignored."""
+        rows, columns = (
+            class_indices(np.asarray(side), self.classes) for side in (truth, predicted)
+        )
+        if rows.shape != columns.shape:
+            raise ValueError(f"expected {len(rows)} predictions, one per label, got {len(columns)}")
+        width = self.counts.shape[1]
+        cells = (rows * width + columns % width)[rows != IGNORE]
+        self.counts += np.bincount(cells, minlength=self.counts.size).reshape(self.counts.shape)
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.trace(self.counts) / max(self.counts.sum(), 1))
+
+    @property
+    def iou(self) -> dict[int, float]:
+        """Intersection over union, for each class that occurs or is predicted."""
+        hits = np.diag(self.counts)
+        unions = self.counts.sum(axis=1) + self.counts.sum(axis=0)[:-1] - hits
+        return {code: float(h / u) for code, h, u in zip(self.classes, hits, unions) if u}
+
+    @property
+    def miou(self) -> float:
+        return sum(self.iou.values()) / max(len(self.iou), 1)
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "accuracy": self.accuracy,
+            "miou": self.miou,
+            "iou": {str(code): value for code, value in self.iou.items()},
+            "points": int(self.counts.sum()),
+            "classes": self.classes,
+            "confusion": self.counts.tolist(),
+        }
+
+    def __str__(self) -> str:
+        lines = [f"{'class':>6} {'points':>10} {'IoU':>6}"]
+        for code, points in zip(self.classes, self.counts.sum(axis=1)):
+            score = f"{self.iou[code]:.3f}" if code in self.iou else "-"
+            lines.append(f"{code:>6} {points:>10,} {score:>6}")
+        return "\n".join([*lines, f"accuracy {self.accuracy:.3f}, mIoU {self.miou:.3f}"])

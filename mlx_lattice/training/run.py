@@ -1,0 +1,161 @@
+"""The run folder: ``run.json``, ``checkpoint.safetensors`` and ``weights.safetensors``."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.optimizers import Optimizer
+from mlx.utils import tree_flatten, tree_unflatten
+
+from ..core.types import choice, integer, positive
+from ..io.storage import PathLike, encode_tensors, load_tensors, write_bytes
+from ..models import MinkUNet
+from .dataset import Schema
+from .features import VoxelSize
+
+FORMAT_VERSION = 1
+DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
+CONFIG, CHECKPOINT, WEIGHTS, METRICS = (
+    "run.json",
+    "checkpoint.safetensors",
+    "weights.safetensors",
+    "metrics.json",
+)
+PICTURES = "loss.png", "prediction.png"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a run is asked to do. ``ScanDataset`` explains the fields that may be None."""
+
+    scans: tuple[str, ...]
+    val: tuple[str, ...] = ()
+    holdout: float = 0.0
+    label_field: str | None = None
+    features: tuple[str, ...] | None = None
+    classes: tuple[int, ...] | None = None
+    ignore_label: int | None = None
+    voxel_size: VoxelSize | None = None
+    widths: tuple[int, ...] = (32, 32, 48, 64)
+    depth: int = 1
+    steps: int = 900
+    crops: int = 4
+    crop_voxels: int = 4500
+    learning_rate: float = 6e-3
+    dtype: str = "float32"
+    sync_batch_norm: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        vars(self).update(_tuples(vars(self)))
+        vars(self).update(scans=tuple(map(str, self.scans)), val=tuple(map(str, self.val)))
+        for name in ("depth", "steps", "crops", "crop_voxels"):
+            integer(getattr(self, name), name, 1)
+        integer(self.seed, "seed")
+        positive(self.learning_rate, "learning_rate")
+        choice(self.dtype, DTYPES, "dtype")
+        for size in self.voxel_size or ():
+            positive(size, "voxel_size")
+
+
+def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+    }
+
+
+def _check_version(version: Any, path: Path) -> None:
+    if str(version) != str(FORMAT_VERSION):
+        raise ValueError(
+            f"{path} has format version {version}, and this mlx-lattice reads {FORMAT_VERSION}; upgrade it"
+        )
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    write_bytes(
+        path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2).encode() + b"\n"
+    )
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, with what it was asked to do and what it learned of the data."""
+
+    folder: Path
+    settings: Settings
+    schema: Schema
+
+    @classmethod
+    def open(cls, folder: PathLike) -> "Run":
+        path = Path(folder) / CONFIG
+        if not path.is_file():
+            raise FileNotFoundError(f"{folder} is not a run folder: it has no {CONFIG}")
+        try:
+            record = json.loads(path.read_bytes())
+            _check_version(record["format_version"], path)
+            return cls(
+                path.parent, Settings(**record["settings"]), Schema(**_tuples(record["schema"]))
+            )
+        except (
+            KeyError,
+            TypeError,
+            AttributeError,
+            json.JSONDecodeError,
+            UnicodeDecodeError,
+        ) as error:
+            raise ValueError(f"{path} is damaged: {error!r}") from None
+
+    def save(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_json(
+            self.folder / CONFIG, {"settings": asdict(self.settings), "schema": asdict(self.schema)}
+        )
+
+    def new_model(self) -> MinkUNet:
+        schema, settings = self.schema, self.settings
+        return MinkUNet(len(schema.mean), len(schema.classes), settings.widths, settings.depth)
+
+    def _write(self, name: str, tree: Any, **metadata: Any) -> None:
+        text = {
+            key: str(value) for key, value in {"format_version": FORMAT_VERSION, **metadata}.items()
+        }
+        write_bytes(self.folder / name, encode_tensors(dict(tree_flatten(tree)), text))
+
+    def _read(self, name: str) -> Any:
+        tensors, metadata = load_tensors(self.folder / name)
+        _check_version(metadata.get("format_version"), self.folder / name)
+        return tree_unflatten(list(tensors.items()))
+
+    def save_weights(self, model: MinkUNet) -> None:
+        self._write(WEIGHTS, model.parameters())
+
+    def save_checkpoint(self, model: MinkUNet, optimizer: Optimizer, losses: list[float]) -> None:
+        """All random draws follow from the seed and the step, so those two are the random state."""
+        tree = {
+            "model": model.parameters(),
+            "optimizer": optimizer.state,
+            "losses": mx.array(losses),
+        }
+        self._write(CHECKPOINT, tree, step=len(losses), seed=self.settings.seed)
+
+    def restore(self, model: MinkUNet, optimizer: Optimizer) -> list[float]:
+        """Load the checkpoint if there is one, and return the loss of each step done."""
+        if not (self.folder / CHECKPOINT).exists():
+            return []
+        tree = self._read(CHECKPOINT)
+        model.load_weights(list(dict(tree_flatten(tree["model"])).items()))
+        optimizer.state = tree["optimizer"]
+        return list(tree["losses"].tolist())
+
+    def model(self) -> MinkUNet:
+        """The trained network, in evaluation mode."""
+        if not (self.folder / WEIGHTS).exists():
+            raise ValueError(
+                f"the run in {self.folder} is not finished; continue it with train --resume"
+            )
+        model = self.new_model()
+        model.load_weights(list(dict(tree_flatten(self._read(WEIGHTS))).items()))
+        model.eval()
+        return model

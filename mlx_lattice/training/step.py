@@ -1,0 +1,58 @@
+"""One optimizer step, on one machine or summed over several."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.optimizers import Optimizer
+from mlx.utils import tree_flatten, tree_unflatten
+
+from .batches import Batch, cross_entropy
+
+_FLOAT16_LOSS_SCALE = 256.0  # keeps small gradients above float16's smallest numbers
+
+
+def train_step(
+    model: nn.Module,
+    optimizer: Optimizer,
+    batch: Batch,
+    weights: mx.array,
+    *,
+    dtype: mx.Dtype = mx.float32,
+    group: Any = None,
+) -> float:
+    """Descend the mean weighted cross-entropy of the labelled points, and return that loss.
+
+    With an ``mx.distributed`` group, the mean is over every rank's points, so a rank counts by
+    how many labelled points it has. A loss or gradient that is not finite raises
+    FloatingPointError before any weight changes.
+    """
+
+    def total(value: mx.array) -> mx.array:
+        return value if group is None else mx.distributed.all_sum(value, group=group, stream=mx.cpu)
+
+    scale = _FLOAT16_LOSS_SCALE if dtype == mx.float16 else 1.0
+    mass = max(float(total((batch.label_counts * weights).sum())), 1e-12)
+
+    def scaled_loss() -> mx.array:
+        return cross_entropy(model(batch.x.astype(dtype)).feats, batch.label_counts, weights) * (
+            scale / mass
+        )
+
+    loss, tree = nn.value_and_grad(model, scaled_loss)()
+    grads: Any = dict(tree_flatten(tree))
+    flat = (
+        total(mx.concatenate([loss[None], *(grad.reshape(-1) for grad in grads.values())])) / scale
+    )
+    if not math.isfinite(float(flat.sum())):
+        advice = "use --dtype bfloat16 or float32, or " if dtype == mx.float16 else ""
+        raise FloatingPointError(
+            f"the loss or its gradient is NaN or infinite; {advice}lower --learning-rate"
+        )
+    start = 1
+    for name, grad in grads.items():
+        grads[name], start = flat[start : start + grad.size].reshape(grad.shape), start + grad.size
+    optimizer.update(model, tree_unflatten(list(grads.items())))
+    mx.eval(model.parameters(), optimizer.state)
+    return float(flat[0])
