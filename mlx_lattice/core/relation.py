@@ -35,7 +35,7 @@ def link_down(
     window = spec.window(convention)
     if target is not None:
         out = _check_target(target, coarser(source.stride, spec.stride))
-    elif convention == "lattice" or window[1:] == (spec.size, (0, 0, 0), (1, 1, 1)):
+    elif convention == "lattice" or window.tiles:
         out = source.parents(spec.stride)
     else:
         out = source.reach(window, to_fine=False)

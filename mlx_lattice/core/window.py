@@ -30,6 +30,12 @@ class Window(NamedTuple):
         axes = zip(self.size, self.stride, self.start, self.dilation)
         return all(k % 2 == 1 and s == 1 and start == -(k // 2) * d for k, s, start, d in axes)
 
+    @property
+    def tiles(self) -> bool:
+        """Whether each fine site lies in exactly one window, that of ``floor(site / stride)``."""
+        axes = zip(self.size, self.stride, self.start, self.dilation)
+        return all(k == s and start == 0 and (d == 1 or k == 1) for k, s, start, d in axes)
+
     def check_table(self, rows: int) -> None:
         if rows * self.taps > MAX_TABLE_ENTRIES:
             raise ValueError(

@@ -1,0 +1,124 @@
+"""Running a verified graph."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self
+
+import mlx.core as mx
+
+from ..core.tensor import SparseTensor
+from ..core.types import choice
+from ..core.window import CONVENTIONS
+from ..io.storage import PathLike
+from .arguments import bind_arguments
+from .bundle import LatticeArtifact, load_lattice_artifact, verified_plan
+from .conventions import disputed, returning_to_earlier_rows
+from .inference import infer
+from .lowering import CONTEXT, lowerings
+from .plan import DTYPES, PlanOperation, RuntimePlan, ValueType, located, require
+
+
+def _as_declared(value: Any, declared: ValueType) -> Any:
+    dtype = DTYPES[declared.dtype]
+    if declared.kind == "tensor":
+        require(
+            declared.admits((None, *value.shape[1:])),
+            f"its result has shape {value.shape}, but is declared {declared}",
+        )
+    return value if value.dtype == dtype else value.astype(dtype)
+
+
+class LatticeProgram:
+    """A graph with its weights bound, differentiable in its input features.
+
+    Call it with plain tensors, by position or input name, or with one ``SparseTensor`` per sparse
+    input. Plain coordinates are physical; those of a ``SparseTensor``, in or out, are logical.
+    ``convention`` is explained at ``load_lattice_program``.
+    """
+
+    def __init__(
+        self, plan: RuntimePlan, weights: Mapping[str, mx.array], convention: str | None = None
+    ) -> None:
+        self.plan, self.weights = plan, dict(weights)
+        self.convention = (
+            "lattice" if convention is None else choice(convention, CONVENTIONS, "convention")
+        )
+        ops = (returning_to_earlier_rows(plan) if convention == "torch" else plan).ops
+        adapters, self._bound = lowerings(), {}
+        self._steps: list[tuple[PlanOperation, Callable[..., Any], list[str]]] = []
+        for op in ops:
+            adapter = adapters[op.definition.name]
+            context = {
+                name: getattr(self, name)
+                for name in CONTEXT
+                if name in inspect.signature(adapter).parameters
+            }
+            run = partial(adapter, **op.attrs, **context)
+            if op.definition.name == "weight":
+                with located(op.line, op.name):
+                    self._bound[op.results[0]] = run()
+            else:
+                self._steps.append((op, run, []))
+        infer(plan, self._bound)
+        needed = set(plan.returns)
+        for op, _, finished in reversed(self._steps):
+            finished += {*op.operands, *op.results} - needed
+            needed.update(op.operands)
+        if convention is None and (first := next(disputed(plan), None)):
+            warnings.warn(
+                f"{first.name} on line {first.line} of graph.mlir means one thing to mlx-lattice and another to "
+                "torch-lattice. Pass convention='torch' if the model was trained on CUDA, or "
+                "convention='lattice' to keep this reading.",
+                stacklevel=3,
+            )
+
+    @classmethod
+    def from_artifact(cls, artifact: LatticeArtifact, *, convention: str | None = None) -> Self:
+        return cls(verified_plan(artifact.graph), artifact.weights, convention)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        values, tensors = bind_arguments(self.plan, args, kwargs)
+        values.update(self._bound)
+        for op, run, finished in self._steps:
+            with located(op.line, op.name):
+                if op.definition.name == "sparse.make" and op.operands[::2] in tensors:
+                    results = self._reuse(op, tensors[op.operands[::2]], values[op.operands[1]])
+                else:
+                    results = run(*(values[label] for label in op.operands))
+                results = results if isinstance(results, tuple) else (results,)
+                values.update(zip(op.results, map(_as_declared, results, op.result_types)))
+            del results
+            for label in finished:
+                del values[label]
+        outputs = tuple(values[label] for label in self.plan.returns)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    # The check that the name skips costs nothing here, so it is kept.
+    call_with_trusted_sparse_inputs = __call__
+
+    @staticmethod
+    def _reuse(op: PlanOperation, given: SparseTensor, features: mx.array) -> SparseTensor:
+        """The caller's own coordinate set, with whatever geometry it has cached."""
+        stride = op.attrs["stride"]
+        require(given.stride == stride, f"the input must have stride {stride}, got {given.stride}")
+        given._sites.index  # noqa: B018  (finds repeated coordinates)
+        return given.replace(feats=features)
+
+
+def compile_lattice_artifact(
+    artifact: LatticeArtifact, *, convention: str | None = None
+) -> LatticeProgram:
+    """Verify an artifact and bind its weights."""
+    return LatticeProgram(verified_plan(artifact.graph), artifact.weights, convention)
+
+
+def load_lattice_program(path: PathLike, convention: str | None = None) -> LatticeProgram:
+    """Read and verify a bundle. Loading runs no code and reads nothing outside it.
+
+    ``'torch'`` reads strided and transposed ops as torch-lattice does, for models trained on CUDA.
+    Unset means ``'lattice'``, with a warning if the graph has an op on which the two differ.
+    """
+    artifact = load_lattice_artifact(path)
+    return LatticeProgram(verified_plan(artifact.graph), artifact.weights, convention)

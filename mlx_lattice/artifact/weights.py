@@ -1,0 +1,66 @@
+"""Weights as a graph binds them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import mlx.core as mx
+from lattice_contract import Packing
+
+from ..core.quantized import QuantizedWeight
+from ..core.types import Triple, as_array
+from ..kernels import native
+from .plan import DTYPES, require
+
+PACKED_PARTS = ("weight", "scales", "biases")
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """Packed storage. It does not record its input channels or kernel shape; the op supplies them."""
+
+    parts: tuple[mx.array, mx.array, mx.array]
+    packing: Packing
+
+    @property
+    def most_inputs(self) -> int:
+        scales = self.parts[1]
+        return scales.shape[2 if scales.shape[0] == 1 else 1] * self.packing.group_size
+
+    def fit(self, inputs: int, kernel_size: Triple) -> QuantizedWeight:
+        words, bits = self.parts[0], int(self.packing.kind.removeprefix("int"))
+        outputs = words.shape[1 if words.shape[0] == 1 else 2]
+        return QuantizedWeight(
+            *self.parts, self.packing.group_size, bits, inputs, outputs, kernel_size, "dense_5d"
+        )
+
+
+type BoundWeight = mx.array | PackedWeight
+
+
+def fitted(
+    weight: BoundWeight, inputs: int, kernel_size: Triple = (1, 1, 1)
+) -> mx.array | QuantizedWeight:
+    """A bound weight as the public ops take it."""
+    return weight.fit(inputs, kernel_size) if isinstance(weight, PackedWeight) else weight
+
+
+def bind(weights: Mapping[str, mx.array], storage_key: str, packing: Packing) -> BoundWeight:
+    """The stored arrays behind a key, safe from later assignments to the caller's."""
+
+    def stored(key: str) -> mx.array:
+        require(key in weights, f"the storage key {key!r} is absent from the weights")
+        array: mx.array = native.alias(as_array(weights[key], key))
+        return array
+
+    if packing.kind == "dense":
+        return stored(storage_key)
+    words, scales, biases = (stored(f"{storage_key}.{part}") for part in PACKED_PARTS)
+    require(
+        words.ndim == scales.ndim == 3, f"the packed arrays of {storage_key!r} must have three axes"
+    )
+    wanted = DTYPES[packing.scale_dtype]
+    require(
+        scales.dtype == biases.dtype == wanted,
+        f"the scales of {storage_key!r} must be scale_dtype {packing.scale_dtype}, got {scales.dtype}",
+    )
+    return PackedWeight((words, scales, biases), packing)
