@@ -1,0 +1,30 @@
+"""Sparse matrices times mostly-zero events, at a cost that follows the active events."""
+
+from .compressed import CSC, CSR, FixedNumPerPost, FixedNumPerPre
+from .functional import csr_matmat, csr_matvec
+from .implicit import JITCScalar, jits_to_csr
+from .matrix import BinaryArray
+from .structure import (
+    coo2csr,
+    coo_to_csc_index,
+    csc_to_csr_index,
+    csr_to_coo_index,
+    csr_to_csc_index,
+)
+
+__all__ = [
+    "CSC",
+    "CSR",
+    "BinaryArray",
+    "FixedNumPerPost",
+    "FixedNumPerPre",
+    "JITCScalar",
+    "coo2csr",
+    "coo_to_csc_index",
+    "csc_to_csr_index",
+    "csr_matmat",
+    "csr_matvec",
+    "csr_to_coo_index",
+    "csr_to_csc_index",
+    "jits_to_csr",
+]

@@ -1,0 +1,372 @@
+"""Stored sparse matrices. Row-major and column-major ones differ by one flag."""
+
+from __future__ import annotations
+
+import copy
+import math
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import mlx.core as mx
+import numpy as np
+
+from ..core.neighbors import NeighborRelation
+from ..core.relation import KernelRelation
+from ..core.types import ArrayLike, as_array, host, integer
+from ..kernels import (
+    FLOATS,
+    Array,
+    Product,
+    ReversedWeights,
+    RowMap,
+    Segments,
+    event_product,
+    gather_rows,
+    int32,
+    native,
+)
+from .matrix import BinaryArray, Matrix
+from .structure import Shape, checked_segments, checked_shape, coo2csr
+
+MAX_DENSE_ELEMENTS = 2**32
+
+type Data = ArrayLike | float
+
+
+def check_dense_size(shape: Shape) -> None:
+    if math.prod(shape) > MAX_DENSE_ELEMENTS:
+        raise ValueError(f"a dense {shape} matrix is over the limit of 2^32 elements")
+
+
+def _elementwise(
+    op: Callable[[Any, Any], Any], reflected: bool = False
+) -> Callable[[Any, Any], Any]:
+    def apply(self: Compressed, other: Any) -> Compressed:
+        sides = self._data, self._at_entries(other)
+        return self._holding(op(*(sides[::-1] if reflected else sides)))
+
+    return apply
+
+
+class Compressed(Matrix):
+    """``data`` has one value per entry, or a single value for all, which is never expanded.
+
+    ``+ - * / %`` act on the stored values, with a scalar, a dense matrix of the same shape, or a
+    matrix of the same structure.
+    """
+
+    _by_rows: ClassVar[bool]
+    _segments: Segments
+    _data: mx.array
+    _reversed: ReversedWeights | None
+
+    def __init__(self, arrays: tuple[Data, ArrayLike, ArrayLike], *, shape: Sequence[int]) -> None:
+        if not isinstance(arrays, Sequence) or len(arrays) != 3:
+            raise ValueError(f"{type(self).__name__} takes (data, indices, indptr)")
+        self.shape = checked_shape(shape)
+        self._segments = checked_segments(arrays[2], arrays[1], *self._oriented(self.shape))
+        self._data, self._reversed = self._checked(arrays[0]), ReversedWeights()
+
+    @classmethod
+    def _oriented[T](cls, pair: tuple[T, T]) -> tuple[T, T]:
+        """(row, column) as (segment, index), or back."""
+        return pair if cls._by_rows else (pair[1], pair[0])
+
+    @classmethod
+    def _of(cls, data: Data, segments: Segments) -> Self:
+        matrix = cls.__new__(cls)
+        matrix.shape, matrix._segments = cls._oriented((segments.count, segments.sources)), segments
+        matrix._data, matrix._reversed = Compressed._checked(matrix, data), ReversedWeights()
+        return matrix
+
+    def _checked(self, data: Data) -> mx.array:
+        values: mx.array = native.alias(as_array(data, "data"))
+        if values.dtype == mx.complex64 or not (values.size == 1 or values.shape == (self.nse,)):
+            raise ValueError(
+                f"data must be one real value, or one for each of {self.nse} entries, got {values.shape}"
+            )
+        return values if values.ndim == 1 else values.reshape(1)
+
+    def _holding(self, data: mx.array) -> Self:
+        matrix = copy.copy(self)
+        matrix._data, matrix._reversed = data, ReversedWeights()
+        return matrix
+
+    @property
+    def data(self) -> mx.array:
+        data: mx.array = native.alias(self._data)
+        return data
+
+    @property
+    def indices(self) -> mx.array:
+        return int32(np.asarray(self._segments.indices))
+
+    @property
+    def indptr(self) -> mx.array:
+        return int32(np.asarray(self._segments.offsets))
+
+    @property
+    def nse(self) -> int:
+        """The number of stored entries."""
+        return self._segments.edges
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self._data.dtype
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape}, nse={self.nse}, dtype={str(self.dtype).removeprefix('mlx.core.')})"
+
+    def with_data(self, data: Data) -> Self:
+        """Other values on the same structure, which is shared along with its transposition."""
+        return self._holding(self._checked(data))
+
+    def transpose(self) -> Compressed:
+        matrix = _TRANSPOSED[next(kind for kind in type(self).__mro__ if kind in _TRANSPOSED)]._of(
+            self._data, self._segments
+        )
+        matrix._reversed = self._reversed
+        return matrix
+
+    def _picked(self, entries: RowMap) -> mx.array:
+        if self._data.size == 1 and self.nse != 1:
+            return self._data
+        return gather_rows(self._data[:, None], entries).reshape(-1)
+
+    def _as[M: Compressed](self, kind: type[M]) -> M:
+        if kind._by_rows == self._by_rows:
+            return kind._of(self._data, self._segments)
+        reverse, order = self._segments.reversal
+        return kind._of(self._picked(order), reverse)
+
+    def tocsr(self) -> CSR:
+        return self._as(CSR)
+
+    def tocsc(self) -> CSC:
+        return self._as(CSC)
+
+    def _positions(self) -> tuple[mx.array, mx.array]:
+        return self._oriented((int32(self._segments.owners()), self._segments.indices))
+
+    def todense(self) -> mx.array:
+        check_dense_size(self.shape)
+        wide = mx.float32 if self.dtype in FLOATS else self.dtype
+        dense, values = (
+            mx.zeros(self.shape, wide),
+            mx.broadcast_to(self._data.astype(wide), (self.nse,)),
+        )
+        return (dense.at[self._positions()].add(values) if self.nse else dense).astype(self.dtype)
+
+    def to_scipy(self) -> Any:
+        """A SciPy ``csr_array`` or ``csc_array``. Half types become float32."""
+        from scipy import sparse
+
+        data = self._data.astype(mx.float32) if self.dtype in FLOATS else self._data
+        arrays = (
+            np.broadcast_to(host(data, "data"), self.nse),
+            self._segments.indices,
+            self._segments.offsets,
+        )
+        kind = sparse.csr_array if self._by_rows else sparse.csc_array
+        return kind(tuple(np.array(array) for array in arrays), shape=self.shape)
+
+    def __getitem__(self, rows: Any) -> Any:
+        """An int gives that row as a dense vector; a slice or a list gives a ``CSR`` of those rows."""
+        count = self.shape[0]
+        if isinstance(rows, slice):
+            wanted: Array = np.arange(*rows.indices(count))
+        else:
+            wanted = host(rows, "rows")
+            if (
+                isinstance(rows, tuple)
+                or wanted.ndim > 1
+                or (wanted.size and wanted.dtype.kind not in "iu")
+            ):
+                raise ValueError(
+                    f"rows are selected by an int, a slice or a list of ints, got {rows!r}"
+                )
+            if ((wanted < -count) | (wanted >= count)).any():
+                raise IndexError(f"row {rows} is out of range for {count} rows")
+        source, listed = self.tocsr(), wanted.reshape(-1).astype(np.int64) % max(count, 1)
+        starts, lengths = (
+            np.asarray(a)[listed].astype(np.int64)
+            for a in (source._segments.offsets, source._segments.lengths)
+        )
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        entries = np.repeat(starts - offsets[:-1], lengths) + np.arange(
+            integer(offsets[-1], "the entries")
+        )
+        segments = Segments(
+            int32(offsets), int32(np.asarray(source._segments.indices)[entries]), self.shape[1]
+        )
+        selected = CSR._of(source._picked(RowMap(int32(entries), self.nse)), segments)
+        return selected if wanted.ndim else selected.todense()[0]
+
+    def _multiply(self, x: mx.array, binary: bool, on_left: bool) -> mx.array:
+        weights = self._data if self.dtype in FLOATS else self._data.astype(mx.float32)
+
+        return event_product(
+            weights,
+            x,
+            Product(
+                self._segments,
+                on_left == self._by_rows,
+                binary,
+                on_left and x.ndim == 2,
+                self._reversed,
+            ),
+        )
+
+    def _at_entries(self, other: Any) -> Any:
+        if isinstance(other, Compressed):
+            mine, theirs = self._segments, other._segments
+            alike = (self._by_rows, self.shape) == (other._by_rows, other.shape) and (
+                mine is theirs
+                or all(
+                    np.array_equal(a, b)
+                    for a, b in ((mine.offsets, theirs.offsets), (mine.indices, theirs.indices))
+                )
+            )
+            if not alike:
+                raise ValueError("elementwise arithmetic needs two matrices of the same structure")
+            return other._data
+        if isinstance(other, numbers.Real):
+            return other.item() if isinstance(other, np.generic) else other
+        if isinstance(other, Matrix | BinaryArray):
+            raise ValueError(
+                f"cannot combine a {type(self).__name__} with a {type(other).__name__}"
+            )
+        dense = as_array(other, "the operand")
+        if dense.size == 1:
+            return dense.reshape(1)
+        if dense.shape != self.shape:
+            raise ValueError(
+                f"expected a scalar or a matrix of shape {self.shape}, got {dense.shape}"
+            )
+        return dense[self._positions()] if self.nse else mx.zeros(0, dense.dtype)
+
+    __add__, __radd__ = _elementwise(operator.add), _elementwise(operator.add, True)
+    __sub__, __rsub__ = _elementwise(operator.sub), _elementwise(operator.sub, True)
+    __mul__, __rmul__ = _elementwise(operator.mul), _elementwise(operator.mul, True)
+    __truediv__, __rtruediv__ = _elementwise(operator.truediv), _elementwise(operator.truediv, True)
+    __mod__, __rmod__ = _elementwise(operator.mod), _elementwise(operator.mod, True)
+
+    def __neg__(self) -> Self:
+        return self._holding(-self._data)
+
+    def __abs__(self) -> Self:
+        return self._holding(mx.abs(self._data))
+
+
+class _General(Compressed):
+    @classmethod
+    def from_coo(
+        cls, data: Data, rows: ArrayLike, cols: ArrayLike, *, shape: Sequence[int]
+    ) -> Self:
+        """From each entry's row and column. Repeated entries are kept, and add up."""
+        size = checked_shape(shape)
+        offsets, indices, order = coo2csr(rows, cols, shape=size)
+        unsorted = CSR._of(data, Segments(offsets, indices, size[1]))
+        return unsorted._holding(unsorted._picked(RowMap(order, order.size, True)))._as(cls)
+
+    @classmethod
+    def fromdense(cls, dense: ArrayLike) -> Self:
+        """The non-zero entries of a matrix."""
+        matrix = as_array(dense, "dense")
+        if matrix.ndim != 2:
+            raise ValueError(f"dense must be a matrix, got shape {matrix.shape}")
+        rows, cols = np.nonzero(host(matrix, "dense"))
+        data = matrix[int32(rows), int32(cols)] if len(rows) else mx.zeros(0, matrix.dtype)
+        return cls.from_coo(data, rows, cols, shape=matrix.shape)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> Self:
+        """From a SciPy sparse array or matrix in any format."""
+        if not hasattr(matrix, "tocsr"):
+            raise ValueError(f"expected a SciPy sparse matrix, got {type(matrix).__name__}")
+        stored = matrix.tocsr() if cls._by_rows else matrix.tocsc()
+        return cls((stored.data, stored.indices, stored.indptr), shape=stored.shape)
+
+    @classmethod
+    def from_relation(cls, relation: KernelRelation | NeighborRelation, data: Data = 1.0) -> Self:
+        """A row per output or query and a column per input, with one value or one per edge."""
+        if isinstance(relation, KernelRelation):
+            shape = relation.n_out_capacity, relation.n_in_capacity
+            return cls.from_coo(data, relation.edges.out_rows, relation.edges.in_rows, shape=shape)
+        if not isinstance(relation, NeighborRelation) or None in (
+            relation.n_query_capacity,
+            relation.n_source_capacity,
+        ):
+            raise ValueError(
+                "expected a KernelRelation, or a NeighborRelation that knows its capacities"
+            )
+        edges, count = relation.edges, integer(relation.edge_count, "the edge count")
+        shape = relation.n_query_capacity or 0, relation.n_source_capacity or 0
+        return cls.from_coo(data, edges.query_rows[:count], edges.source_rows[:count], shape=shape)
+
+
+class CSR(_General):
+    """``CSR((data, indices, indptr), shape=...)``: compressed rows."""
+
+    _by_rows = True
+
+
+class CSC(_General):
+    """``CSC((data, indices, indptr), shape=...)``: compressed columns."""
+
+    _by_rows = False
+
+
+class _Fixed(Compressed):
+    def __init__(self, arrays: tuple[Data, ArrayLike], *, shape: Sequence[int]) -> None:
+        if not isinstance(arrays, Sequence) or len(arrays) != 2:
+            raise ValueError(f"{type(self).__name__} takes (data, indices)")
+        table, (count, _) = host(arrays[1], "indices"), self._oriented(checked_shape(shape))
+        if table.ndim != 2 or len(table) != count:
+            raise ValueError(f"indices must have shape ({count}, connections), got {table.shape}")
+        super().__init__(
+            (arrays[0], table.reshape(-1), np.arange(count + 1) * table.shape[1]), shape=shape
+        )
+
+    @property
+    def num_conn(self) -> int:
+        """The connections of each row or column."""
+        return self.nse // max(self._segments.count, 1)
+
+    def _checked(self, data: Data) -> mx.array:
+        values = as_array(data, "data")
+        table = (
+            values.ndim == 2 and values.shape[0] == self._segments.count and values.size == self.nse
+        )
+        return super()._checked(values.reshape(-1) if table else values)
+
+    @property
+    def data(self) -> mx.array:
+        shared = self._data.size == 1 and self.nse != 1
+        return super().data if shared else self._data.reshape(self._segments.count, self.num_conn)
+
+    @property
+    def indices(self) -> mx.array:
+        return super().indices.reshape(self._segments.count, self.num_conn)
+
+
+class FixedNumPerPre(_Fixed):
+    """``FixedNumPerPre((data, indices), shape=...)``: row i connects to the columns ``indices[i]``."""
+
+    _by_rows = True
+
+
+class FixedNumPerPost(_Fixed):
+    """``FixedNumPerPost((data, indices), shape=...)``: column j connects to the rows ``indices[j]``."""
+
+    _by_rows = False
+
+
+_TRANSPOSED: dict[type, type[Compressed]] = {
+    CSR: CSC,
+    CSC: CSR,
+    FixedNumPerPre: FixedNumPerPost,
+    FixedNumPerPost: FixedNumPerPre,
+}

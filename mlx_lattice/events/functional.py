@@ -1,0 +1,49 @@
+"""Products on bare CSR arrays. Each call checks the whole structure: in a loop, build a ``CSR``."""
+
+import mlx.core as mx
+
+from ..core.types import ArrayLike, as_array
+from .compressed import CSR, Data
+from .matrix import BinaryArray
+from .structure import Shape
+
+
+def _product(
+    matrix: CSR, x: ArrayLike | BinaryArray, axes: int, transpose: bool, as_events: bool
+) -> mx.array:
+    operand = BinaryArray(x) if as_events or isinstance(x, BinaryArray) else as_array(x, "x")
+    if len(operand.shape) != axes:
+        raise ValueError(
+            f"x must be a {'vector' if axes == 1 else 'matrix'}, got shape {operand.shape}"
+        )
+    oriented = matrix.transpose() if transpose else matrix
+    oriented._reversed = None  # for one product, transposing the structure costs more than it saves
+    return oriented @ operand
+
+
+def csr_matvec(
+    data: Data,
+    indices: ArrayLike,
+    indptr: ArrayLike,
+    x: ArrayLike | BinaryArray,
+    *,
+    shape: Shape,
+    transpose: bool = False,
+    float_as_event: bool = True,
+) -> mx.array:
+    """``A @ x``, or ``A.T @ x``, for a vector. With ``float_as_event`` every non-zero counts as 1."""
+    return _product(CSR((data, indices, indptr), shape=shape), x, 1, transpose, float_as_event)
+
+
+def csr_matmat(
+    data: Data,
+    indices: ArrayLike,
+    indptr: ArrayLike,
+    x: ArrayLike | BinaryArray,
+    *,
+    shape: Shape,
+    transpose: bool = False,
+    float_as_event: bool = True,
+) -> mx.array:
+    """``csr_matvec`` for each column of a matrix."""
+    return _product(CSR((data, indices, indptr), shape=shape), x, 2, transpose, float_as_event)
