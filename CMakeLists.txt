@@ -21,8 +21,9 @@ find_package(MLX CONFIG REQUIRED)
 add_subdirectory(native)
 
 # NB_DOMAIN shares MLX's type registry, which is what lets mx.array cross into C++.
-nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx
-  native/bind/module.cpp native/bind/geometry.cpp native/bind/kernels.cpp)
+nanobind_add_module(_native NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx
+  native/bind/module.cpp native/bind/geometry.cpp native/bind/kernels.cpp
+  native/bind/primitive.cpp)
 target_link_libraries(_native PRIVATE lattice_core mlx)
 
 # libmlx lies in the sibling package, wherever the two are installed.

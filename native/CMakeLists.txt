@@ -8,7 +8,7 @@ find_package(Threads REQUIRED)
 add_library(lattice_options INTERFACE)
 target_compile_features(lattice_options INTERFACE cxx_std_20)
 target_include_directories(lattice_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_options(lattice_options INTERFACE -fno-strict-aliasing -Wno-psabi)
+target_compile_options(lattice_options INTERFACE -fno-trapping-math -Wno-psabi)
 
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)

@@ -8,6 +8,7 @@
 
 #include "mlx/allocator.h"
 #include "mlx/array.h"
+#include "runtime/memory.h"
 
 namespace lattice {
 
@@ -27,6 +28,7 @@ inline mx::allocator::Data allocate(size_t bytes) {
   const size_t step = std::max<size_t>(std::bit_floor(bytes) / 16, 1);
   mx::allocator::Data data = mx::allocator::malloc((bytes + step - 1) / step * step);
   if (bytes > 0 && !data.buffer().raw_ptr()) throw std::bad_alloc();
+  advise_huge_pages(data.buffer().raw_ptr(), bytes);
   return data;
 }
 

@@ -6,91 +6,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <atomic>
-
-#include "bind/arrays.h"
-#include "kernels/api.h"
-#include "mlx/backend/cpu/encoder.h"
-#include "mlx/ops.h"
-#include "mlx/primitives.h"
+#include "bind/primitive.h"
 
 namespace lattice {
 namespace {
-
-using mx::array;
-using Arrays = std::vector<array>;
-using Optional = std::optional<array>;
-
-std::atomic<const KernelSet*> active{supported_kernels(0)};
-
-// An evaluated array as a kernel sees it. A missing optional input has no data.
-struct View {
-  void* data = nullptr;
-  int64_t rows = 0, cols = 0, strides[3] = {};
-
-  View() = default;
-  explicit View(const array& a)
-      : data(const_cast<char*>(a.data<char>())),
-        rows(a.shape(0)),
-        cols(a.ndim() > 1 ? a.shape(1) : 1) {
-    std::copy(a.strides().begin(), a.strides().end(), strides);
-  }
-  operator Matrix() const { return {data, rows, cols}; }
-  template <class T>
-  operator T*() const {
-    return static_cast<T*>(data);
-  }
-};
-using Views = std::vector<View>;  // the inputs, then the outputs
-using Body = std::function<void(const KernelSet&, const Views&)>;
-
-class Kernel : public mx::Primitive {
- public:
-  Kernel(mx::Stream stream, const char* name, std::vector<bool> given, Body body)
-      : Primitive(stream), name_(name), given_(std::move(given)), body_(std::move(body)) {}
-
-  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
-    Views views;
-    auto input = inputs.begin();
-    for (const bool given : given_) views.push_back(given ? View(*input++) : View());
-    for (array& out : outputs) {
-      out.set_data(allocate(out.nbytes()));
-      views.emplace_back(out);
-    }
-    mx::cpu::get_command_encoder(stream()).dispatch(
-        [body = body_, set = set_, views = std::move(views)] { body(*set, views); });
-  }
-
-  void eval_gpu(const Arrays&, Arrays&) override {
-    throw std::logic_error("native kernels run on a CPU stream");
-  }
-
-  const char* name() const override { return name_; }
-
- private:
-  const char* name_;
-  const KernelSet* set_ = active;
-  std::vector<bool> given_;
-  Body body_;
-};
-
-// Every input is made row-contiguous, except the one at position `strided`.
-Arrays launch(const char* name, const std::vector<Optional>& inputs, std::vector<mx::Shape> shapes,
-              const std::vector<mx::Dtype>& dtypes, Body body, size_t strided = -1) {
-  const mx::Stream stream = mx::default_stream(mx::Device::cpu);
-  Arrays present;
-  std::vector<bool> given;
-  for (const Optional& input : inputs) {
-    if (input) {
-      const bool ready = given.size() == strided || (input->status() == array::Status::available &&
-                                                     input->flags().row_contiguous);
-      present.push_back(ready ? *input : mx::contiguous(*input, false, stream));
-    }
-    given.push_back(input.has_value());
-  }
-  auto kernel = std::make_shared<Kernel>(stream, name, std::move(given), std::move(body));
-  return array::make_arrays(std::move(shapes), dtypes, kernel, present);
-}
 
 Type type_of(const array& a) {
   if (a.dtype() == mx::float16) return Type::f16;
@@ -135,6 +54,7 @@ array gather_rows(const array& x, const array& rows, float fill) {
 array join_rows(const array& lhs, const array& rhs, const Optional& lhs_rows,
                 const Optional& rhs_rows, int code, float lhs_fill, float rhs_fill) {
   const Type type = matrix_type(lhs);
+  require(code >= 0 && code <= int(JoinOp::cat), "expected the code of a join op");
   const JoinOp op = JoinOp(code);
   require(matrix_type(rhs) == type, "expected both sides in one type");
   require(op == JoinOp::cat || lhs.shape(1) == rhs.shape(1), "expected equal channel counts");
@@ -213,8 +133,8 @@ array gather_gemm(const array& x, const array& weight, const Optional& bias, con
     k.gather_gemm({type, v[1], {v[2], shape[0]}, groups, v[0], {s[0], s[1], s[2]}, v[3], v[4]});
   };
   // Packing reads the weight through its strides, so transposed and mirrored views cost nothing.
-  return launch("GatherGemm", {weight, x, table, bias}, {{shape[1], outputs}}, {x.dtype()}, body,
-                0)[0];
+  return launch("GatherGemm", {weight, x, table, bias}, {{shape[1], outputs}}, {x.dtype()},
+                body)[0];
 }
 
 array gather_outer(const array& x, const array& grad, const Optional& table, int groups) {
@@ -329,12 +249,13 @@ std::tuple<array, array> random_rows(const StreamFields& fields) {
   array offsets = new_array({int(streams.count) + 1});
   int32_t* ends = offsets.data<int32_t>();
   ends[0] = 0;
-  active.load()->random_rows({streams, ends + 1, nullptr, nullptr});
+  active_kernels.load()->random_rows({streams, ends + 1, nullptr, nullptr});
   for (int64_t s = 0; s < streams.count; ++s)
     require(!__builtin_add_overflow(ends[s], ends[s + 1], &ends[s + 1]),
             "a stored matrix holds at most 2^31 - 1 entries");
   array indices = new_array({ends[streams.count]});
-  if (indices.size()) active.load()->random_rows({streams, nullptr, ends, indices.data<int32_t>()});
+  if (indices.size())
+    active_kernels.load()->random_rows({streams, nullptr, ends, indices.data<int32_t>()});
   return {offsets, indices};
 }
 
@@ -346,10 +267,10 @@ void bind_kernels(nb::module_& m) {
     while (const KernelSet* set = supported_kernels(names.size())) names.push_back(set->name);
     return names;
   });
-  m.def("instruction_set", [] { return active.load()->name; });
+  m.def("instruction_set", [] { return active_kernels.load()->name; });
   m.def("set_instruction_set", [](uint8_t rank) {
     require(supported_kernels(rank), "this CPU lacks that instruction set");
-    active = supported_kernels(rank);
+    active_kernels = supported_kernels(rank);
   });
   m.def("gather_rows", gather_rows);
   m.def("join_rows", join_rows);

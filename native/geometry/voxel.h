@@ -3,35 +3,90 @@
 
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <string>
 
 #include "geometry/index.h"
+#include "runtime/memory.h"
+#include "runtime/pool.h"
 
 namespace lattice {
 
+constexpr int64_t kCellStep = 64;  // points placed at once
+
+// Returns whether every value has a cell. Written without branches, to be vectorised.
+template <class F>
+bool floor_cells(const F* values, const F* shift, const F* scale, int count, int32_t* cells) {
+  F bounded[3 * kCellStep];
+  for (int i = 0; i < count; ++i) {
+    const F u = (values[i] - shift[i]) / scale[i];
+    bounded[i] = (u > F(-0x1p31)) & (u < F(0x1p31)) ? u : F(-0x1p31);
+  }
+  int32_t outside = 0;
+  for (int i = 0; i < count; ++i) {
+    const F truncated = F(int32_t(bounded[i]));
+    cells[i] = int32_t(truncated - (truncated > bounded[i] ? F(1) : F(0)));
+    outside |= cells[i] == std::numeric_limits<int32_t>::min();
+  }
+  return !outside;
+}
+
+[[noreturn]] inline void refuse_point(int64_t point, double value) {
+  throw std::invalid_argument("point " + std::to_string(point) +
+                              (std::isfinite(value)
+                                   ? " falls in a voxel outside the range of int32; use a larger "
+                                     "voxel_size or a nearer origin"
+                                   : " is not finite; drop NaN and infinite points first"));
+}
+
 // floor((point - origin) / size) in the points' own precision F, by a true division: a reciprocal
 // would move points that lie near a cell face.
+//
+// A scanner puts neighbouring points in one cell, so the threads first reduce each block of points
+// to its runs, and only those go through the index, in order.
 template <class F>
 Index<int32_t> index_cells(const F* points, const int32_t* batches, int64_t count,
                            std::array<double, 3> origin, std::array<double, 3> size,
                            int32_t* rows) {
-  const F shift[3] = {F(origin[0]), F(origin[1]), F(origin[2])};
-  const F scale[3] = {F(size[0]), F(size[1]), F(size[2])};
-  return Index<int32_t>(count, count, rows, [&](int64_t i, Coord<int32_t>& cell) {
-    cell[0] = batches ? batches[i] : 0;
-    for (int axis = 0; axis < 3; ++axis) {
-      const F u = (points[3 * i + axis] - shift[axis]) / scale[axis];
-      if (!(u >= F(-0x1p31) && u < F(0x1p31))) [[unlikely]]
-        throw std::invalid_argument("point " + std::to_string(i) +
-                                    (std::isfinite(points[3 * i + axis])
-                                         ? " falls in a voxel outside the range of int32; use a "
-                                           "larger voxel_size or a nearer origin"
-                                         : " is not finite; drop NaN and infinite points first"));
-      const int32_t truncated = int32_t(u);
-      cell[axis + 1] = truncated - (F(truncated) > u);
+  constexpr int64_t kBlock = 4096;
+  F shift[3 * kCellStep], scale[3 * kCellStep];
+  for (int i = 0; i < 3 * kCellStep; ++i) shift[i] = F(origin[i % 3]), scale[i] = F(size[i % 3]);
+  const Buffer storage(count * sizeof(Coord<int32_t>));
+  Coord<int32_t>* runs = storage.as<Coord<int32_t>>();
+  std::vector<int64_t> starts((count + kBlock - 1) / kBlock + 1);
+  parallel_ranges(count, kBlock, [&](int64_t begin, int64_t end) {
+    int32_t found = 0, cells[3 * kCellStep];
+    Coord<int32_t> previous{};
+    for (int64_t first = begin; first < end; first += kCellStep) {
+      const int n = std::min(kCellStep, end - first);
+      const F* xyz = points + 3 * first;
+      if (!floor_cells(xyz, shift, scale, 3 * n, cells)) [[unlikely]]
+        for (int i = 0; i < 3 * n; ++i)
+          if (!floor_cells(xyz + i, shift + i, scale + i, 1, cells))
+            refuse_point(first + i / 3, xyz[i]);
+      for (int i = 0; i < n; ++i) {
+        const Coord<int32_t> cell{batches ? batches[first + i] : 0, cells[3 * i], cells[3 * i + 1],
+                                  cells[3 * i + 2]};
+        runs[begin + found] = cell;
+        found += (found == 0) | !same(cell, previous);
+        rows[first + i] = found - 1, previous = cell;
+      }
     }
-    return true;
+    starts[begin / kBlock + 1] = found;
   });
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  const Buffer run_rows(starts.back() * sizeof(int32_t));
+  int64_t block = 0;
+  Index<int32_t> index(starts.back(), starts.back(), run_rows.as<int32_t>(),
+                       [&](int64_t i, Coord<int32_t>& cell) {
+                         block += i == starts[block + 1];
+                         return cell = runs[block * kBlock + i - starts[block]], true;
+                       });
+  parallel_ranges(count, kBlock, [&](int64_t begin, int64_t end) {
+    const int32_t* of_run = run_rows.as<int32_t>() + starts[begin / kBlock];
+    for (int64_t i = begin; i < end; ++i) rows[i] = of_run[rows[i]];
+  });
+  return index;
 }
 
 }  // namespace lattice

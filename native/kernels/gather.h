@@ -46,28 +46,33 @@ LATTICE_INLINE V combine(JoinOp op, V l, V r) {
   }
 }
 
-template <class T>
+template <class T, JoinOp Op>
 void join_range(const JoinRows a, int64_t begin, int64_t end) {
   for (int64_t row = begin; row < end; ++row) {
     T* out = row_of<T>(a.out, row);
-    if (a.op == JoinOp::cat) {
+    if (a.rhs.rows && row + 8 < end)
+      if (const T* ahead = side_row<T>(a.rhs, row + 8)) prefetch_row(ahead, a.rhs.x.cols);
+    if constexpr (Op == JoinOp::cat) {
       copy_side(a.lhs, row, out);
       copy_side(a.rhs, row, out + a.lhs.x.cols);
-      continue;
+    } else {
+      const T *l = side_row<T>(a.lhs, row), *r = side_row<T>(a.rhs, row);
+      for_lanes(a.out.cols, [&]<int N>(int64_t c) {
+        store<N>(out + c, combine(Op, l ? load<N>(l + c) : splat<N>(a.lhs.fill),
+                                  r ? load<N>(r + c) : splat<N>(a.rhs.fill)));
+      });
     }
-    const T *l = side_row<T>(a.lhs, row), *r = side_row<T>(a.rhs, row);
-    for_lanes(a.out.cols, [&]<int N>(int64_t c) {
-      store<N>(out + c, combine(a.op, l ? load<N>(l + c) : splat<N>(a.lhs.fill),
-                                r ? load<N>(r + c) : splat<N>(a.rhs.fill)));
-    });
   }
 }
 
 void join_rows(const JoinRows& a) {
+  void (*range)(JoinRows, int64_t, int64_t) = nullptr;
   with_type(a.type, [&]<class T>() {
-    parallel_ranges(a.out.rows, row_grain(a.out.cols),
-                    [&](int64_t begin, int64_t end) { join_range<T>(a, begin, end); });
+    with_count<int(JoinOp::cat) + 1>(int(a.op) + 1,
+                                     [&]<int N>() { range = join_range<T, JoinOp(N - 1)>; });
   });
+  parallel_ranges(a.out.rows, row_grain(a.out.cols),
+                  [&](int64_t begin, int64_t end) { range(a, begin, end); });
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "runtime/memory.h"
 
+#include <sys/mman.h>
+
 #include <memory>
 #include <new>
 
@@ -7,7 +9,18 @@ namespace lattice {
 
 constexpr std::align_val_t kCacheLine{64};
 
-Buffer::Buffer(int64_t bytes) : data_(::operator new(bytes, kCacheLine)) {}
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = (uintptr_t(data) + kHugePage - 1) & -kHugePage;
+  const uintptr_t end = (uintptr_t(data) + bytes) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+Buffer::Buffer(int64_t bytes) : data_(::operator new(bytes, kCacheLine)) {
+  advise_huge_pages(data_, bytes);
+}
 
 Buffer::~Buffer() { ::operator delete(data_, kCacheLine); }
 

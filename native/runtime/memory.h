@@ -5,6 +5,9 @@
 
 namespace lattice {
 
+// Fresh memory costs a fault per page, which for a streaming kernel is more than the work itself.
+void advise_huge_pages(void* data, int64_t bytes);
+
 class Buffer {
  public:
   explicit Buffer(int64_t bytes);

@@ -1,0 +1,232 @@
+"""Times mlx-lattice beside spconv, NumPy, SciPy and the machine's SGEMM, in one interleaved run."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+import mlx_lattice
+from mlx_lattice import SparseTensor, ops
+from mlx_lattice.io import read_points
+from mlx_lattice.kernels.backends import plans
+from mlx_lattice.training import synthetic_town
+from mlx_lattice.training.features import default_voxel_size
+
+from . import cases
+from .cases import Scan, Work
+from .timing import ROOT, Peer, Timer, check_agreement, geometric_mean, interleave, timer
+
+GROUPS = (
+    "forward",
+    "backward",
+    "relation",
+    "unet",
+    "step",
+    "geometry",
+    "precision",
+    "scaling",
+    "metal",
+)
+
+# The work, its times in seconds, and its ratios.
+type Row = tuple[str, dict[str, float], dict[str, float]]
+
+
+def _on(backend: str, work: Work, threads: int | None = None) -> Timer:
+    def measure() -> float:
+        usual = mlx_lattice.backend_info()["threads"]
+        mlx_lattice.set_num_threads(threads or usual)
+        try:
+            with (
+                mlx_lattice.use_backend(backend),
+                mx.stream(mx.Device(mx.cpu if backend == "native" else mx.gpu)),
+            ):
+                return timer(work)()
+        finally:
+            mlx_lattice.set_num_threads(usual)
+
+    return measure
+
+
+def _sgemm() -> float:
+    """Seconds per floating-point operation."""
+    matrix = cases.normal(2048, 2048)
+    seconds = timer(lambda: matrix @ matrix, 0.3)()
+    time.sleep(0.3)  # until its threads stop spinning
+    return seconds / (2 * 2048**3)
+
+
+class Bench:
+    def __init__(self, peer: Peer | None, rounds: int, scratch: Path) -> None:
+        self.peer, self.rounds, self.scratch = peer, rounds, scratch
+
+    def against_spconv(
+        self, name: str, case: str, work: Work, shared: dict[str, Any], flops: int = 0
+    ) -> Row:
+        result = work()
+        timers = {"ours": _on("native", work), "ours, 1 thread": _on("native", work, 1)}
+        if mx.metal.is_available():
+            timers |= {backend: _on(backend, work) for backend in ("metal", "portable")}
+        if flops:
+            timers["SGEMM"] = lambda: flops * _sgemm()
+        if self.peer:
+            path = self.scratch / "case.npz"
+            np.savez(path, **shared)
+            self.peer("prepare", case, str(path))
+            theirs = np.load(path)["result"]
+            if case == "relation":  # it counts the pairs of the first half of the taps
+                result, theirs = np.count_nonzero(result.host()[:13] >= 0, axis=1), theirs[:13]
+            check_agreement(name, result[1][1] if case == "backward" else result, theirs)
+            timers |= {
+                "spconv": partial(self.peer, "time", 1),
+                "spconv, 2 threads": partial(self.peer, "time", 2),
+            }
+        times = interleave(timers, self.rounds)
+        rivals = {"SGEMM": "of SGEMM", "spconv": "x spconv"}
+        return (
+            name,
+            times,
+            {label: times[k] / times["ours"] for k, label in rivals.items() if k in times},
+        )
+
+    def rows(self, scan: Scan, group: str) -> Iterator[Row]:
+        table = cases.neighbour_table(scan.tensor(1))
+        if group in ("forward", "backward"):
+            for channels in (32, 64, 128):
+                flops = 2 * table.pair_count() * channels**2 if group == "forward" else 0
+                name = f"{'forward' if flops else 'forward and backward'}, {channels} channels"
+                yield self.against_spconv(
+                    name, group, *cases.convolution(scan, channels, group), flops
+                )
+        elif group == "relation":
+            yield self.against_spconv("3x3x3 relation", group, *cases.convolution(scan, 1, group))
+        elif group in ("unet", "step"):
+            name = "U-Net forward" if group == "unet" else "U-Net training step"
+            yield self.against_spconv(name, group, *cases.network(scan, group))
+        elif group == "geometry":
+            for name, rival, make in (
+                ("voxelize with mean", "NumPy", cases.voxelize),
+                ("outer join with add", "NumPy", cases.outer_join),
+                ("16 nearest neighbours", "SciPy", cases.nearest),
+            ):
+                ours, theirs, result = make(scan)
+                check_agreement(name, result, theirs())
+                times = interleave({"ours": _on("native", ours), rival: timer(theirs)}, self.rounds)
+                yield name, times, {f"x {rival}": times[rival] / times["ours"]}
+        elif group == "precision":
+            for channels in (32, 64, 128):
+                works = cases.precisions(scan, channels)
+                for name, work in works.items():
+                    tolerance = 0.2 if name == "int4" else 0.02
+                    check_agreement(name, work().astype(mx.float32), works["float32"](), tolerance)
+                times = interleave(
+                    {name: _on("native", work) for name, work in works.items()}, self.rounds
+                )
+                ratios = {name: times[name] / times["float32"] for name in list(works)[1:]}
+                yield f"time over float32's, {channels} channels", times, ratios
+        elif group == "scaling":
+            yield from self.scaling(scan)
+        else:
+            executed = plans.TILE * plans.tiles(table).taps.size
+            yield "Metal launch plan", {}, {"useful share": table.pair_count() / executed}
+
+    def scaling(self, scan: Scan) -> Iterator[Row]:
+        """Table and convolution at 64 channels, on the scan and on ten copies side by side."""
+        step = np.array([0, scan.coords[:, 1].max() + 2, 0, 0], np.int32)
+        clouds = {
+            "once": scan.coords,
+            "tenfold": np.concatenate([scan.coords + i * step for i in range(10)]),
+        }
+        weight, timers, memory = mx.array(cases.normal(64, 3, 3, 3, 64)), {}, {}
+
+        def convolve(coords: Any, feats: mx.array) -> None:
+            mx.eval(ops.subm_conv3d(SparseTensor(coords, feats), weight).feats)
+
+        for name, coords in clouds.items():
+            timers[name] = _on(
+                "native", partial(convolve, coords, mx.array(cases.normal(len(coords), 64)))
+            )
+            np.save(self.scratch / "coords.npy", coords)
+            command = [sys.executable, "-m", "benchmarks.memory", str(self.scratch / "coords.npy")]
+            memory[name] = json.loads(subprocess.check_output(command, cwd=ROOT))
+        times = interleave(timers, self.rounds)
+        growth = {
+            "x time": times["tenfold"] / times["once"],
+            "x memory": memory["tenfold"]["peak"] / memory["once"]["peak"],
+        }
+        yield "ten times the voxels", times, growth
+        yield (
+            "peak memory",
+            {},
+            {"x inputs, output and table": memory["once"]["peak"] / memory["once"]["needed"]},
+        )
+
+
+def _scan(argument: str) -> Scan:
+    path, _, size = argument.rpartition("@") if "@" in argument else (argument, "", "")
+    cloud = read_points(path)
+    xyz = cloud.xyz[cloud.finite]
+    return Scan(Path(path).stem, xyz, float(size) if size else default_voxel_size(xyz)[0])
+
+
+def _shown(ratios: dict[str, float]) -> str:
+    return ", ".join(f"{value:.2f} {label}" for label, value in ratios.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "scans", nargs="*", metavar="FILE[@VOXEL_SIZE]", help="default: a generated scene"
+    )
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--peer",
+        type=Path,
+        default=ROOT / ".venv-spconv/bin/python",
+        help="a Python with spconv; see `make peers`",
+    )
+    parser.add_argument("--json", type=Path, default=ROOT / "build/bench.json")
+    arguments = parser.parse_args()
+    scans = [_scan(name) for name in arguments.scans] or [
+        Scan("synthetic", synthetic_town(128).xyz, 0.5)
+    ]
+    peer = Peer(arguments.peer, "benchmarks.peer_spconv") if arguments.peer.exists() else None
+    print(
+        mlx_lattice.backend_info(), "" if peer else "\nspconv is left out; `make peers` installs it"
+    )
+    results: dict[str, dict[str, Any]] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(peer, arguments.rounds, Path(scratch))
+        for scan in scans:
+            print(
+                f"\n{scan.name}: {len(scan.xyz):,} points, {len(scan.coords):,} voxels of {scan.voxel_size}"
+            )
+            for name, times, ratios in (
+                row for group in arguments.only for row in bench.rows(scan, group)
+            ):
+                results.setdefault(name, {})[scan.name] = {"seconds": times, "ratios": ratios}
+                shown = "; ".join(f"{who} {1e3 * seconds:.1f} ms" for who, seconds in times.items())
+                print(f"  {name}: {_shown(ratios)}  [{shown}]", flush=True)
+    print("\nGeometric means")
+    means = {}
+    for name, by_scan in results.items():
+        every = [row["ratios"] for row in by_scan.values()]
+        means[name] = {label: geometric_mean(row[label] for row in every) for label in every[0]}
+        print(f"  {name}: {_shown(means[name])}")
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    record = {"machine": mlx_lattice.backend_info(), "results": results, "geometric_means": means}
+    arguments.json.write_text(json.dumps(record, indent=1))
+
+
+if __name__ == "__main__":
+    main()

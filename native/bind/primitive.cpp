@@ -1,0 +1,98 @@
+#include "bind/primitive.h"
+
+#include <cstring>
+#include <deque>
+
+#include "mlx/backend/cpu/encoder.h"
+#include "mlx/primitives.h"
+#include "runtime/pool.h"
+
+namespace lattice {
+
+std::atomic<const KernelSet*> active_kernels{supported_kernels(0)};
+
+namespace {
+
+View view_of(const array& a) {
+  View view{nullptr, a.shape(0), a.ndim() > 1 ? a.shape(1) : 1};
+  if (a.buffer().ptr()) view.data = const_cast<char*>(a.data<char>());
+  std::copy(a.strides().begin(), a.strides().end(), view.strides);
+  view.item = a.itemsize();
+  view.scattered = a.ndim() < 3 && a.size() > 0 && !a.flags().row_contiguous;
+  return view;
+}
+
+// mx::contiguous would do this on one thread, and also for arrays whose buffer is merely roomy.
+template <class T>
+void compact(const View& from, T* to) {
+  parallel_ranges(from.rows, std::max<int64_t>(16, 32768 / from.cols),
+                  [&](int64_t begin, int64_t end) {
+                    for (int64_t r = begin; r < end; ++r) {
+                      const T* row = static_cast<const T*>(from.data) + r * from.strides[0];
+                      if (from.strides[1] == 1)
+                        std::copy_n(row, from.cols, to + r * from.cols);
+                      else
+                        for (int64_t c = 0; c < from.cols; ++c)
+                          to[r * from.cols + c] = row[c * from.strides[1]];
+                    }
+                  });
+}
+
+class Kernel : public mx::Primitive {
+ public:
+  Kernel(const char* name, std::vector<bool> given, Body body)
+      : Primitive(mx::default_stream(mx::Device::cpu)),
+        name_(name),
+        given_(std::move(given)),
+        body_(std::move(body)) {}
+
+  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+    Views views;
+    auto input = inputs.begin();
+    for (const bool given : given_) views.push_back(given ? view_of(*input++) : View());
+    for (array& out : outputs) {
+      out.set_data(allocate(out.nbytes()));
+      views.push_back(view_of(out));
+    }
+    mx::cpu::get_command_encoder(stream()).dispatch([body = body_, set = set_, views]() mutable {
+      std::deque<Buffer> copies;
+      for (View& view : views) {
+        if (!view.scattered) continue;
+        const Buffer& copy = copies.emplace_back(view.rows * view.cols * view.item);
+        if (view.item == 1) compact(view, copy.as<uint8_t>());
+        if (view.item == 2) compact(view, copy.as<uint16_t>());
+        if (view.item == 4) compact(view, copy.as<uint32_t>());
+        view.data = copy.as<void>();
+      }
+      body(*set, views);
+    });
+  }
+
+  void eval_gpu(const Arrays&, Arrays&) override {
+    throw std::logic_error("native kernels run on a CPU stream");
+  }
+
+  const char* name() const override { return name_; }
+
+ private:
+  const char* name_;
+  const KernelSet* set_ = active_kernels;
+  std::vector<bool> given_;
+  Body body_;
+};
+
+}  // namespace
+
+Arrays launch(const char* name, const std::vector<Optional>& inputs, std::vector<mx::Shape> shapes,
+              const std::vector<mx::Dtype>& dtypes, Body body) {
+  Arrays present;
+  std::vector<bool> given;
+  for (const Optional& input : inputs) {
+    if (input) present.push_back(*input);
+    given.push_back(input.has_value());
+  }
+  auto kernel = std::make_shared<Kernel>(name, std::move(given), std::move(body));
+  return array::make_arrays(std::move(shapes), dtypes, kernel, present);
+}
+
+}  // namespace lattice

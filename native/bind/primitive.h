@@ -1,0 +1,38 @@
+// The one lazy MLX primitive, which runs any kernel on the CPU stream.
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "bind/arrays.h"
+#include "kernels/api.h"
+
+namespace lattice {
+
+using mx::array;
+using Arrays = std::vector<array>;
+using Optional = std::optional<array>;
+
+extern std::atomic<const KernelSet*> active_kernels;
+
+// An evaluated array as a kernel sees it. A missing optional input has no data.
+struct View {
+  void* data = nullptr;
+  int64_t rows = 0, cols = 0, strides[3] = {};
+  int64_t item = 0;
+  bool scattered = false;
+
+  operator Matrix() const { return {data, rows, cols}; }
+  template <class T>
+  operator T*() const {
+    return static_cast<T*>(data);
+  }
+};
+using Views = std::vector<View>;  // the inputs, then the outputs
+using Body = std::function<void(const KernelSet&, const Views&)>;
+
+// Vectors and matrices reach `body` row-contiguous. An array with three axes keeps its strides.
+Arrays launch(const char* name, const std::vector<Optional>& inputs, std::vector<mx::Shape> shapes,
+              const std::vector<mx::Dtype>& dtypes, Body body);
+
+}  // namespace lattice
