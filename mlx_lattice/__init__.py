@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from . import core, models, nn, ops
+from . import artifact, core, events, interop, io, models, nn, ops, validation
 from .core import (
     QuantizedWeight,
     SparseTensor,
@@ -11,6 +11,7 @@ from .core import (
     quantize_weight,
 )
 from .kernels import backend_info, set_num_threads, use_backend
+from .validation import summary
 
 __version__ = version("mlx-lattice")
 
@@ -19,13 +20,19 @@ __all__ = [
     "SparseTensor",
     "SparseTensorComponents",
     "__version__",
+    "artifact",
     "backend_info",
     "core",
     "dequantize_weight",
+    "events",
+    "interop",
+    "io",
     "models",
     "nn",
     "ops",
     "quantize_weight",
     "set_num_threads",
+    "summary",
     "use_backend",
+    "validation",
 ]

@@ -139,7 +139,8 @@ void emu_atomic_access(unsigned long address) {
   void __tsan_unaligned_read##n(void* p) { touch(p, n, Use::read); } \
   void __tsan_unaligned_write##n(void* p) { touch(p, n, Use::write); }
 HOOKS(1)
-HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+HOOKS(2)
+HOOKS(4) HOOKS(8) HOOKS(16)
 
     void __tsan_read_range(void* p, uint64_t n) {
   touch(p, n, Use::read);
@@ -161,11 +162,11 @@ void __tsan_func_exit() {}
 #define UNDEFINED(check, what) \
   void __ubsan_handle_##check##_abort() { fail(what); }
 UNDEFINED(add_overflow, "signed overflow")
-UNDEFINED(sub_overflow, "signed overflow") UNDEFINED(mul_overflow, "signed overflow")
-    UNDEFINED(negate_overflow, "signed overflow")
-        UNDEFINED(divrem_overflow, "integer division by zero")
-            UNDEFINED(shift_out_of_bounds, "shift out of range")
-                UNDEFINED(out_of_bounds, "out-of-bounds index into a local array")
+UNDEFINED(sub_overflow, "signed overflow")
+UNDEFINED(mul_overflow, "signed overflow") UNDEFINED(negate_overflow, "signed overflow")
+    UNDEFINED(divrem_overflow, "integer division by zero")
+        UNDEFINED(shift_out_of_bounds, "shift out of range")
+            UNDEFINED(out_of_bounds, "out-of-bounds index into a local array")
 #if defined(__clang__) && __clang_major__ >= 17
     // Clang rounds to bfloat through this function, which older support libraries lack. It is
     // declared with the type that shares bfloat's register, because returning a bfloat would call

@@ -1,0 +1,55 @@
+"""``doctor``."""
+
+import argparse
+import json
+from itertools import groupby
+from typing import Any
+
+from ..validation import self_check
+from .options import command
+
+
+def register(commands: Any) -> None:
+    parser = command(commands, "doctor", _doctor)
+    parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
+
+
+def _print(report: dict[str, Any]) -> None:
+    print(", ".join(f"{name} {number}" for name, number in report["versions"].items()))
+    for key in ("platform", "device", "backend", "instruction_set", "threads"):
+        print(f"{key.replace('_', ' ')}: {report[key]}")
+    print(
+        f"\n{'error in value, gradient':28}"
+        + "".join(f"{name:>19}" for name in report["tolerances"])
+    )
+    for op, checks in groupby(report["checks"], lambda check: check["op"]):
+        cells = (
+            ("error" if "failure" in c else f"{c['value_error']:.0e}, {c['gradient_error']:.0e}")
+            + ("" if c["ok"] else " FAIL")
+            for c in checks
+        )
+        print(f"{op:28}" + "".join(f"{cell:>19}" for cell in cells))
+    for failure in dict.fromkeys(
+        check["failure"] for check in report["checks"] if "failure" in check
+    ):
+        print(failure)
+    for kernel, cause in report["fallbacks"].items():
+        print(f"the Metal kernel {kernel} fell back {cause}")
+    print(
+        "\nEvery op agrees with its dense counterpart."
+        if report["ok"]
+        else "\nFAILED. Please report `mlx-lattice doctor --json`."
+    )
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    """Check every op and its gradient on this machine's back end.
+
+    The exit status is 1 on a mismatch, or if a Metal kernel fell back to the portable path.
+    """
+    report = self_check()
+    if arguments.json:
+        print(json.dumps(report, indent=1))
+    else:
+        _print(report)
+    return 0 if report["ok"] else 1
