@@ -30,7 +30,8 @@ def make(
         logical, rest = np.divmod(rows, np.array((1, *stride), rows.dtype))
         if (off_grid := rest[: active(count, len(rows))].any(axis=1)).any():
             raise ValueError(
-                f"physical coordinate {tuple(rows[np.argmax(off_grid)].tolist())} is not divisible by the "
+                f"physical coordinate {tuple(rows[np.argmax(off_grid)].tolist())} is not "
+                "divisible by the "
                 f"stride {stride}; pass logical coordinates as a SparseTensor with that stride"
             )
         rows = logical

@@ -52,12 +52,6 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture
-def metal_emulator():
-    """The emulator, on a Mac too, where only the lint can be used."""
-    return EMULATOR or emulator.Emulator(emulator.default_toolchain())
-
-
 @pytest.fixture(autouse=True)
 def _seeded():
     mx.random.seed(0)

@@ -1,4 +1,6 @@
-"""The lattice dialect for xDSL, generated from the contract's schema, and a parser that knows it."""
+"""The lattice dialect for xDSL, generated from the contract's schema, and a parser that knows
+it.
+"""
 
 import functools
 import re
@@ -6,7 +8,7 @@ from typing import Any
 
 from lattice_contract import LATTICE_DIALECT
 from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin, ModuleOp, StringAttr
+from xdsl.dialects.builtin import Builtin, BytesAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import Func
 from xdsl.ir import Data, Dialect, Operation, TypeAttribute
 from xdsl.irdl import (
@@ -52,7 +54,10 @@ class Parameters(Data[Fields]):
 
 def _parse_op(cls: Any, parser: Parser) -> Operation:
     """``@symbol {...} : result`` for a weight, else ``operands {...} : inputs -> results``."""
-    start, symbolic = parser.pos, any(o.kind == "symbol" for o in cls.definition.operands)
+    start, symbolic = (
+        parser.pos,
+        any(o.kind == "symbol" for o in LATTICE_DIALECT.resolve_op(cls.name).operands),
+    )
     properties = {"sym_name": parser.parse_symbol_name()} if symbolic else {}
     operands = parser.parse_optional_undelimited_comma_separated_list(
         parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
@@ -85,7 +90,6 @@ def _dialect() -> Dialect:
         generate(
             op.name,
             (IRDLOperation,),
-            definition=op,
             parse=classmethod(_parse_op),
             ins=var_operand_def(),
             outs=var_result_def(),
@@ -137,8 +141,9 @@ class _Parser(Parser):
 def _refuse_bombs(text: str) -> None:
     """Short texts on which the parser would spend unbounded time or memory."""
     depth = 0
-    tokens = r'"(?:[^"\\\n]|\\.)*+"?|//.*|->|[(\[{<]|[)\]}>]|\bdense\w*\s*<|(?<![\w%@.$-])[su]?i\d{4}|xi\d{4}|\d{400}'
-    for token in re.finditer(tokens, text):
+    skipped, brackets = r'"(?:[^"\\\n]|\\.)*+"?|//.*|->', r"[(\[{<)\]}>]"
+    huge = r"\bdense\w*\s*<|(?<![\w%@.$-])[su]?i\d{4}|xi\d{4}|\d{400}"
+    for token in re.finditer(f"{skipped}|{brackets}|{huge}", text):
         word = token[0]
         depth += (word in "([{<") - (word in ")]}>" and depth > 0)
         if depth > MAX_NESTING or word[0].isalnum():
@@ -175,5 +180,7 @@ def parse(text: str) -> tuple[ModuleOp, dict[Operation, int]]:
 
 
 def text_of(attribute: Any, name: str) -> str:
+    if isinstance(attribute, BytesAttr):  # how xDSL reads escaped UTF-8
+        return attribute.data.decode()
     require(isinstance(attribute, StringAttr), f"{name} must be a string")
     return str(attribute.data)

@@ -45,9 +45,10 @@ def _stride(op: PlanOperation, inputs: dict[str, Known]) -> Triple | None:
     name, step = op.definition.name, kernel_of(op).stride
     if op.result_types[0].kind != "sparse_tensor":
         return None
-    first, *others = [known.stride for known in inputs.values() if known.stride] or [None]
-    if first is None:
+    strides = [known.stride for known in inputs.values() if known.stride]
+    if not strides:
         return step
+    first, *others = strides
     stride = (finer if "transpose" in name or "upsample" in name else coarser)(first, step)
     for other in others:
         require(

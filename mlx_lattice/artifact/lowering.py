@@ -33,7 +33,9 @@ def lowerings() -> dict[str, Callable[..., Any]]:
 
 
 def lattice_lowering[F: Callable[..., Any]](*, op: OpHandle) -> Callable[[F], F]:
-    """Mark a public function as the implementation of a dialect op, given by declaration or name."""
+    """Mark a public function as the implementation of a dialect op, given by declaration or
+    name.
+    """
     definition = _resolve(op)
 
     def mark(function: F) -> F:
@@ -43,7 +45,8 @@ def lattice_lowering[F: Callable[..., Any]](*, op: OpHandle) -> Callable[[F], F]
             p.kind is p.VAR_POSITIONAL for p in parameters
         ):
             raise ValueError(
-                f"{function.__name__} cannot take the operands of {definition.name}: {', '.join(needed)}"
+                f"{function.__name__} cannot take the operands of {definition.name}: "
+                f"{', '.join(needed)}"
             )
         vars(function)["__lattice_op__"] = definition
         return function
@@ -63,7 +66,8 @@ def _check_adapter(adapter: Callable[..., Any], definition: OpDef) -> None:
     except TypeError as error:
         listed = ", ".join(f"{o.name}=None" if o.optional else o.name for o in operands)
         raise ValueError(
-            f"the signature of {adapter.__name__} does not fit lattice.{definition.name}, which is called "
+            f"the signature of {adapter.__name__} does not fit lattice.{definition.name}, "
+            "which is called "
             f"as ({listed}, *, {', '.join(a.name for a in definition.attributes)}): {error}"
         ) from None
 

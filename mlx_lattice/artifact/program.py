@@ -68,7 +68,8 @@ class LatticeProgram:
             needed.update(op.operands)
         if convention is None and (first := next(disputed(plan), None)):
             warnings.warn(
-                f"{first.name} on line {first.line} of graph.mlir means one thing to mlx-lattice and another to "
+                f"{first.name} on line {first.line} of graph.mlir means one thing to "
+                "mlx-lattice and another to "
                 "torch-lattice. Pass convention='torch' if the model was trained on CUDA, or "
                 "convention='lattice' to keep this reading.",
                 stacklevel=3,
@@ -84,7 +85,9 @@ class LatticeProgram:
         for op, run, finished in self._steps:
             with located(op.line, op.name):
                 if op.definition.name == "sparse.make" and op.operands[::2] in tensors:
-                    results = self._reuse(op, tensors[op.operands[::2]], values[op.operands[1]])
+                    results: Any = self._reuse(
+                        op, tensors[op.operands[::2]], values[op.operands[1]]
+                    )
                 else:
                     results = run(*(values[label] for label in op.operands))
                 results = results if isinstance(results, tuple) else (results,)

@@ -1,4 +1,6 @@
-"""From graph text to a verified plan: the module's rules, and the decoding of types and attributes."""
+"""From graph text to a verified plan: the module's rules, and the decoding of types and
+attributes.
+"""
 
 from collections.abc import Mapping
 from types import MappingProxyType

@@ -61,7 +61,8 @@ def _check_tensor(
     fits = declared.kind == "tensor" and declared.admits(shape) and declared.dtype in dtypes
     require(
         fits,
-        f"{name} must be a rank-{len(shape)} [{wanted}] tensor of {' or '.join(dtypes)}, got {declared}",
+        f"{name} must be a rank-{len(shape)} [{wanted}] tensor of {' or '.join(dtypes)}, got "
+        f"{declared}",
     )
 
 
@@ -165,7 +166,7 @@ def check_operation(op: PlanOperation) -> None:
         if attribute in attrs:
             require(
                 valid(attrs[attribute]), f"{attribute} must be {expected}, got {attrs[attribute]!r}"
-            )  # type: ignore[no-untyped-call]
+            )
 
 
 def check_roles(args: Sequence[PlanArgument], outputs: Sequence[PlanArgument]) -> None:
@@ -176,7 +177,8 @@ def check_roles(args: Sequence[PlanArgument], outputs: Sequence[PlanArgument]) -
         for value in values:
             require(
                 value.role in roles,
-                f"the role of {value.abi_name!r} must be one of {', '.join(roles)}, got {value.role!r}",
+                f"the role of {value.abi_name!r} must be one of {', '.join(roles)}, got "
+                f"{value.role!r}",
             )
             kind = "sparse_tensor" if value.role == "sparse_tensor" else "tensor"
             require(

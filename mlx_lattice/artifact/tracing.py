@@ -31,7 +31,8 @@ class UntracedValue(ValueError):
 
     def __init__(self, value_id: int) -> None:
         super().__init__(
-            "a raw MLX op, or an op that the lattice dialect lacks, changes the features; an artifact "
+            "a raw MLX op, or an op that the lattice dialect lacks, changes the features; an "
+            "artifact "
             "can hold only mlx_lattice's own layers and ops"
         )
         self.value_id = value_id
@@ -242,7 +243,7 @@ class Tracer:
                 a["weight"], "linear", like.dtype, lambda w: weight_by_tap(w)[:, 0]
             )
             arguments["bias"] = self._weight(a["bias"], "bias")
-        elif op.endswith("_norm"):
+        elif op in ("batch_norm", "layer_norm", "rms_norm"):
             scale, bias = a.get("scale", a.get("weight")), a.get("bias")
             arguments["scale"] = self._weight(
                 mx.ones(channels) if scale is None else scale, "channel"

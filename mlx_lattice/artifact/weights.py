@@ -16,7 +16,9 @@ PACKED_PARTS = ("weight", "scales", "biases")
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """Packed storage. It does not record its input channels or kernel shape; the op supplies them."""
+    """Packed storage. It does not record its input channels or kernel shape; the op supplies
+    them.
+    """
 
     parts: tuple[mx.array, mx.array, mx.array]
     packing: Packing
@@ -61,6 +63,7 @@ def bind(weights: Mapping[str, mx.array], storage_key: str, packing: Packing) ->
     wanted = DTYPES[packing.scale_dtype]
     require(
         scales.dtype == biases.dtype == wanted,
-        f"the scales of {storage_key!r} must be scale_dtype {packing.scale_dtype}, got {scales.dtype}",
+        f"the scales of {storage_key!r} must be scale_dtype {packing.scale_dtype}, got "
+        f"{scales.dtype}",
     )
     return PackedWeight((words, scales, biases), packing)

@@ -46,7 +46,8 @@ def register(commands: Any) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     """Turn a run into a lattice artifact.
 
-    The graph takes voxels and gives class scores. schema.json beside it says how to make the voxels.
+    The graph takes voxels and gives class scores. schema.json beside it says how to make the
+    voxels.
     """
     run = training.Run.open(arguments.folder)
     check_output(arguments)
@@ -72,7 +73,8 @@ def _inspect(arguments: argparse.Namespace) -> None:
         sep="\n",
     )
     print(
-        f"weights: {len(program.weights)} arrays, {sum(w.nbytes for w in program.weights.values()):,} bytes"
+        f"weights: {len(program.weights)} arrays, "
+        f"{sum(w.nbytes for w in program.weights.values()):,} bytes"
     )
 
 
@@ -89,7 +91,8 @@ def _run(arguments: argparse.Namespace) -> None:
     """
     check_output(arguments)
     program = artifact.load_lattice_program(arguments.bundle, arguments.convention)
-    results, written = program(**load_tensors(arguments.inputs)[0]), {}
+    results = program(**load_tensors(arguments.inputs)[0])
+    written: dict[str, mx.array] = {}
     for output, value in zip(
         program.plan.outputs, results if isinstance(results, tuple) else [results]
     ):

@@ -12,6 +12,7 @@ from ..io import PointCloud, find_scans, read_points, write_points
 from ..io.formats import known_suffix
 from ..training.dataset import labels_of, naming
 from ..training.features import default_label_field, default_voxel_size
+from ..training.inference import MEMORY, VIEWS
 from .options import add_output, check_output, command, listed
 
 
@@ -26,12 +27,19 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--memory",
         type=float,
-        default=1.0,
+        default=MEMORY,
         metavar="GB",
-        help="for the network's tiles; default: 1",
+        help=f"for the network's tiles; default: {MEMORY}",
     )
     parser.add_argument(
         "--overlap", type=int, metavar="VOXELS", help="between tiles; default: 32 for four levels"
+    )
+
+    parser.add_argument(
+        "--views",
+        type=int,
+        default=VIEWS,
+        help=f"rotations to average; 1 is quickest; default: {VIEWS}",
     )
 
     parser = command(commands, "evaluate", _evaluate)
@@ -71,7 +79,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     check_output(arguments)
     model, cloud = run.model(), read_points(arguments.scan)
     with naming(arguments.scan):
-        options = {"memory": arguments.memory, "overlap": arguments.overlap}
+        options = {name: getattr(arguments, name) for name in ("views", "memory", "overlap")}
         labels = training.predict(
             model, run.schema, cloud, missing=run.settings.ignore_label or 0, **options
         )

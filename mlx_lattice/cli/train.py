@@ -41,7 +41,8 @@ def register(commands: Any) -> None:
         "--features",
         type=listed(str),
         metavar="A,B,...",
-        help="fields, and 'height' above the lowest point nearby; default: height, intensity, returns and colour",
+        help="fields, and 'height' above the lowest point nearby; default: height, intensity, "
+        "returns and colour",
     )
     add(
         "--voxel-size",
@@ -155,5 +156,6 @@ def _demo(arguments: argparse.Namespace) -> None:
     settings = training.Settings((str(scene.resolve()),), holdout=0.3, steps=120)
     training.train(settings, folder, overwrite=True, progress=True)
     print(
-        "\nFor a real file:\n  mlx-lattice train SCAN.laz --classes 1,2,3,4,5,6 --holdout 0.3 --out RUN"
+        "\nFor a real file:\n  mlx-lattice train SCAN.laz --classes 1,2,3,4,5,6 --holdout 0.3 "
+        "--out RUN"
     )

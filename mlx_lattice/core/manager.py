@@ -19,7 +19,10 @@ _ids = itertools.count()
 
 
 class CoordinateManager:
-    """Names coordinate sets by key. It keeps none alive: a set goes with its last tensor and key."""
+    """Names coordinate sets by key.
+
+    It keeps none alive: a set goes with its last tensor and key.
+    """
 
     def __init__(self) -> None:
         self.id = next(_ids)

@@ -117,7 +117,7 @@ class Points:
         if isinstance(self.given, mx.array) and native.is_traced(self.given):
             given = mx.where(mx.arange(self.capacity)[:, None] < count, self.given, 0)
             moved = (given - mx.stop_gradient(given)) / mx.array(self.size)
-            weights = _corner_weights(mx.array(fraction) + moved, mx) * mx.array(rows >= 0)
+            weights = _corner_weights(mx.array(fraction) + moved, mx) * mx.array(rows >= 0)  # type: ignore[arg-type]
         else:
             weights = mx.array(_corner_weights(fraction, np) * (rows >= 0))
         return PointVoxelMap(mx.array(rows), weights)

@@ -95,7 +95,7 @@ def _unpack(packed: QuantizedWeight) -> mx.array:
     codes = (mx.stop_gradient(words)[:, :, None] >> shifts) & (2**packed.bits - 1)
     codes = codes.reshape(taps, -1, outputs)[:, : packed.storage_in_channels].astype(mx.float32)
     values = codes.reshape(taps, groups, -1, outputs) * scales[:, :, None] + biases[:, :, None]
-    return values.reshape(taps, -1, outputs)[:, : packed.in_channels].transpose(2, 0, 1)
+    return mx.transpose(values.reshape(taps, -1, outputs)[:, : packed.in_channels], (2, 0, 1))
 
 
 def quantize_weight(

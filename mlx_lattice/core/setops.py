@@ -69,4 +69,4 @@ def inverse_map(source: ArrayLike, target: ArrayLike) -> mx.array:
 
 def contains_coords(coords: ArrayLike, queries: ArrayLike) -> mx.array:
     """For each query, whether ``coords`` has it."""
-    return mx.array(np.asarray(lookup_coords(coords, queries)) >= 0)
+    return mx.array(np.asarray(lookup_coords(coords, queries)) >= 0)  # type: ignore[arg-type]

@@ -85,7 +85,8 @@ class Compressed(Matrix):
         values: mx.array = native.alias(as_array(data, "data"))
         if values.dtype == mx.complex64 or not (values.size == 1 or values.shape == (self.nse,)):
             raise ValueError(
-                f"data must be one real value, or one for each of {self.nse} entries, got {values.shape}"
+                f"data must be one real value, or one for each of {self.nse} entries, got "
+                f"{values.shape}"
             )
         return values if values.ndim == 1 else values.reshape(1)
 
@@ -117,7 +118,8 @@ class Compressed(Matrix):
         return self._data.dtype
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(shape={self.shape}, nse={self.nse}, dtype={str(self.dtype).removeprefix('mlx.core.')})"
+        dtype = str(self.dtype).removeprefix("mlx.core.")
+        return f"{type(self).__name__}(shape={self.shape}, nse={self.nse}, dtype={dtype})"
 
     def with_data(self, data: Data) -> Self:
         """Other values on the same structure, which is shared along with its transposition."""
@@ -173,7 +175,9 @@ class Compressed(Matrix):
         return kind(tuple(np.array(array) for array in arrays), shape=self.shape)
 
     def __getitem__(self, rows: Any) -> Any:
-        """An int gives that row as a dense vector; a slice or a list gives a ``CSR`` of those rows."""
+        """An int gives that row as a dense vector; a slice or a list gives a ``CSR`` of those
+        rows.
+        """
         count = self.shape[0]
         if isinstance(rows, slice):
             wanted: Array = np.arange(*rows.indices(count))
@@ -353,13 +357,17 @@ class _Fixed(Compressed):
 
 
 class FixedNumPerPre(_Fixed):
-    """``FixedNumPerPre((data, indices), shape=...)``: row i connects to the columns ``indices[i]``."""
+    """``FixedNumPerPre((data, indices), shape=...)``: row i connects to the columns
+    ``indices[i]``.
+    """
 
     _by_rows = True
 
 
 class FixedNumPerPost(_Fixed):
-    """``FixedNumPerPost((data, indices), shape=...)``: column j connects to the rows ``indices[j]``."""
+    """``FixedNumPerPost((data, indices), shape=...)``: column j connects to the rows
+    ``indices[j]``.
+    """
 
     _by_rows = False
 

@@ -31,7 +31,10 @@ def csr_matvec(
     transpose: bool = False,
     float_as_event: bool = True,
 ) -> mx.array:
-    """``A @ x``, or ``A.T @ x``, for a vector. With ``float_as_event`` every non-zero counts as 1."""
+    """``A @ x``, or ``A.T @ x``, for a vector.
+
+    With ``float_as_event`` every non-zero counts as 1.
+    """
     return _product(CSR((data, indices, indptr), shape=shape), x, 1, transpose, float_as_event)
 
 

@@ -18,9 +18,14 @@ class JITCScalar(Matrix):
     """Each entry is ``weight`` with chance ``prob``, and ``seed`` decides which.
 
     With ``corder`` each row has a random stream of its own; otherwise each column has. A product
-    whose events are on the streams' side (``BinaryArray(x) @ matrix`` with ``corder``) generates only
-    the active streams; the other direction generates them all.
+    whose events are on the streams' side (``BinaryArray(x) @ matrix`` with ``corder``) generates
+    only the active streams; the other direction generates them all.
     """
+
+    prob: float
+    seed: int
+    corder: bool
+    _streams: RandomStreams
 
     def __init__(
         self, weight: Data, prob: float, seed: int, *, shape: Sequence[int], corder: bool = True
@@ -40,7 +45,8 @@ class JITCScalar(Matrix):
         return self.weight.dtype
 
     def __repr__(self) -> str:
-        return f"JITCScalar(shape={self.shape}, prob={self.prob}, seed={self.seed}, corder={self.corder})"
+        law = f"prob={self.prob}, seed={self.seed}, corder={self.corder}"
+        return f"JITCScalar(shape={self.shape}, {law})"
 
     def with_data(self, weight: Data) -> JITCScalar:
         """The same connections with another weight."""

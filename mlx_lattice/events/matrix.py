@@ -80,7 +80,8 @@ class Matrix(ABC):
         if x.ndim not in (1, 2) or x.shape[-on_left] != size or x.dtype == mx.complex64:
             layout = f"(batch, {size})" if on_left else f"({size}, batch)"
             raise ValueError(
-                f"a {self.shape} matrix needs real values of shape ({size},) or {layout}, got {x.shape}"
+                f"a {self.shape} matrix needs real values of shape ({size},) or {layout}, got "
+                f"{x.shape}"
             )
         dtype = self.dtype if self.dtype in FLOATS else mx.float32
         if x.dtype in FLOATS and not binary and x.dtype != dtype:

@@ -83,7 +83,9 @@ def coo_to_csc_index(
 def csr_to_csc_index(
     indptr: ArrayLike, indices: ArrayLike, *, shape: Shape, include_perm: bool = True
 ) -> tuple[mx.array, mx.array, mx.array | None]:
-    """``(indptr, indices, permutation)`` of the same matrix by columns; the last may be left None."""
+    """``(indptr, indices, permutation)`` of the same matrix by columns; the last may be left
+    None.
+    """
     reverse, order = checked_segments(indptr, indices, *checked_shape(shape)).reversal
     return reverse.offsets, reverse.indices, order.rows if include_perm else None
 

@@ -99,7 +99,8 @@ def _sweep_columns(path: Path, values: Array) -> int:
     if len(values) % 4 or not ((intensity >= 0) & (intensity <= 255)).all():
         return 5
     raise ValueError(
-        "it is ambiguous whether it has 4 columns (KITTI) or 5 (nuScenes); name it *.pcd.bin for 5, "
+        "it is ambiguous whether it has 4 columns (KITTI) or 5 (nuScenes); name it *.pcd.bin "
+        "for 5, "
         "or pass columns= to read_points"
     )
 

@@ -54,6 +54,17 @@ def _check_chunks(path: Path, header: Any, size: int) -> None:
         raise ValueError("its LAZ chunks are over the limit of 1 GiB each")
 
 
+def _dimensions(header: Any) -> dict[str, Any]:
+    """The dimensions by field name. Extra bytes may differ from another name only in case."""
+    found: dict[str, Any] = {}
+    for dimension in header.point_format.dimensions:
+        name = dimension.name.lower()
+        while name in found:
+            name = f"extra_{name}"
+        found[name] = dimension
+    return dict(list(found.items())[3:])
+
+
 def read(path: Path) -> PointCloud:
     import laspy
 
@@ -68,20 +79,19 @@ def read(path: Path) -> PointCloud:
             check_size(needed, end - header.offset_to_point_data, f"{header.point_count} points")
         elif header.point_count:
             _check_chunks(path, header, size)
-        names = list(header.point_format.dimension_names)[3:]
-        parts: dict[str, list[Array]] = {name: [] for name in ["xyz", *names]}
+        dimensions = _dimensions(header)
+        positions, parts = [], {name: list[Array]() for name in dimensions}
         # In chunks, so that memory follows the points that really decode.
         chunks = reader.chunk_iterator(_CHUNK) if header.point_count else None
         for chunk in chunks or [laspy.ScaleAwarePointRecord.zeros(0, header=header)]:
-            parts["xyz"].append(np.stack([np.asarray(chunk[axis]) for axis in "xyz"], axis=1))
-            for name in names:
-                parts[name].append(np.array(chunk[name]))
-    xyz = np.concatenate(parts.pop("xyz"))
+            positions.append(np.stack([np.asarray(chunk[axis]) for axis in "xyz"], axis=1))
+            for name, dimension in dimensions.items():
+                parts[name].append(np.array(chunk[dimension.name]))
+    xyz = np.concatenate(positions)
+    del positions
     if len(xyz) != header.point_count:
         raise ValueError(f"it is truncated: it holds {len(xyz)} of {header.point_count} points")
-    return PointCloud(
-        xyz, {name.lower(): np.concatenate(parts.pop(name)) for name in names}, header
-    )
+    return PointCloud(xyz, {name: np.concatenate(parts.pop(name)) for name in dimensions}, header)
 
 
 def _new_header(cloud: PointCloud) -> Any:
@@ -95,13 +105,20 @@ def _new_header(cloud: PointCloud) -> Any:
     return header
 
 
+def _limits(dimension: Any) -> tuple[int, int]:
+    bits, signed = (
+        dimension.num_bits // dimension.num_elements,
+        dimension.kind.name == "SignedInteger",
+    )
+    return -(2 ** (bits - 1)) * signed, 2 ** (bits - signed) - 1
+
+
 def _fits(values: Array, dimension: Any) -> bool:
     if dimension.kind.name == "FloatingPoint" or dimension.scales is not None or not values.size:
         return True
     whole = values.dtype.kind in "biu" or (values == np.floor(values)).all()
-    return bool(
-        whole and np.min(dimension.min) <= values.min() and values.max() <= np.max(dimension.max)
-    )
+    low, high = _limits(dimension)
+    return bool(whole and low <= values.min().item() and values.max().item() <= high)
 
 
 def write(file: BinaryIO, cloud: PointCloud, *, compress: bool) -> None:
@@ -112,7 +129,7 @@ def write(file: BinaryIO, cloud: PointCloud, *, compress: bool) -> None:
     header = _new_header(cloud) if cloud.header is None else copy.deepcopy(cloud.header)
     for records in (header.vlrs, header.evlrs or []):  # the octree describes the old bytes
         records[:] = [record for record in records if record.user_id != "copc"]
-    dimensions = {dimension.name.lower(): dimension for dimension in header.point_format.dimensions}
+    dimensions = _dimensions(header)
     names = {}
     for name, values in cloud.fields.items():
         if values.dtype.kind not in "biuf":
@@ -124,7 +141,7 @@ def write(file: BinaryIO, cloud: PointCloud, *, compress: bool) -> None:
         if dimension is not None and cloud.header is not None:
             raise ValueError(
                 f"field {name!r} does not fit LAS point format {header.point_format.id}, which "
-                f"holds whole numbers from {dimension.min} to {dimension.max}; use another field name"
+                f"holds whole numbers within {_limits(dimension)}; use another field name"
             )
         names[name] = name if dimension is None else f"extra_{name}"
         kind = {"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype.str[1:])

@@ -16,7 +16,8 @@ _NUMBER = re.compile(r"(?i)[-+]?(nan|inf|infinity|(\d[\d.,' ]*|[.,]\d+)(e[-+]?\d
 # A number with each decimal mark, with or without separated thousands.
 _WRITTEN = {
     mark: re.compile(
-        rf"(?i)[-+]?(nan|inf|infinity|(\d*|[1-9]\d{{0,2}}([{group}' ]\d{{3}})+)(\{mark}\d*)?(e[-+]?\d+)?)"
+        r"(?i)[-+]?(nan|inf|infinity|"
+        rf"(\d*|[1-9]\d{{0,2}}([{group}' ]\d{{3}})+)(\{mark}\d*)?(e[-+]?\d+)?)"
     )
     for mark, group in ((".", ","), (",", "."))
 }
@@ -184,7 +185,8 @@ def _decimal_mark(cells: list[str], delimiter: str | None) -> str:
     commas = next((cell for cell in numeric if "," in cell), None)
     if commas and (delimiter == "," or any("." in cell for cell in numeric)):
         raise ValueError(
-            f"it is ambiguous whether the comma in {commas!r} marks decimals or thousands; save it with decimal points"
+            f"it is ambiguous whether the comma in {commas!r} marks decimals or thousands; "
+            "save it with decimal points"
         )
     return "," if commas else "."
 

@@ -75,9 +75,11 @@ def event_product(weights: mx.array, x: mx.array, how: Product) -> mx.array:
         stored, reverse = (segments, weights), None
         if how.reversed_weights:
             reverse = segments.reversal[0], how.reversed_weights(weights, segments)
-        sides = (stored, reverse) if how.by_source else (reverse, stored)
+        by_source, by_target = (stored, reverse) if how.by_source else (reverse, stored)
         targets = segments.sources if how.by_source else segments.count
-        return backend().event_product(x, how.binary, how.batch_major, *sides, targets)
+        return backend().event_product(
+            x, how.binary, how.batch_major, by_source, by_target, targets
+        )
 
     def vjp(grad: mx.array, _output: mx.array, weights: mx.array, x: mx.array) -> list[Any]:
         if weights.size == 1:

@@ -16,7 +16,7 @@ def _stage(inputs: int, width: int, depth: int) -> Sequential:
 
 class _Down(Module):
     def __init__(self, inputs: int, width: int, depth: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.down = nn.ConvBlock(nn.Conv3d(inputs, width, kernel_size=2, stride=2, bias=False))
         self.blocks = _stage(width, width, depth)
 
@@ -27,7 +27,7 @@ class _Down(Module):
 
 class _Up(Module):
     def __init__(self, inputs: int, width: int, depth: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.up = nn.ConvBlock(nn.ConvTranspose3d(inputs, width, bias=False))
         self.blocks = _stage(2 * width, width, depth)
 
@@ -40,8 +40,8 @@ class MinkUNet(Module):
     """A residual U-Net that gives ``out_channels`` scores for each input row.
 
     ``widths`` are the channels of each level, finest first; each further level halves the
-    resolution with a 2x2x2 convolution. ``depths`` counts the residual blocks of a stage: one number
-    for all, or one per halving, used on the way down and on the way up.
+    resolution with a 2x2x2 convolution. ``depths`` counts the residual blocks of a stage: one
+    number for all, or one per halving, used on the way down and on the way up.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class MinkUNet(Module):
         widths: Sequence[int] = (32, 32, 64, 128),
         depths: int | Sequence[int] = 1,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         levels = list(pairwise(widths))
         depths = depths if isinstance(depths, Sequence) else [depths] * len(levels)
         if not levels or len(depths) != len(levels):

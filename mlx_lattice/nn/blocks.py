@@ -13,7 +13,7 @@ class ConvBlock(nn.Module):
     """``relu(norm(conv(x)) + residual)``. Further arguments go to the convolution."""
 
     def __init__(self, conv: Convolution, *, relu: bool = True) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.conv, self.norm, self.relu = conv, BatchNorm(conv.out_channels), relu
 
     def __call__(
@@ -29,7 +29,7 @@ def _block(inputs: int, outputs: int, size: int, dilation: int = 1, relu: bool =
 
 class _Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int, layers: list[ConvBlock]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.layers = layers
         self.shortcut = None if inputs == outputs else _block(inputs, outputs, 1, relu=False)
 

@@ -25,7 +25,7 @@ class Convolution(nn.Module):
     def __init__(
         self, in_channels: int, out_channels: int, spec: KernelSpec, bias: bool, groups: int
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.in_channels = integer(in_channels, "in_channels", 1)
         self.out_channels = integer(out_channels, "out_channels", 1)
         self.spec, self.groups = spec, integer(groups, "groups", 1)
@@ -51,7 +51,8 @@ class Convolution(nn.Module):
     def _extra_repr(self) -> str:
         spec = self.spec
         return (
-            f"{self.in_channels}, {self.out_channels}, kernel_size={spec.size}, stride={spec.stride}, "
+            f"{self.in_channels}, {self.out_channels}, kernel_size={spec.size}, "
+            f"stride={spec.stride}, "
             f"padding={spec.padding}, dilation={spec.dilation}, groups={self.groups}, "
             f"bias={'bias' in self}"
         )

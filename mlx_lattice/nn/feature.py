@@ -60,7 +60,7 @@ class QuantizedLinear(Packed):
         bits: int = 4,
         mode: str = "affine",
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         check_quantize_options(mode)
         self.input_dims, self.output_dims = input_dims, output_dims
         if bias:
@@ -135,14 +135,14 @@ class LeakyReLU(nn.LeakyReLU):
 class ELU(nn.ELU):
     """``ops.elu`` as a layer."""
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+    def __call__(self, x: SparseTensor) -> SparseTensor:
         return ops.elu(x, alpha=self._alpha)
 
 
 class SELU(nn.SELU):
     """``ops.selu`` as a layer."""
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+    def __call__(self, x: SparseTensor) -> SparseTensor:
         return ops.selu(x)
 
 

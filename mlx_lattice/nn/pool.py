@@ -34,7 +34,7 @@ class _Pool(nn.Module):
         dilation: TripleLike = 1,
         convention: str = "lattice",
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.spec = KernelSpec(kernel_size, stride, padding, dilation)
         self.convention = choice(convention, CONVENTIONS, "convention")
 
@@ -89,7 +89,7 @@ class PoolTranspose3d(nn.Module):
         padding: TripleLike = 0,
         dilation: TripleLike = 1,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.spec = KernelSpec(kernel_size, stride, padding, dilation)
 
     def __call__(self, x: SparseTensor, target: Target | None = None) -> SparseTensor:
@@ -100,7 +100,7 @@ class TrilinearUpsample3d(nn.Module):
     """``ops.trilinear_upsample3d`` as a layer."""
 
     def __init__(self, *, stride: TripleLike = 2) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.spec = KernelSpec(stride=stride)
 
     def __call__(self, x: SparseTensor, target: Target | None = None) -> SparseTensor:

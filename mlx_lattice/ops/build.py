@@ -141,7 +141,10 @@ def voxelize_with_quantization(
     stride: TripleLike = 1,
     template: SparseTensor | None = None,
 ) -> SparseTensor:
-    """``voxelize`` on a known assignment. ``template``, a tensor on it, lends its coordinate set."""
+    """``voxelize`` on a known assignment.
+
+    ``template``, a tensor on it, lends its coordinate set.
+    """
     choice(reduction, REDUCTIONS, "reduction")
     if template is None:
         sites = CoordinateManager()._insert(quantization.coords, stride, quantization.active_rows)

@@ -95,7 +95,10 @@ def pool_transpose3d(
 def trilinear_upsample3d(
     x: SparseTensor, target: Target | None = None, *, stride: TripleLike = 2
 ) -> SparseTensor:
-    """Trilinear interpolation over the rows that exist. Input ``c`` sits on output ``c * stride``."""
+    """Trilinear interpolation over the rows that exist.
+
+    Input ``c`` sits on output ``c * stride``.
+    """
     steps = bounded_triple(stride, "stride", 1)
     spec = KernelSpec([2 * s - 1 for s in steps], steps, [s - 1 for s in steps])
     link = link_up(sparse(x)._sites, spec, target_sites(x, target, spec, up=True))

@@ -22,7 +22,7 @@ def _keep(x: SparseTensor, rows: Array, distinct: bool = True) -> SparseTensor:
 def prune(x: SparseTensor, rows: ArrayLike) -> SparseTensor:
     """The listed rows, in the order given."""
     kept = host_integers(rows, "rows", 0, sparse(x)._sites.count - 1)
-    return _keep(x, kept, distinct=np.bincount(kept).max(initial=0) <= 1)
+    return _keep(x, kept, distinct=int(np.bincount(kept).max(initial=0)) <= 1)
 
 
 @observed

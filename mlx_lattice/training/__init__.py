@@ -2,7 +2,7 @@
 
 from .batches import Augmentation, Batch, Sample, collate, crop, cross_entropy, prefetch
 from .dataset import ScanDataset, Schema
-from .inference import network_input, predict, tiled_argmax
+from .inference import network_input, predict, tiled_scores
 from .metrics import IGNORE, ConfusionMatrix, class_indices, class_weights
 from .run import Run, Settings
 from .step import train_step
@@ -28,7 +28,7 @@ __all__ = [
     "predict",
     "prefetch",
     "synthetic_town",
-    "tiled_argmax",
+    "tiled_scores",
     "train",
     "train_step",
 ]

@@ -61,7 +61,10 @@ class Batch:
 
 
 def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batch:
-    """Voxelize samples into one batch, with mean features. It is evaluated, so any thread may use it."""
+    """Voxelize samples into one batch, with mean features.
+
+    It is evaluated, so any thread may use it.
+    """
     xyz, features, labels = (
         np.concatenate([getattr(s, part) for s in samples])
         for part in ("xyz", "features", "labels")
@@ -78,7 +81,9 @@ def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batc
 
 
 def cross_entropy(logits: mx.array, label_counts: mx.array, weights: mx.array) -> mx.array:
-    """The class-weighted cross-entropy of every labelled point against its voxel's scores, summed."""
+    """The class-weighted cross-entropy of every labelled point against its voxel's scores,
+    summed.
+    """
     logits = logits.astype(mx.float32)
     return ((mx.logsumexp(logits, axis=1, keepdims=True) - logits) * label_counts * weights).sum()
 

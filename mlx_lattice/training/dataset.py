@@ -80,8 +80,8 @@ class ScanDataset:
     """Labelled scans, read once each and kept as features in a temporary folder.
 
     What is not given comes from the data: the label field, features and voxel size from the first
-    scan, the classes and the features' statistics from all. Negative labels and ``ignore_label`` are
-    no class. The last ``holdout`` of each scan along x is dropped before anything is looked at.
+    scan, the classes and the features' statistics from all. Negative labels and ``ignore_label``
+    are no class. The last ``holdout`` of each scan along x is dropped before anything is looked at.
     """
 
     def __init__(
@@ -180,7 +180,9 @@ class ScanDataset:
         return math.sqrt(voxels / per_column / math.pi) * self.schema.voxel_size[0]
 
     def sample(self, rng: np.random.Generator, radius: float) -> Sample:
-        """A crop around a labelled point, each of which is as likely, with standardized features."""
+        """A crop around a labelled point, each of which is as likely, with standardized
+        features.
+        """
         scan = rng.choice(len(self), p=np.divide(self._weights, sum(self._weights)))
         keys, xyz, features, labels, scored = (
             np.load(self._folder / f"{scan}.{name}.npy", mmap_mode="r")

@@ -50,7 +50,8 @@ def default_label_field(cloud: PointCloud) -> str:
         if name in cloud:
             return name
     raise ValueError(
-        f"no field looks like labels among {', '.join(cloud.fields) or 'none'}; name one with --label-field"
+        f"no field looks like labels among {', '.join(cloud.fields) or 'none'}; name one with "
+        "--label-field"
     )
 
 
@@ -96,7 +97,7 @@ def _heights(xyz: Array, voxel_size: VoxelSize) -> list[Array]:
 
 def point_features(cloud: PointCloud, names: Sequence[str], voxel_size: VoxelSize) -> Array:
     """``(N, C)`` float32 features of a cloud whose points are all finite."""
-    columns = []
+    columns: list[Array] = []
     for name in names:
         if name == HEIGHT:
             columns += (

@@ -1,5 +1,6 @@
 """A label for every point of a scan, in overlapping tiles if it is large."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,7 +16,11 @@ from ..models import MinkUNet
 from .dataset import Schema
 from .features import point_features, standardize
 
-_CACHE_BYTES = 2**28
+VIEWS, MEMORY = 6, 0.75
+
+_CACHE_BYTES = 2**27
+_BLOCK = 2**16
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @contextmanager
@@ -29,7 +34,10 @@ def bounded_cache() -> Iterator[None]:
 
 
 def _tiles(xyz: Array, most: int, overlap: int) -> Iterator[tuple[Array, Array]]:
-    """Rows of each tile with its margin, and which of them are its own. Tiles halve until they fit."""
+    """Rows of each tile with its margin, and which of them are its own.
+
+    Tiles halve until they fit.
+    """
     pending = [(np.arange(len(xyz)), np.ones(len(xyz), bool))]
     while pending:
         rows, own = pending.pop()
@@ -39,7 +47,8 @@ def _tiles(xyz: Array, most: int, overlap: int) -> Iterator[tuple[Array, Array]]
         extents = [np.ptp(xyz[rows[own], axis]) for axis in range(3)]
         if max(extents) < max(overlap // 2, 1):
             raise ValueError(
-                f"the smallest tile holds {len(rows)} voxels with its overlap, more than the budget "
+                f"the smallest tile holds {len(rows)} voxels with its overlap, more than the "
+                "budget "
                 f"of {most}; allow more memory or less overlap"
             )
         along = xyz[rows, int(np.argmax(extents))].astype(np.int64)
@@ -51,34 +60,47 @@ def _tiles(xyz: Array, most: int, overlap: int) -> Iterator[tuple[Array, Array]]
             pending.append((rows[near], (own & mine)[near]))
 
 
-def tiled_argmax(
+def tiled_scores(
     model: Callable[[SparseTensor], SparseTensor], x: SparseTensor, max_voxels: int, overlap: int
 ) -> Array:
-    """The best channel of ``model(x)`` for each row, from tiles of at most ``max_voxels`` rows.
+    """The float32 features of ``model(x)``, which must keep its rows, from tiles of ``max_voxels``.
 
     A tile sees ``overlap`` voxels beyond its own. Tiles keep their coordinates, so strided layers
     line up, and an overlap that covers the model's reach gives exactly the untiled result.
     """
-    xyz = x._sites.rows[:, 1:]
-    best = np.zeros(len(xyz), np.int32)
+    xyz, scores = x._sites.rows[:, 1:], None
     for rows, own in _tiles(xyz, integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap")):
-        scores = np.asarray(model(ops.prune(x, rows)).feats.astype(mx.float32))[own]
-        if np.isnan(scores).any():
-            raise ValueError("the model's scores hold NaN; its weights or the features are damaged")
-        best[rows[own]] = scores.argmax(axis=1)
-    return best
+        tile = np.asarray(model(ops.prune(x, rows)).feats.astype(mx.float32))
+        if scores is None:
+            scores = np.empty((len(xyz), tile.shape[1]), np.float32)
+        scores[rows[own]] = tile[own]
+    assert scores is not None
+    return scores
+
+
+def _features(schema: Schema, cloud: PointCloud) -> mx.array:
+    features = point_features(cloud, schema.features, schema.voxel_size)
+    return mx.array(standardize(features, schema.mean, schema.deviation))
+
+
+def _view(schema: Schema, xyz: Array, features: mx.array, view: int) -> tuple[SparseTensor, Array]:
+    """The voxels of the cloud, turned and lifted by steps that never repeat a position."""
+    cos, sin = math.cos(view * _GOLDEN * 2 * math.pi), math.sin(view * _GOLDEN * 2 * math.pi)
+    moved = xyz - (xyz.min(axis=0) if len(xyz) else 0)
+    for begin in range(0, len(moved), _BLOCK):
+        x, y, z = moved[begin : begin + _BLOCK].T
+        x[:], y[:] = cos * x - sin * y, sin * x + cos * y
+        z += view * _GOLDEN % 1 * 8 * schema.voxel_size[2]
+    cells = ops.sparse_quantize(moved, schema.voxel_size)
+    del moved
+    voxels = ops.voxelize_with_quantization(cells, features)
+    mx.eval(voxels.feats)
+    return voxels, np.asarray(cells.inverse_rows)
 
 
 def network_input(schema: Schema, cloud: PointCloud) -> tuple[SparseTensor, Array]:
     """The voxels that a run's network takes for a cloud of finite points, and each point's row."""
-    features = standardize(
-        point_features(cloud, schema.features, schema.voxel_size), schema.mean, schema.deviation
-    )
-    origin = cloud.xyz.min(axis=0).tolist() if len(cloud) else 0.0
-    cells = ops.sparse_quantize(cloud.xyz, schema.voxel_size, origin=origin)
-    x = ops.voxelize_with_quantization(cells, features)
-    mx.eval(x.feats)
-    return x, np.asarray(cells.inverse_rows)
+    return _view(schema, cloud.xyz, _features(schema, cloud), 0)
 
 
 def predict(
@@ -86,23 +108,37 @@ def predict(
     schema: Schema,
     cloud: PointCloud,
     *,
-    memory: float = 1.0,
+    views: int = VIEWS,
+    memory: float = MEMORY,
     overlap: int | None = None,
     missing: int = 0,
 ) -> Array:
     """One label per point, in order. A point without a finite position gets ``missing``.
 
-    The network works within about ``memory`` GB. ``overlap`` is in voxels, and by default is four
-    cells of the coarsest level.
+    Probabilities are averaged over ``views`` rotations, whose differing grids also tell apart
+    points that share a voxel. The network works within about ``memory`` GB. ``overlap`` is in
+    voxels, and by default is four cells of the coarsest level.
     """
-    finite, labels = cloud.finite, np.full(len(cloud), missing, np.int64)
+    # At its widest the U-Net holds about eight full-resolution layers, and the tables.
+    per_voxel = 8 * 4 * model.head.weight.shape[1] + 400
+    most = max(1, min(int(positive(memory, "memory") * 1e9 / per_voxel), 2**30))
+    overlap = 4 * 2 ** len(model.encoder) if overlap is None else overlap
+    finite = cloud.finite
+    placed = cloud if finite.all() else cloud.select(finite)
     with bounded_cache():
-        x, rows = network_input(schema, cloud if finite.all() else cloud.select(finite))
-        # At its widest the U-Net holds about eight full-resolution layers, and the tables.
-        per_voxel = 8 * 4 * model.head.weight.shape[1] + 400
-        most = max(1, min(int(positive(memory, "memory") * 1e9 / per_voxel), 2**30))
-        best = tiled_argmax(
-            model, x, most, 4 * 2 ** len(model.encoder) if overlap is None else overlap
-        )
-    labels[finite] = np.array(schema.classes)[best][rows]
+        features = _features(schema, placed)
+        votes = np.zeros((len(placed), len(schema.classes)), np.float32)
+        for view in range(integer(views, "views", 1)):
+            x, rows = _view(schema, placed.xyz, features, view)
+            scores = tiled_scores(model, x, most, overlap)
+            if not np.isfinite(scores).all():
+                raise ValueError("the model's scores are not finite; its weights are damaged")
+            scores -= scores.max(axis=1, keepdims=True)
+            np.exp(scores, out=scores)
+            scores /= scores.sum(axis=1, keepdims=True)
+            for begin in range(0, len(rows), _BLOCK):
+                votes[begin : begin + _BLOCK] += scores.take(rows[begin : begin + _BLOCK], axis=0)
+            del x, rows, scores
+    labels = np.full(len(cloud), missing, np.int64)
+    labels[finite] = np.array(schema.classes)[votes.argmax(axis=1)]
     return labels

@@ -23,7 +23,7 @@ def class_weights(counts: Sequence[int] | Array, power: float = 0.5) -> Array:
     """``count ** -power``, scaled so that the average point weighs 1. An absent class gets 0."""
     counts = np.asarray(counts, np.float64)
     weights = np.where(counts > 0, np.maximum(counts, 1) ** -power, 0)
-    return (weights * counts.sum() / max(weights @ counts, 1e-30)).astype(np.float32)
+    return np.array(weights * counts.sum() / max(weights @ counts, 1e-30), np.float32)
 
 
 class ConfusionMatrix:
@@ -31,6 +31,7 @@ class ConfusionMatrix:
 
     def __init__(self, classes: Sequence[int]) -> None:
         self.classes = [int(code) for code in classes]
+        self.ignored = 0
         self.counts = np.zeros((len(classes), len(classes) + 1), np.int64)
 
     def update(self, truth: Any, predicted: Any) -> None:
@@ -40,6 +41,7 @@ class ConfusionMatrix:
         )
         if rows.shape != columns.shape:
             raise ValueError(f"expected {len(rows)} predictions, one per label, got {len(columns)}")
+        self.ignored += int(np.count_nonzero(rows == IGNORE))
         width = self.counts.shape[1]
         cells = (rows * width + columns % width)[rows != IGNORE]
         self.counts += np.bincount(cells, minlength=self.counts.size).reshape(self.counts.shape)
@@ -65,6 +67,7 @@ class ConfusionMatrix:
             "miou": self.miou,
             "iou": {str(code): value for code, value in self.iou.items()},
             "points": int(self.counts.sum()),
+            "ignored_points": self.ignored,
             "classes": self.classes,
             "confusion": self.counts.tolist(),
         }
@@ -74,4 +77,6 @@ class ConfusionMatrix:
         for code, points in zip(self.classes, self.counts.sum(axis=1)):
             score = f"{self.iou[code]:.3f}" if code in self.iou else "-"
             lines.append(f"{code:>6} {points:>10,} {score:>6}")
+        if self.ignored:
+            lines.append(f"{'other':>6} {self.ignored:>10,} not scored")
         return "\n".join([*lines, f"accuracy {self.accuracy:.3f}, mIoU {self.miou:.3f}"])

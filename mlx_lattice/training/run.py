@@ -69,7 +69,8 @@ def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
 def _check_version(version: Any, path: Path) -> None:
     if str(version) != str(FORMAT_VERSION):
         raise ValueError(
-            f"{path} has format version {version}, and this mlx-lattice reads {FORMAT_VERSION}; upgrade it"
+            f"{path} has format version {version}, and this mlx-lattice reads "
+            f"{FORMAT_VERSION}; upgrade it"
         )
 
 
@@ -129,12 +130,12 @@ class Run:
         return tree_unflatten(list(tensors.items()))
 
     def save_weights(self, model: MinkUNet) -> None:
-        self._write(WEIGHTS, model.parameters())
+        self._write(WEIGHTS, model.parameters())  # type: ignore[no-untyped-call]
 
     def save_checkpoint(self, model: MinkUNet, optimizer: Optimizer, losses: list[float]) -> None:
         """All random draws follow from the seed and the step, so those two are the random state."""
         tree = {
-            "model": model.parameters(),
+            "model": model.parameters(),  # type: ignore[no-untyped-call]
             "optimizer": optimizer.state,
             "losses": mx.array(losses),
         }

@@ -1,6 +1,8 @@
 """One optimizer step, on one machine or summed over several."""
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
@@ -11,6 +13,10 @@ from mlx.utils import tree_flatten, tree_unflatten
 from .batches import Batch, cross_entropy
 
 _FLOAT16_LOSS_SCALE = 256.0  # keeps small gradients above float16's smallest numbers
+
+
+def _joined(arrays: Sequence[mx.array]) -> mx.array:
+    return mx.concatenate([array.reshape(-1) for array in arrays])
 
 
 def train_step(
@@ -26,7 +32,8 @@ def train_step(
 
     With an ``mx.distributed`` group, the mean is over every rank's points, so a rank counts by
     how many labelled points it has. A loss or gradient that is not finite raises
-    FloatingPointError before any weight changes.
+    FloatingPointError before any weight changes. The optimizer sees all parameters as one vector,
+    so it must be an elementwise one, such as SGD or Adam.
     """
 
     def total(value: mx.array) -> mx.array:
@@ -41,18 +48,22 @@ def train_step(
         )
 
     loss, tree = nn.value_and_grad(model, scaled_loss)()
-    grads: Any = dict(tree_flatten(tree))
-    flat = (
-        total(mx.concatenate([loss[None], *(grad.reshape(-1) for grad in grads.values())])) / scale
-    )
+    names, grads = zip(*dict(tree_flatten(tree)).items())
+    flat = total(_joined([loss, *grads])) / scale
     if not math.isfinite(float(flat.sum())):
         advice = "use --dtype bfloat16 or float32, or " if dtype == mx.float16 else ""
         raise FloatingPointError(
             f"the loss or its gradient is NaN or infinite; {advice}lower --learning-rate"
         )
-    start = 1
-    for name, grad in grads.items():
-        grads[name], start = flat[start : start + grad.size].reshape(grad.shape), start + grad.size
-    optimizer.update(model, tree_unflatten(list(grads.items())))
+    # One vector for the optimizer too: MLX's cost per op would otherwise exceed the arithmetic.
+    parameters = dict(tree_flatten(model.trainable_parameters()))
+    before = {"all": _joined([parameters[name] for name in names])}
+    after = optimizer.apply_gradients({"all": flat[1:]}, before)["all"]
+    parts = mx.split(after, list(accumulate(grad.size for grad in grads))[:-1])
+    model.update(
+        tree_unflatten(
+            [(n, p.reshape(g.shape).astype(g.dtype)) for n, p, g in zip(names, parts, grads)]
+        )
+    )
     mx.eval(model.parameters(), optimizer.state)
     return float(flat[0])

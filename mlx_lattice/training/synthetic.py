@@ -22,7 +22,7 @@ def synthetic_town(size: float = 96.0, density: float = 12.0, seed: int = 0) -> 
     xy, lot = xy[order], lot[order]
 
     def per_lot(low: float, high: float) -> Array:
-        return rng.uniform(low, high, lots * lots)[lot]
+        return np.asarray(rng.uniform(low, high, lots * lots)[lot])
 
     use, reach, top = per_lot(0, 1), per_lot(2.5, 4.5), per_lot(4, 11)
     u, v = xy[:, 0] % _LOT - per_lot(5, 7), xy[:, 1] % _LOT - per_lot(5, 7)

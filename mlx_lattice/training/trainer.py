@@ -193,7 +193,8 @@ def train(
             print(
                 f"{len(dataset)} scan(s), {sum(dataset.class_counts):,} labelled points, "
                 f"{len(schema.classes)} classes in {schema.label_field!r}; voxels of "
-                f"{' x '.join(map(str, schema.voxel_size))}; features: {', '.join(schema.features)}",
+                f"{' x '.join(map(str, schema.voxel_size))}; features: "
+                f"{', '.join(schema.features)}",
                 flush=True,
             )
     model, losses = _fit(run, dataset, group, progress and writes, resume, checkpoint_every)

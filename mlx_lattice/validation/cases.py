@@ -356,7 +356,7 @@ class _Cases:
         matrix = events.CSR.from_coo(1.0, grid.coords[:, 0], grid.coords[:, 1], shape=grid.shape)
         random = events.JITCScalar(0.5, 0.2, 1, shape=grid.shape)
         for name, firing in (("pushed", 0.02), ("pulled", 1.0)):
-            x = self.values(70, 2) * mx.array(self.rng.random((70, 2)) < firing)
+            x = self.values(70, 2) * mx.array(self.rng.random((70, 2)) < firing)  # type: ignore[arg-type]
             yield Case(
                 f"CSR product, {name}",
                 lambda w, x: matrix.with_data(w) @ x,

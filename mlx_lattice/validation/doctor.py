@@ -35,13 +35,17 @@ def _compare(case: Case, dtype: mx.Dtype) -> tuple[float, float]:
         mx.eval(want, wanted)
     (got,), grads = mx.vjp(lambda *a: case.sparse(*a).astype(mx.float32), arrays, [cotangent])
     if dtype == mx.bfloat16 and case.name in _TIED_IN_BFLOAT16:
-        # Rounding makes equal values, among which the two sides may share out a gradient differently.
+        # Rounding makes equal values, among which the two sides may share out a gradient
+        # differently.
         grads, wanted = [grads[0].sum(0)], [mx.array(cotangent.sum(0))]
     return _error(got, want), max(map(_error, grads, wanted))
 
 
 def self_check(dtypes: tuple[str, ...] = tuple(TOLERANCES)) -> dict[str, Any]:
-    """The machine, and each op's error in value and gradient. ``ok`` also needs no Metal fallback."""
+    """The machine, and each op's error in value and gradient.
+
+    ``ok`` also needs no Metal fallback.
+    """
     checks = []
     for case in cases():
         for name in dtypes:

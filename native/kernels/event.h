@@ -181,6 +181,44 @@ void pull_rows(const EventProduct& a, const float* x, float* sums) {
   });
 }
 
+// Events that count as 1 fit a bit each. A word then serves 32 columns and stays in the cache,
+// where their float32 form would not.
+template <class T>
+void pull_bits(const EventProduct& a) {
+  constexpr int kVectors = 32 / kLanes;
+  const int64_t columns = a.events.columns, sources = a.events.sources, step = !a.shared_weight;
+  const Buffer packed(ceil_div(columns, 32) * sources * sizeof(uint32_t));
+  memset(packed.as<void>(), 0, ceil_div(columns, 32) * sources * sizeof(uint32_t));
+  for_events(a.events, [&](int64_t source, int64_t c, float) {
+    packed.as<uint32_t>()[c / 32 * sources + source] |= 1u << c % 32;
+  });
+  const Segments rows = a.by_target.segments;
+  const T* weights = static_cast<const T*>(a.by_target.weights);
+  const int64_t target_step = a.events.batch_major ? 1 : columns;
+  const int64_t column_step = a.events.batch_major ? a.targets : 1;
+  for_segments(rows, ceil_div(columns, 8),
+               [=, bits = packed.as<uint32_t>(), out = a.out](int64_t target, Range edges) {
+                 BitVec<> lane_bits[kVectors];
+                 for (int i = 0; i < 32; ++i) lane_bits[i / kLanes][i % kLanes] = 1u << i;
+                 for (int64_t first = 0; first < columns; first += 32) {
+                   const uint32_t* words = bits + first / 32 * sources;
+                   Vec<> total[kVectors] = {};
+                   for (int64_t e = edges.begin; e < edges.end; ++e) {
+                     if (!present(rows.indices[e], sources)) continue;
+                     const BitVec<> word = BitVec<>{} + words[rows.indices[e]];
+                     const IntVec<> weight = (IntVec<>)splat(scalar(weights + e * step));
+                     LATTICE_UNROLL for (int v = 0; v < kVectors; ++v) total[v] +=
+                         (Vec<>)(weight & ((word & lane_bits[v]) != 0));
+                   }
+                   float sums[32];
+                   LATTICE_UNROLL for (int v = 0; v < kVectors; ++v)
+                       store(sums + v * kLanes, total[v]);
+                   for (int64_t c = first; c < lesser(first + 32, columns); ++c)
+                     out[target * target_step + c * column_step] = sums[c - first];
+                 }
+               });
+}
+
 void event_product(const EventProduct& a) {
   if (a.targets == 0 || a.events.columns == 0) return;
   int64_t active = 0, work = 0;
@@ -190,10 +228,14 @@ void event_product(const EventProduct& a) {
       const Range edges = edges_of(a.by_source.segments, source);
       ++active, work += edges.end - edges.begin;
     });
-  // In units of one pushed connection: a pulled one serves a whole cache line of columns at once.
+  // The cost of pulling one connection for all columns, in units of pushing it for one.
+  const bool as_bits = (a.events.bytes || a.events.binary) && a.events.columns > 2;
+  const double pull_cost =
+      as_bits ? 1.2 * ceil_div(a.events.columns, 32) : 0.6 + a.events.columns / 10.0;
   if (push && a.by_target.segments.offsets)
-    push = work + 8 * active < a.by_target.segments.edges * (0.6 + a.events.columns / 12.0);
+    push = work + 8 * active < a.by_target.segments.edges * pull_cost;
   with_type(a.type, [&]<class T>() {
+    if (!push && as_bits) return pull_bits<T>(a);
     if (!push)
       return pull_events(a.events, a.targets, a.out,
                          [&](const float* x, float* sums) { pull_rows<T>(a, x, sums); });

@@ -30,8 +30,8 @@ def test_members():
     coords, feats = x.decomposed_coordinates_and_features
     assert (coords[1].tolist(), feats[1].tolist()) == ([[0, 0, 0], [2, 0, 0]], [[0], [2]])
     assert (
-        repr(x)
-        == "SparseTensor(rows=3, capacity=4, channels=1, batches=2, stride=(1, 2, 1), dtype=float32)"
+        repr(x) == "SparseTensor(rows=3, capacity=4, channels=1, batches=2, "
+        "stride=(1, 2, 1), dtype=float32)"
     )
 
 

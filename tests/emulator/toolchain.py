@@ -76,11 +76,26 @@ class Toolchain:
                 else ["-fsingle-precision-constant"]
             )
             _run(
-                self.compiler, "-x", "c++", "-std=c++14", self.optimisation, "-w", "-nostdinc",
-                "-fno-strict-aliasing", "-fno-exceptions", f"-fsanitize={_CHECKS}",
-                "-fno-sanitize-recover=all", *literals, "-I", RUNTIME, "-c", "-", "-o", f"{out}.o",
+                self.compiler,
+                "-x",
+                "c++",
+                "-std=c++14",
+                self.optimisation,
+                "-w",
+                "-nostdinc",
+                "-fno-strict-aliasing",
+                "-fno-exceptions",
+                f"-fsanitize={_CHECKS}",
+                "-fno-sanitize-recover=all",
+                *literals,
+                "-I",
+                RUNTIME,
+                "-c",
+                "-",
+                "-o",
+                f"{out}.o",
                 text=program,
-            )  # fmt: skip
+            )
             runtime = [self._runtime(name) for name in ("scheduler.cpp", "memory.cpp")]
             _run(
                 self.compiler,
@@ -96,11 +111,14 @@ class Toolchain:
 
 
 def default_toolchain():
-    return Toolchain(os.environ.get("MLX_LATTICE_EMULATOR_CXX") or clang() or "g++")
+    runner = tuple(os.environ.get("MLX_LATTICE_EMULATOR_RUNNER", "").split())
+    return Toolchain(os.environ.get("MLX_LATTICE_EMULATOR_CXX") or clang() or "g++", runner=runner)
 
 
 def lint(program):
-    """Refuse what Metal 3.1 would: mixed or missing address spaces, double, lambdas and the like."""
+    """Refuse what Metal 3.1 would: mixed or missing address spaces, double, lambdas and the
+    like.
+    """
     off = (
         "cl_khr_fp64",
         "__opencl_c_fp64",
@@ -108,12 +126,28 @@ def lint(program):
         "__opencl_c_device_enqueue",
     )
     done = _run(
-        clang(), "-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc", "-nostdinc", "-fsyntax-only",
-        "-Xclang", "-cl-ext=" + ",".join(f"-{name}" for name in off), "-Xclang", "-ast-dump",
-        "-Wno-unknown-attributes", "-Wimplicit-float-conversion", "-Werror=vla",
-        "-Werror=uninitialized", "-Werror=c++20-extensions", "-fno-color-diagnostics",
-        "-I", RUNTIME, "-", text=program,
-    )  # fmt: skip
+        clang(),
+        "-x",
+        "clcpp",
+        "-cl-std=clc++2021",
+        "-cl-no-stdinc",
+        "-nostdinc",
+        "-fsyntax-only",
+        "-Xclang",
+        "-cl-ext=" + ",".join(f"-{name}" for name in off),
+        "-Xclang",
+        "-ast-dump",
+        "-Wno-unknown-attributes",
+        "-Wimplicit-float-conversion",
+        "-Werror=vla",
+        "-Werror=uninitialized",
+        "-Werror=c++20-extensions",
+        "-fno-color-diagnostics",
+        "-I",
+        RUNTIME,
+        "-",
+        text=program,
+    )
     if found := re.search(
         r"kernel\.metal.*loses floating-point precision.*(bfloat|bf16).*", done.stderr
     ):

@@ -1,6 +1,7 @@
 """What the tests share: generated tensors, comparisons and the reference material."""
 
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -127,3 +128,10 @@ def python(code, *, env=None, timeout=300):
         [sys.executable, "-c", code], capture_output=True, text=True, timeout=timeout,
         env={**os.environ, **(env or {})}, cwd=Path(__file__).parents[1],
     )  # fmt: skip
+
+
+def peak_resident():
+    """The most memory that this process has held, in bytes."""
+    if sys.platform == "linux":  # where getrusage would also count the parent's, before exec
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -28,7 +28,8 @@ def compiled(
     sizes: tuple[str, ...],
     atomic: bool,
 ) -> Any:
-    # Sizes travel in a buffer, not in the template: a new row count must not mean a new compilation.
+    # Sizes travel in a buffer, not in the template: a new row count must not mean a new
+    # compilation.
     locals_ = "".join(f"const int {size} = sizes[{i}]; " for i, size in enumerate(sizes))
     return mx.fast.metal_kernel(
         name=f"lattice_{name}",

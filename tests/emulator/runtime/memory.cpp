@@ -140,11 +140,11 @@ void emu_atomic_access(unsigned long address) {
   void __tsan_unaligned_write##n(void* p) { touch(p, n, Use::write); }
 HOOKS(1)
 HOOKS(2)
-HOOKS(4) HOOKS(8) HOOKS(16)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
 
-    void __tsan_read_range(void* p, uint64_t n) {
-  touch(p, n, Use::read);
-}
+void __tsan_read_range(void* p, uint64_t n) { touch(p, n, Use::read); }
 void __tsan_write_range(void* p, uint64_t n) { touch(p, n, Use::write); }
 void* __tsan_memset(void* to, int byte, uint64_t n) {
   touch(to, n, Use::write);
@@ -163,15 +163,16 @@ void __tsan_func_exit() {}
   void __ubsan_handle_##check##_abort() { fail(what); }
 UNDEFINED(add_overflow, "signed overflow")
 UNDEFINED(sub_overflow, "signed overflow")
-UNDEFINED(mul_overflow, "signed overflow") UNDEFINED(negate_overflow, "signed overflow")
-    UNDEFINED(divrem_overflow, "integer division by zero")
-        UNDEFINED(shift_out_of_bounds, "shift out of range")
-            UNDEFINED(out_of_bounds, "out-of-bounds index into a local array")
+UNDEFINED(mul_overflow, "signed overflow")
+UNDEFINED(negate_overflow, "signed overflow")
+UNDEFINED(divrem_overflow, "integer division by zero")
+UNDEFINED(shift_out_of_bounds, "shift out of range")
+UNDEFINED(out_of_bounds, "out-of-bounds index into a local array")
 #if defined(__clang__) && __clang_major__ >= 17
-    // Clang rounds to bfloat through this function, which older support libraries lack. It is
-    // declared with the type that shares bfloat's register, because returning a bfloat would call
-    // it again.
-    _Float16 __truncsfbf2(float value) {
+// Clang rounds to bfloat through this function, which older support libraries lack. It is
+// declared with the type that shares bfloat's register, because returning a bfloat would call
+// it again.
+_Float16 __truncsfbf2(float value) {
   const uint32_t bits = __builtin_bit_cast(uint32_t, value);
   const uint16_t rounded = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   return __builtin_bit_cast(_Float16, rounded);

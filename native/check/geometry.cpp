@@ -1,0 +1,93 @@
+#include <map>
+
+#include "check/check.h"
+#include "geometry/nearest.h"
+#include "geometry/tables.h"
+#include "geometry/voxel.h"
+#include "geometry/window.h"
+
+using namespace lattice;
+
+namespace {
+
+template <class T>
+void check_tables(T corner) {
+  std::vector<Coord<T>> drawn(6000);
+  std::map<Coord<int64_t>, int> model;
+  for (Coord<T>& c : drawn) {
+    c = {T(draw(0, 1)), T(corner - draw(0, 15)), T(draw(0, 15) - corner), T(draw(-9, 9))};
+    model.emplace(Coord<int64_t>{c[0], c[1], c[2], c[3]}, model.size());
+  }
+  std::vector<int32_t> rows(drawn.size());
+  const Index<T> index = index_rows(drawn.data(), drawn.size(), rows.data());
+  const int64_t n = index.size();
+  CHECK(n == int64_t(model.size()));
+  for (size_t i = 0; i < drawn.size(); ++i) CHECK(same(index.coords()[rows[i]], drawn[i]));
+  const Window window{{3, 1, 3}, {1, 1, 1}, {-1, 0, -2}, {1, 1, 2}};
+  for (const bool symmetric : {false, true}) {
+    std::vector<int32_t> table(9 * n), inverse(9 * n), offsets(n + 1);
+    neighbour_table(index, index.coords(), n, window, symmetric, table.data());
+    invert_table(table.data(), 9, n, n, inverse.data());
+    count_edges(table.data(), 9, n, offsets.data());
+    std::vector<int32_t> sources(offsets[n]), taps(offsets[n]);
+    fill_edges(table.data(), 9, n, offsets.data(), sources.data(), taps.data());
+    for (int64_t row = 0, edge = 0; row < n; ++row)
+      for (int tap = 0; tap < 9; ++tap) {
+        const Coord<T>& c = index.coords()[row];
+        const auto found =
+            model.find({c[0], int64_t(c[1]) + tap / 3 - 1, c[2], c[3] + tap % 3 * 2 - 2});
+        const int32_t got = table[tap * n + row];
+        CHECK(got == (found == model.end() ? -1 : found->second) &&
+              got == inverse[(8 - tap) * n + row]);
+        if (got >= 0) CHECK(sources[edge] == got && taps[edge++] == tap);
+      }
+  }
+  bool refused = false;
+  try {
+    index_reach(index.coords(), n, {{2, 2, 2}, {2, 2, 2}, {0, 0, 0}, {1, 1, 1}}, true);
+  } catch (const std::invalid_argument&) {
+    refused = true;
+  }
+  CHECK(refused == (corner > 100));
+  CHECK(index_parents(index.coords(), n, {3, 2, 1}, nullptr).size() < n);
+}
+
+void check_points() {
+  std::vector<float> points(3 * 9001);
+  for (float& value : points) value = draw(-40, 40) * 0.05f;
+  std::vector<int32_t> rows(9001);
+  const auto index =
+      index_cells(points.data(), nullptr, 9001, {0.1, 0, 0}, {0.7, 1, 2}, rows.data());
+  for (int i = 0; i < 9001; ++i)
+    CHECK(index.coords()[rows[i]][1] == std::floor((points[3 * i] - 0.1f) / 0.7f));
+  std::vector<int32_t> offsets(index.size() + 1), order(9001);
+  count_groups(rows.data(), 9001, index.size(), offsets.data());
+  fill_groups(rows.data(), 9001, index.size(), offsets.data(), order.data());
+  for (int i = 0; i < 9001; ++i)
+    CHECK(offsets[rows[order[i]]] <= i && i < offsets[rows[order[i]] + 1]);
+
+  std::vector<Coord<int64_t>> sites(9000);
+  for (auto& c : sites) c = {0, draw(-30, 30), draw(-30, 30), draw(0, 3)};
+  for (const int most : {3, 100}) {
+    const Neighbourhoods found = nearest(sites.data(), 9000, sites.data(), 20, most, 1e9, 1 << 20);
+    for (int q = 0; q < 20; ++q) {
+      std::vector<Neighbour> all;
+      for (int i = 0; i < 9000; ++i) {
+        all.push_back({0, i});
+        for (int a = 1; a < 4; ++a)
+          all[i].distance += (sites[i][a] - sites[q][a]) * (sites[i][a] - sites[q][a]);
+      }
+      std::partial_sort(all.begin(), all.begin() + most, all.end());
+      for (int k = 0; k < most; ++k) CHECK(found.rows[found.offsets[q] + k] == all[k].row);
+    }
+  }
+}
+
+}  // namespace
+
+void check_geometry() {
+  check_tables<int32_t>(7);
+  check_tables<int32_t>(INT32_MAX);
+  check_tables<int64_t>(INT64_MAX - 1);
+  check_points();
+}

@@ -1,0 +1,234 @@
+// Inputs are small integers, so every float32 sum is exact and only the last rounding remains.
+// Tables hold wild row numbers too, which a kernel must treat as absent.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <vector>
+
+#include "check/check.h"
+
+using namespace lattice;
+
+namespace {
+
+using Rows = std::vector<int32_t>;
+
+class Values {
+ public:
+  Values(Type type, int rows, int cols) : type(type), rows(rows), cols(cols) {
+    for (int i = 0; i < rows * cols; ++i) {
+      const float value = draw(-3, 3);
+      const uint32_t bits = std::bit_cast<uint32_t>(value);
+      if (type == Type::f32) wide.push_back(value);
+      if (type == Type::bf16) narrow.push_back(bits >> 16);
+      if (type == Type::f16)
+        narrow.push_back(
+            value == 0 ? 0 : (bits >> 16 & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10)));
+    }
+    wide.shrink_to_fit(), narrow.shrink_to_fit();
+  }
+
+  operator Matrix() { return {data(), rows, cols}; }
+  void* data() { return type == Type::f32 ? static_cast<void*>(wide.data()) : narrow.data(); }
+  bool has(int row) const { return row >= 0 && row < rows; }
+
+  float operator()(int row, int col, float fill = 0) const {
+    if (!has(row)) return fill;
+    if (type == Type::f32) return wide[row * cols + col];
+    const uint32_t bits = narrow[row * cols + col];
+    if (type == Type::bf16) return std::bit_cast<float>(bits << 16);
+    return (bits & 0x7fff) == 0 ? 0
+                                : std::ldexp(bits >> 15 ? -1.0f : 1.0f, (bits >> 10 & 31) - 25) *
+                                      (1024 + (bits & 1023));
+  }
+
+  template <class F>
+  void expect(F want) const {
+    const float rounding = type == Type::f32 ? 0x1p-23f : type == Type::f16 ? 0x1p-11f : 0x1p-8f;
+    for (int i = 0; i < rows * cols; ++i) {
+      const float exact = want(i / cols, i % cols);
+      CHECK(std::fabs((*this)(i / cols, i % cols) - exact) <= rounding * std::fabs(exact));
+    }
+  }
+
+  const Type type;
+  const int rows, cols;
+  std::vector<float> wide;
+  std::vector<uint16_t> narrow;
+};
+
+Rows wild_rows(int count, int sources) {
+  Rows rows(count);
+  for (int32_t& row : rows) row = draw(0, 3) ? draw(-1, sources) : int32_t(generator() | 1u << 30);
+  return rows;
+}
+
+template <class F>
+float sum(int begin, int end, F term) {
+  float total = 0;
+  for (int i = begin; i < end; ++i) total += term(i);
+  return total;
+}
+
+void check_convolution(const KernelSet& set, Type type, int rows, int taps, int groups, int in,
+                       int out) {
+  Values x(type, 41, groups * in), weight(type, groups * out * taps, in),
+      bias(Type::f32, 1, groups * out);
+  Values y(type, rows, groups * out), by_weight(Type::f32, weight.rows, in);
+  const Rows table = wild_rows(taps * rows, x.rows);
+  set.gather_outer({type, x, y, {table.data(), taps}, groups, by_weight.wide.data()});
+  by_weight.expect([&](int filter, int i) {
+    const int o = filter / taps;
+    return sum(0, rows, [&](int r) {
+      return y(r, o) * x(table[filter % taps * rows + r], o / out * in + i);
+    });
+  });
+  set.gather_gemm({type,
+                   x,
+                   {table.data(), taps},
+                   groups,
+                   weight.data(),
+                   {taps * in, in, 1},
+                   bias.wide.data(),
+                   y});
+  y.expect([&](int r, int o) {
+    return bias(0, o) + sum(0, taps * in, [&](int k) {
+             return weight(o * taps + k / in, k % in) *
+                    x(table[k / in * rows + r], o / out * in + k % in);
+           });
+  });
+}
+
+void check_rows(const KernelSet& set, Type type, int channels) {
+  const int n = 1100;
+  Values a(type, n, channels), b(type, n, channels), y(type, n, channels),
+      both(type, n, 2 * channels);
+  const Rows rows = wild_rows(n, n);
+  set.gather_rows({type, {a, rows.data(), 0.5}, y});
+  y.expect([&](int r, int c) { return a(rows[r], c, 0.5); });
+  set.join_rows({type, JoinOp::maximum, {a, nullptr, 0}, {b, rows.data(), 1}, y});
+  y.expect([&](int r, int c) { return std::max(a(r, c), b(rows[r], c, 1)); });
+  set.join_rows({type, JoinOp::cat, {a, rows.data(), 0}, {b, nullptr, 0}, both});
+  both.expect([&](int r, int c) { return c < channels ? a(rows[r], c) : b(r, c - channels); });
+  Values by(Type::f32, 4, channels), sums(Type::f32, 2, channels);
+  set.affine({type, a, b.data(), by.wide.data(), true, y});
+  y.expect([&](int r, int c) {
+    return std::max(0.0f, (a(r, c) - by(0, c)) * by(1, c) + by(2, c) + b(r, c) * by(3, c));
+  });
+  set.channel_sums({type, a, b, by.wide.data(), sums.wide.data()});
+  sums.expect([&](int second, int c) {
+    return sum(0, n,
+               [&](int r) { return (a(r, c) - by(0, c)) * (second ? b(r, c) - by(1, c) : 1); });
+  });
+}
+
+void check_segments(const KernelSet& set, Type type, int channels) {
+  const Rows offsets{0, 0, 3, 4, 700}, indices = wild_rows(700, 9);
+  const Segments segments{offsets.data(), indices.data(), 4, 700};
+  Values x(type, 9, channels), y(type, 4, channels), weights(Type::f32, 700, 1),
+      dots(Type::f32, 700, 1);
+  const auto over = [&](int s, auto term) { return sum(offsets[s], offsets[s + 1], term); };
+  set.sampled_dot({type, y, x, segments, dots.wide.data()});
+  dots.expect([&](int e, int) {
+    return sum(0, channels, [&](int c) {
+      return y(e < 3 ? 1 : e < 4 ? 2 : 3, c) * x(indices[e], c);
+    });
+  });
+  set.segment_sum({type, x, segments, weights.wide.data(), false, y});
+  y.expect([&](int s, int c) {
+    return over(s, [&](int e) { return weights(e, 0) * x(indices[e], c); });
+  });
+  Rows winners(4 * channels), readers = wild_rows(9 * channels, 4);
+  set.segment_max({type, x, segments, winners.data(), y});
+  y.expect([&](int s, int c) {
+    float best = -9;
+    for (int e = offsets[s]; e < offsets[s + 1]; ++e) best = std::max(best, x(indices[e], c, -9));
+    CHECK(x(winners[s * channels + c], c, -9) == best);
+    return best == -9 ? 0 : best;
+  });
+  set.segment_route({type, x, segments, readers.data(), y});
+  y.expect([&](int s, int c) {
+    return over(s, [&](int e) {
+      return x.has(indices[e]) && readers[indices[e] * channels + c] == s ? x(indices[e], c) : 0;
+    });
+  });
+
+  Values events(Type::f32, 9, channels), pulled(Type::f32, 4, channels),
+      pushed(Type::f32, 9, channels), stored(type, 700, 1);
+  const WeightedSegments matrix{segments, stored.data()};
+  set.event_product({type,
+                     false,
+                     {},
+                     matrix,
+                     {events.data(), false, false, false, 9, channels},
+                     4,
+                     pulled.wide.data()});
+  pulled.expect([&](int s, int c) {
+    return over(s, [&](int e) { return stored(e, 0) * events(indices[e], c); });
+  });
+  set.event_product({type,
+                     false,
+                     matrix,
+                     {},
+                     {pulled.data(), false, true, false, 4, channels},
+                     9,
+                     pushed.wide.data()});
+  pushed.expect([&](int t, int c) {
+    return sum(0, 4, [&](int s) {
+      return over(s, [&](int e) { return indices[e] == t && pulled(s, c) ? stored(e, 0) : 0; });
+    });
+  });
+
+  Values counted(Type::f32, 4, channels);
+  set.event_product({type,
+                     true,
+                     {},
+                     matrix,
+                     {events.data(), false, true, false, 9, channels},
+                     4,
+                     counted.wide.data()});
+  counted.expect([&](int s, int c) {
+    return over(s, [&](int e) { return events(indices[e], c) ? stored(0, 0) : 0; });
+  });
+
+  const Rows wild = wild_rows(5, 700);  // no order, so only the sanitizers can judge the result
+  set.segment_sum({type, x, {wild.data(), indices.data(), 4, 700}, nullptr, true, y});
+}
+
+void check_random(const KernelSet& set) {
+  const RandomStreams streams{
+      50, 400, {1, 2}, 5, {1u << 31, 1u << 30, 1u << 28, 1u << 24, 1u << 16}};
+  Rows offsets(51);
+  set.random_rows({streams, offsets.data() + 1, nullptr, nullptr});
+  for (int s = 0; s < 50; ++s) offsets[s + 1] += offsets[s];
+  CHECK(offsets[50] == 9920);  // about half of 20,000, and the same on every CPU
+  Rows indices(offsets[50]);
+  set.random_rows({streams, nullptr, offsets.data(), indices.data()});
+  Values x(Type::f32, 400, 3), y(Type::f32, 50, 3);
+  set.random_product({streams, false, {x.data(), false, false, false, 400, 3}, y.wide.data()});
+  y.expect([&](int s, int c) {
+    return sum(offsets[s], offsets[s + 1], [&](int e) { return x(indices[e], c); });
+  });
+  set.random_product({streams, true, {y.data(), false, false, false, 50, 3}, x.wide.data()});
+  x.expect([&](int t, int c) {
+    return sum(0, 50, [&](int s) {
+      return std::binary_search(&indices[offsets[s]], indices.data() + offsets[s + 1], t) * y(s, c);
+    });
+  });
+}
+
+}  // namespace
+
+void check_kernels(const KernelSet& set) {
+  for (const Type type : {Type::f32, Type::f16, Type::bf16}) {
+    for (const int out : {1, 8, 20, 41, 70})
+      check_convolution(set, type, draw(0, 90), 3, 1, 71 - out, out);
+    check_convolution(set, type, 4500, 2, 1, 3, 5);
+    check_convolution(set, type, 50, 4, 3, 5, 9);
+    check_convolution(set, type, 50, 4, 69, 1, 1);
+    for (const int channels : {1, 13, 69})
+      check_rows(set, type, channels), check_segments(set, type, channels);
+  }
+  check_random(set);
+  std::printf("%s kernels hold\n", set.name);
+}

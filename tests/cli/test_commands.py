@@ -1,0 +1,249 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import laspy
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_lattice import training
+from mlx_lattice.cli import main
+from mlx_lattice.io import PointCloud, read_points, write_points
+
+from support import assert_close
+
+SMALL = ["--widths", "8,8", "--crops", "2", "--crop-voxels", "400"]
+COMMAND = [sys.executable, "-P", "-m", "mlx_lattice.cli"]
+
+
+def run(*arguments):
+    return main(list(map(str, arguments)))
+
+
+@pytest.fixture(scope="module")
+def scan(tmp_path_factory):
+    path = tmp_path_factory.mktemp("scans") / "town.laz"
+    write_points(path, training.synthetic_town(60, 3))
+    las = laspy.read(path)
+    las.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr('LOCAL_CS["yard"]'))
+    las.write(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def trained(scan, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert run("train", scan.parent, "--holdout", 0.3, "--steps", 120, *SMALL, "--out", folder) == 0
+    return folder
+
+
+def weights(folder):
+    return {name: np.array(a) for name, a in mx.load(str(folder / "weights.safetensors")).items()}
+
+
+def test_training_learns_and_scores_every_held_out_point(scan, trained):
+    metrics, x = json.loads((trained / "metrics.json").read_text()), read_points(scan).xyz[:, 0]
+    assert metrics["accuracy"] > 0.9
+    assert metrics["points"] == (x > np.percentile(x, 70)).sum()
+    assert {"loss.png", "prediction.png"} <= {path.name for path in trained.iterdir()}
+
+
+def test_held_out_labels_steer_nothing(scan, tmp_path):
+    cloud = read_points(scan)
+    cloud["classification"][cloud.xyz[:, 0] > np.percentile(cloud.xyz[:, 0], 70)] = 9
+    write_points(tmp_path / "changed.laz", cloud)
+    for name, path in (("a", scan), ("b", tmp_path / "changed.laz")):
+        run("train", path, "--holdout", 0.3, "--steps", 3, *SMALL, "--out", tmp_path / name)
+    np.testing.assert_equal(weights(tmp_path / "a"), weights(tmp_path / "b"))
+
+
+def test_predict_keeps_order_fields_and_crs_and_evaluate_scores_it(scan, trained, tmp_path, capsys):
+    out = tmp_path / "labelled.las"
+    assert run("predict", trained, scan, "-o", out) == 0
+    before, after = laspy.read(scan), laspy.read(out)
+    assert all((before[name] == after[name]).all() for name in ("X", "Y", "Z", "intensity"))
+    assert after.vlrs.get("WktCoordinateSystemVlr")[0].string == 'LOCAL_CS["yard"]'
+    capsys.readouterr()
+    for source in (out, trained):
+        assert run("evaluate", source, scan, "--json") == 0
+        assert (
+            json.loads(capsys.readouterr().out)["accuracy"]
+            == (before.classification == after.classification).mean()
+            > 0.9
+        )
+    assert run("info", out, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["points"] == len(before)
+
+
+@pytest.mark.parametrize("xyz", [np.zeros((0, 3)), [[np.nan, 0, 0]], [[1, 2, 3], [np.inf, 0, 0]]])
+def test_points_without_a_position_get_label_zero(trained, tmp_path, xyz):
+    write_points(tmp_path / "a.ply", PointCloud(xyz, {"intensity": np.ones(len(xyz))}))
+    assert run("predict", trained, tmp_path / "a.ply", "-o", tmp_path / "b.ply") == 0
+    cloud = read_points(tmp_path / "b.ply")
+    assert ((cloud["classification"] != 0) == cloud.finite).all()
+
+
+def test_export_and_the_artifact_commands(scan, trained, tmp_path, capsys):
+    bundle, inputs, out = (
+        tmp_path / "bundle",
+        tmp_path / "in.safetensors",
+        tmp_path / "out.safetensors",
+    )
+    assert (
+        run("export", trained, "-o", bundle)
+        == run("artifact", "verify", bundle)
+        == run("artifact", "inspect", bundle)
+        == 0
+    )
+    assert "lattice.subm_conv3d" in capsys.readouterr().out
+    opened = training.Run.open(trained)
+    x, _ = training.network_input(opened.schema, read_points(scan))
+    mx.save_safetensors(
+        str(inputs), {"x_coords": x.coords, "x_features": x.feats, "x_active": x.active_rows}
+    )
+    assert run("artifact", "run", bundle, inputs, "-o", out) == 0
+    assert_close(mx.load(str(out))["output.features"], opened.model()(x).feats)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_and_validation_files(scan, tmp_path, dtype):
+    assert (
+        run(
+            "train", scan, "--val", scan, "--dtype", dtype, "--steps", 60, *SMALL, "--out", tmp_path
+        )
+        == 0
+    )
+    assert json.loads((tmp_path / "metrics.json").read_text())["accuracy"] > 0.8
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_run_resumes_to_the_same_weights(scan, trained, tmp_path, stop):
+    arguments = ["train", scan.parent, "--holdout", 0.3, "--steps", 120, *SMALL, "--out", tmp_path]
+    process = subprocess.Popen(
+        [*COMMAND, *map(str, arguments), "--checkpoint-every", "7"],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while not (tmp_path / "checkpoint.safetensors").exists():
+        assert process.poll() is None
+        time.sleep(0.005)
+    process.send_signal(stop)
+    errors = process.communicate()[1]
+    assert not (tmp_path / "weights.safetensors").exists()
+    assert stop == signal.SIGKILL or (process.returncode, "saved step" in errors) == (130, True)
+    assert run("train", "--resume", "--out", tmp_path) == 0
+    np.testing.assert_equal(weights(tmp_path), weights(trained))
+
+
+def free_port_pair():
+    while True:
+        with socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", 0))
+            port = first.getsockname()[1]
+            if port < 65535 and second.connect_ex(("127.0.0.1", port + 1)):
+                return port
+
+
+def test_two_ranks_match_one_process_on_the_joined_batch(scan, tmp_path):
+    arguments = [
+        "train",
+        str(scan),
+        "--ignore-label",
+        "2",
+        "--steps",
+        "3",
+        "--widths",
+        "8,8",
+        "--crop-voxels",
+        "400",
+        "--learning-rate",
+        "1e-3",
+    ]
+    launch = [
+        str(Path(sys.executable).with_name("mlx.launch")),
+        "-n",
+        "2",
+        "--starting-port",
+        str(free_port_pair()),
+        "--",
+    ]
+    rank = [
+        *COMMAND,
+        *arguments,
+        "--crops",
+        "2",
+        "--sync-batch-norm",
+        "--out",
+        str(tmp_path / "two"),
+    ]
+    done = subprocess.run(
+        [*launch, *rank], capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL
+    )
+    assert done.stdout.count("The run is in") == 1, done.stderr
+    assert run(*arguments, "--crops", 4, "--out", tmp_path / "one") == 0
+    two, one = weights(tmp_path / "two"), weights(tmp_path / "one")
+    for name, want in one.items():
+        np.testing.assert_allclose(two[name], want, rtol=0, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train nowhere.laz -o {new}", "there is no file or folder"),
+        ("train {scan} -o {run}", "--resume, --overwrite"),
+        ("train {scan} -o {run} --resume --seed 5", "cannot resume with seed=5"),
+        ("train {scan} -o {new} --label-field kind", "no field 'kind'; the fields are intensity"),
+        ("train {scan} -o {new} --features classification", "cannot also be a feature"),
+        ("train {scan} -o {new} --classes 70,71", "no finite point with one of the classes"),
+        ("train {scan} -o {new} --holdout 1", "holdout"),
+        ("train {scan} -o {new} --voxel-size 0", "voxel_size must be a positive"),
+        ("train {scan} -o {new} --steps 0", "steps must be"),
+        ("train {scan} -o {new} --widths 8", "at least two widths"),
+        (
+            "train {scan} -o {new} --learning-rate 1e30 --widths 8,8 --crop-voxels 99",
+            "lower --learning-rate",
+        ),
+        ("train -o {new}", "at least one scan"),
+        ("predict {new} {scan} -o {new}.laz", "not a run folder"),
+        ("predict {run} {scan} -o {scan}", "--overwrite"),
+        ("predict {run} {scan} -o {new}.obj", "ending in one of"),
+        ("info {run}/run.json", "ending in one of"),
+        ("artifact verify {run}", "graph.mlir is missing"),
+    ],
+)
+def test_a_mistake_gives_one_line(scan, trained, tmp_path, capsys, arguments, cause):
+    assert run(*arguments.format(scan=scan, run=trained, new=tmp_path / "new").split()) == 1
+    lines = [
+        line
+        for line in capsys.readouterr().err.splitlines()
+        if line and not line.startswith("training")
+    ]
+    assert len(lines) == 1
+    assert cause in lines[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["train", "demo", "predict", "evaluate", "info", "export", "doctor", "artifact run"]
+)
+def test_help_and_unknown_flags(capsys, name):
+    for flag, status in (("--help", 0), ("--nonsense", 2)):
+        with pytest.raises(SystemExit) as stopped:
+            run(*name.split(), flag)
+        assert stopped.value.code == status
+    shown = capsys.readouterr()
+    assert f"usage: mlx-lattice {name}" in shown.out
+    assert shown.err.count("\n") == 1
+
+
+def test_a_later_format_is_refused(trained, tmp_path):
+    (tmp_path / "run.json").write_text(
+        (trained / "run.json").read_text().replace('"format_version": 1', '"format_version": 2')
+    )
+    with pytest.raises(ValueError, match="format version 2"):
+        training.Run.open(tmp_path)
