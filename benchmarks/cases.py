@@ -77,7 +77,7 @@ def network(scan: Scan, case: str) -> tuple[Work, dict[str, Any]]:
         "coords": scan.coords,
         "feats": feats,
         "labels": labels,
-        **dict(tree_flatten(model.parameters())),
+        **dict(tree_flatten(model.parameters())),  # type: ignore[no-untyped-call]
     }
     model.train(case == "step")
 
@@ -89,7 +89,7 @@ def network(scan: Scan, case: str) -> tuple[Work, dict[str, Any]]:
             model, lambda: nn.losses.cross_entropy(forward(), mx.array(labels)).mean()
         )()
         optimizer.update(model, grads)
-        mx.eval(loss, model.parameters())
+        mx.eval(loss, model.parameters())  # type: ignore[no-untyped-call]
         return mx.array(loss)
 
     return evaluated(step if case == "step" else forward), shared

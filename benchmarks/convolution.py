@@ -209,7 +209,8 @@ def main() -> None:
         bench = Bench(peer, arguments.rounds, Path(scratch))
         for scan in scans:
             print(
-                f"\n{scan.name}: {len(scan.xyz):,} points, {len(scan.coords):,} voxels of {scan.voxel_size}"
+                f"\n{scan.name}: {len(scan.xyz):,} points, {len(scan.coords):,} voxels of "
+                f"{scan.voxel_size}"
             )
             for name, times, ratios in (
                 row for group in arguments.only for row in bench.rows(scan, group)

@@ -21,7 +21,10 @@ def _resident(field: str) -> int:
 
 
 def measure(path: str) -> dict[str, int]:
-    """Bytes at the peak, and in the inputs, output and tables. Resident memory where Linux tells."""
+    """Bytes at the peak, and in the inputs, output and tables.
+
+    Resident memory where Linux tells.
+    """
     coords, weight = np.load(path), mx.array(normal(_CHANNELS, 3, 3, 3, _CHANNELS))
     feats = mx.ones((len(coords), _CHANNELS))
     mx.eval(feats, ops.subm_conv3d(SparseTensor(coords[:999], feats[:999]), weight).feats)

@@ -95,7 +95,7 @@ class Spconv:
             self.work = self._convolution(case, data, feats, tensor)
         else:
             self.work = self._network(case, data, lambda: tensor(feats))
-        np.savez(path, result=self.work().detach().numpy())
+        np.savez(path, result=self.work().detach().numpy())  # type: ignore[no-untyped-call]
 
     def _convolution(self, case: str, data: Any, feats: Any, tensor: Any) -> Callable[[], Any]:
         conv = spconv.SubMConv3d(feats.shape[1], feats.shape[1], 3, bias=False, indice_key="subm")
