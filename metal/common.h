@@ -14,7 +14,7 @@ inline bool present(int row, int rows) { return uint(row) < uint(rows); }
 // Offsets are 64-bit: a matrix may hold more than 2^31 elements.
 inline long at(int row, int columns, int column) { return long(row) * columns + column; }
 
-// A missing row is selected away, never multiplied by zero, so that no NaN leaks out of it.
+// A missing row is never read, so no NaN can leak from it.
 template <typename T>
 inline float element(const device T* x, int row, int rows, int column, int columns, float fill) {
   return present(row, rows) && column < columns ? float(x[at(row, columns, column)]) : fill;

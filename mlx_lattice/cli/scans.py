@@ -32,7 +32,7 @@ def register(commands: Any) -> None:
         help=f"for the network's tiles; default: {MEMORY}",
     )
     parser.add_argument(
-        "--overlap", type=int, metavar="VOXELS", help="between tiles; default: 32 for four levels"
+        "--overlap", type=int, metavar="VOXELS", help="between tiles; default: 32 for five levels"
     )
 
     parser.add_argument(

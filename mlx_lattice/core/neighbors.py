@@ -92,6 +92,8 @@ def search(source: Sites, query: Sites, most: int | None, radius: float) -> Neig
             raise ValueError(f"the search finds more than {MAX_NEIGHBOR_EDGES} edges; lower k")
     wide = [sites.rows.astype(np.int64) for sites in (source, query)]
     reach = float(radius) * float(radius)
+    if reach < 2**52 and math.sqrt(math.ceil(reach)) <= radius:  # sqrt(3) ** 2 falls short of 3
+        reach = math.ceil(reach)
     offsets, rows, distances = native.nearest(*wide, limit, reach, MAX_NEIGHBOR_EDGES)
     owners, starts = Segments(offsets, rows, source.count).owners(), np.asarray(offsets)
     return NeighborRelation(

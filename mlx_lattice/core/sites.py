@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 MAX_BATCHES = 2**24
 MAX_GENERATED_ROWS = 2**29
 
+_KEPT_GENERATIONS = 16
+
 _ids = itertools.count()
 
 
@@ -48,6 +50,7 @@ class Sites:
         self.id = next(_ids)
         self.manager = manager
         self.stride = stride
+        self._generation = 0
         self.padded_rows = rows
         self.capacity = len(rows)
         self.count = self.capacity if count is None else count
@@ -134,6 +137,16 @@ class Sites:
         value: T = store[key] if key in store else store.setdefault(key, build())
         return value
 
+    def _child(self, key: Hashable, build: Callable[[], Sites]) -> Sites:
+        """Kept with this set, unless an iterated model would so keep its whole history."""
+        kept = self._own.get(key)
+        child: Sites | None = kept() if isinstance(kept, weakref.ref) else kept
+        if child is None:
+            child = build()
+            child._generation = self._generation + 1
+            self._own[key] = child if self._generation < _KEPT_GENERATIONS else weakref.ref(child)
+        return child
+
     def subset(self, rows: Array) -> Sites:
         return Sites(self.manager, self.rows.take(rows, axis=0), self.stride)
 
@@ -146,7 +159,7 @@ class Sites:
             index, _ = native.index_parents(self.rows, by)
             return Sites.from_index(self.manager, index, coarser(self.stride, by))
 
-        return self.cached(("parents", by), build)
+        return self._child(("parents", by), build)
 
     def reach(self, window: Window, *, to_fine: bool) -> Sites:
         """Every finer or coarser site that the window links to one of these."""
@@ -164,7 +177,7 @@ class Sites:
             window.check_table(len(index))
             return Sites.from_index(self.manager, index, stride)
 
-        return self.cached(("reach", window, to_fine), build)
+        return self._child(("reach", window, to_fine), build)
 
     def table_from(self, fine: Sites, window: Window) -> Table:
         """For each of these rows and each tap, the row of ``fine`` that the window links it to."""

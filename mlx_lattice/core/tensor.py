@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import FLOATS, RowMap, gather_rows, int32, join_rows
+from ..kernels import FLOATS, RowMap, gather_rows, int32, join_rows, native
 from .joins import join_sites
 from .manager import CoordinateManager
 from .observe import observed
@@ -60,11 +60,12 @@ class SparseTensor:
     ``+ - * /`` may also be a scalar or one value per channel.
     """
 
-    __slots__ = ("__weakref__", "_batches", "_feats", "_sites")
+    __slots__ = ("__weakref__", "_batches", "_feats", "_shown", "_sites")
     __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to __rmul__
 
     _sites: Sites
-    _feats: mx.array
+    _feats: mx.array  # private, since an MLX array can be assigned to
+    _shown: mx.array  # the one that `feats` returns
     _batches: int  # declared; the batch column may call for more
 
     def __init__(
@@ -82,14 +83,16 @@ class SparseTensor:
             sites = (coord_manager or CoordinateManager())._insert(coords, stride, active_rows)
         else:
             sites = _keyed_sites(coord_key, coord_manager, coords, stride, active_rows)
-        self._sites, self._feats = sites, _one_per_row(feats, sites)
+        self._sites, self._shown = sites, _one_per_row(feats, sites)
+        self._feats = native.alias(self._shown)
         self._batches = 0 if batch_counts is None else _declared_batches(batch_counts, sites)
 
     @classmethod
     def _on(cls, sites: Sites, feats: mx.array, batches: int) -> SparseTensor:
         tensor = object.__new__(cls)
         tensor._sites, tensor._batches = sites, batches
-        tensor._feats = pad_rows(feats, sites.capacity)
+        tensor._shown = pad_rows(feats, sites.capacity)
+        tensor._feats = native.alias(tensor._shown)
         return tensor
 
     def _moved(self, sites: Sites, feats: mx.array, *others: SparseTensor) -> SparseTensor:
@@ -107,8 +110,8 @@ class SparseTensor:
     @property
     def _values(self) -> mx.array:
         """The features of the rows that exist."""
-        feats, sites = _one_per_row(self._feats, self._sites), self._sites
-        return feats if sites.count == sites.capacity else feats[: sites.count]
+        count = self._sites.count
+        return self.feats if count == self.capacity else self._feats[:count]
 
     @property
     def coords(self) -> mx.array:
@@ -116,7 +119,10 @@ class SparseTensor:
 
     @property
     def feats(self) -> mx.array:
-        return self._feats
+        """The features. Assigning to this array does not change the tensor: use ``replace``."""
+        if native.value_id(self._shown) != native.value_id(self._feats):
+            self._shown = native.alias(self._feats)
+        return self._shown
 
     @property
     def stride(self) -> Triple:
@@ -202,7 +208,7 @@ class SparseTensor:
         stride: TripleLike | None = None,
     ) -> SparseTensor:
         """New features alone keep the coordinate set; new coordinates or stride start afresh."""
-        feats = self._feats if feats is None else feats
+        feats = self.feats if feats is None else feats
         stride = self.stride if stride is None else bounded_triple(stride, "stride", 1)
         if stride == self.stride and (coords is None or self._sites.shows(coords)):
             return self._with(_one_per_row(feats, self._sites))
@@ -217,11 +223,12 @@ class SparseTensor:
         """These features under the metadata of ``other``, which must share the coordinate set."""
         if not self.same_coords(other):
             raise ValueError("the tensors do not share coordinates; use ops.reindex_sparse")
-        return other._with(self._feats)
+        return other._with(self.feats)
 
     def export_components(self) -> SparseTensorComponents:
         padded = self._sites.count < self.capacity and not self._batches
-        counts = None if padded else self.batch_counts
+        low, high = self._sites.batch_range
+        counts = None if padded or low < 0 or high > MAX_BATCHES else self.batch_counts
         return SparseTensorComponents(
             self.coords, self.feats, self.active_rows, self.stride, counts
         )

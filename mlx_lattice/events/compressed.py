@@ -82,7 +82,8 @@ class Compressed(Matrix):
         return matrix
 
     def _checked(self, data: Data) -> mx.array:
-        values: mx.array = native.alias(as_array(data, "data"))
+        given = data if isinstance(data, mx.array) else np.atleast_1d(data)
+        values: mx.array = native.alias(as_array(given, "data"))
         if values.dtype == mx.complex64 or not (values.size == 1 or values.shape == (self.nse,)):
             raise ValueError(
                 f"data must be one real value, or one for each of {self.nse} entries, got "
@@ -273,7 +274,10 @@ class _General(Compressed):
         size = checked_shape(shape)
         offsets, indices, order = coo2csr(rows, cols, shape=size)
         unsorted = CSR._of(data, Segments(offsets, indices, size[1]))
-        return unsorted._holding(unsorted._picked(RowMap(order, order.size, True)))._as(cls)
+        matrix = unsorted._holding(unsorted._picked(RowMap(order, order.size, True)))._as(cls)
+        if not native.in_transform():
+            mx.eval(matrix._data)  # so that other threads may use it
+        return matrix
 
     @classmethod
     def fromdense(cls, dense: ArrayLike) -> Self:

@@ -30,9 +30,9 @@ class JITCScalar(Matrix):
     def __init__(
         self, weight: Data, prob: float, seed: int, *, shape: Sequence[int], corder: bool = True
     ) -> None:
-        self.weight: mx.array = native.alias(as_array(weight, "weight"))
-        if self.weight.size != 1:
-            raise ValueError(f"weight must be one value, got shape {self.weight.shape}")
+        self._weight: mx.array = native.alias(as_array(weight, "weight"))
+        if self._weight.size != 1:
+            raise ValueError(f"weight must be one value, got shape {self._weight.shape}")
         if not isinstance(prob, numbers.Real) or not 0 <= float(prob) <= 1:
             raise ValueError(f"prob must be from 0 to 1, got {prob!r}")
         self.prob, self.seed = float(prob), integer(seed, "seed", -(2**63), 2**64 - 1)
@@ -41,8 +41,13 @@ class JITCScalar(Matrix):
         self._streams = RandomStreams(count, length, self.prob, self.seed)
 
     @property
+    def weight(self) -> mx.array:
+        weight: mx.array = native.alias(self._weight)
+        return weight
+
+    @property
     def dtype(self) -> mx.Dtype:
-        return self.weight.dtype
+        return self._weight.dtype
 
     def __repr__(self) -> str:
         law = f"prob={self.prob}, seed={self.seed}, corder={self.corder}"
@@ -54,13 +59,13 @@ class JITCScalar(Matrix):
 
     def transpose(self) -> JITCScalar:
         return JITCScalar(
-            self.weight, self.prob, self.seed, shape=self.shape[::-1], corder=not self.corder
+            self._weight, self.prob, self.seed, shape=self.shape[::-1], corder=not self.corder
         )
 
     def _stored(self) -> Compressed:
         if self.shape[0] * self.shape[1] * self.prob > INT32_MAX:
             raise ValueError(f"{self!r} has more than the 2^31 - 1 entries that can be stored")
-        return (CSR if self.corder else CSC)._of(self.weight, self._streams.stored())
+        return (CSR if self.corder else CSC)._of(self._weight, self._streams.stored())
 
     def tocsr(self) -> CSR:
         """The same matrix stored, with sorted columns and one shared weight."""
@@ -77,7 +82,7 @@ class JITCScalar(Matrix):
         counts = random_product(
             x.T if on_left else x, self._streams, on_left == self.corder, binary
         )
-        weight = self.weight.astype(mx.float32).reshape(())
+        weight = self._weight.astype(mx.float32).reshape(())
         # Where nothing arrives the result is 0 even for an infinite weight, as for a stored matrix.
         y = counts * mx.where(mx.isfinite(weight) | mx.not_equal(counts, 0), weight, 0)
         return y.T if on_left else y

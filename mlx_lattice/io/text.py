@@ -30,7 +30,8 @@ _TIDY = str.maketrans(
         "\x1a": None,
     }
 )
-_COMMENTS = ("#", "//", "%")
+# Not a spreadsheet's error, such as #DIV/0! or #N/A, which stands in a point's first cell.
+_is_comment = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A|N/?V|##+[,;\t])|//|%)").match
 
 type Line = tuple[int, str]
 
@@ -118,17 +119,15 @@ def _layout(lines: list[Line]) -> tuple[list[str] | None, str | None, int]:
     for i, (_, line) in enumerate(lines[:1000]):
         for delimiter in (";", "\t", "|", ",", None):
             if {"x", "y", "z"} <= set(names := _names(line, delimiter)):
-                following = next(
-                    (s for _, s in lines[i + 1 :] if not s.lstrip().startswith(_COMMENTS)), ""
-                )
+                following = next((s for _, s in lines[i + 1 :] if not _is_comment(s)), "")
                 is_point, own = _delimiter(following)
                 if is_point and (
-                    len(_split(following, own)) == len(names) or not line.startswith(_COMMENTS)
+                    len(_split(following, own)) == len(names) or not _is_comment(line)
                 ):
                     return names, delimiter if delimiter and delimiter in following else own, i + 1
                 if (
                     not is_point
-                    and not line.startswith(_COMMENTS)
+                    and not _is_comment(line)
                     and (delimiter or len(names) == len(following.split()) or not following)
                 ):
                     later = any(
@@ -138,15 +137,9 @@ def _layout(lines: list[Line]) -> tuple[list[str] | None, str | None, int]:
                     if not later:
                         return names, delimiter, i + 1
         is_point, delimiter = _delimiter(line)
-        if (
-            is_point
-            and not line.lstrip().startswith(_COMMENTS)
-            and _NUMBER.fullmatch(_split(line, delimiter)[0])
-        ):
+        if is_point and not _is_comment(line) and _NUMBER.fullmatch(_split(line, delimiter)[0]):
             above = _split(lines[i - 1][1], delimiter) if i else []
-            if len(above) == len(_split(line, delimiter)) and not lines[i - 1][1].startswith(
-                _COMMENTS
-            ):
+            if len(above) == len(_split(line, delimiter)) and not _is_comment(lines[i - 1][1]):
                 if any(_NUMBER.fullmatch(cell) for cell in above):
                     return None, delimiter, i - 1  # a damaged point, not a title
                 if delimiter:
@@ -250,11 +243,7 @@ def read(path: Path) -> PointCloud:
         return PointCloud(np.zeros((0, 3)))
     names, delimiter, start = _layout(lines)
     heading = lines[start - 1][1] if names else None  # it comes again where files were joined
-    rows = [
-        row
-        for row in lines[start:]
-        if not row[1].lstrip().startswith(_COMMENTS) and row[1] != heading
-    ]
+    rows = [row for row in lines[start:] if not _is_comment(row[1]) and row[1] != heading]
     if promised not in (None, len(rows)):
         raise ValueError(
             f"it is truncated, or its count is wrong: {len(rows)} points, not {promised}"

@@ -50,14 +50,13 @@ def define(
         if vmap and (batched := vmap(spread(axes), *spread(arrays))):
             return batched
         size = next(a.shape[axis] for a, axis in zip(arrays, axes) if axis is not None)
-        results = [
-            again(
-                *spread(
-                    [a if axis is None else mx.take(a, i, axis) for a, axis in zip(arrays, axes)]
-                )
-            )
-            for i in range(size)
+        if size == 0:
+            raise ValueError("mx.vmap needs at least one element along its axis")
+        columns = [
+            [a] * size if axis is None else [part.squeeze(axis) for part in mx.split(a, size, axis)]
+            for a, axis in zip(arrays, axes)
         ]
+        results = [again(*spread(row)) for row in zip(*columns)]
         if isinstance(results[0], tuple):
             return tuple(mx.stack(list(part)) for part in zip(*results)), (0,) * len(results[0])
         return mx.stack(results), 0

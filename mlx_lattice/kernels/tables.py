@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import mlx.core as mx
@@ -92,9 +92,10 @@ class Table:
     symmetric: bool = False
     plans: dict[str, Any] = field(default_factory=dict, repr=False)
 
-    @classmethod
-    def identity(cls, rows: int) -> Table:
-        return cls(None, rows, symmetric=True)
+    @staticmethod
+    @lru_cache(maxsize=8)  # for the plans that a back end keeps with it
+    def identity(rows: int) -> Table:
+        return Table(None, rows, symmetric=True)
 
     @property
     def taps(self) -> int:

@@ -99,9 +99,12 @@ def sparse_collate(
             )
     counts = [len(cloud) for cloud in clouds]
     batches = np.repeat(np.arange(len(clouds), dtype=np.int32), counts)
+    joined = mx.concatenate(values)
+    if not any(isinstance(cloud, mx.array) for cloud in feats):
+        mx.eval(joined)  # so that a loader thread can hand it over
     return sparse_from_coordinates(
         np.column_stack([batches, np.concatenate(clouds)]),
-        mx.concatenate(values),
+        joined,
         stride=stride,
         batch_counts=counts,
         duplicate_reduction=duplicate_reduction,

@@ -72,7 +72,7 @@ def _convolve(
     present = table.plans.setdefault("taps", Segments(edges.offsets, edge_taps, taps))
     energy = segment_sum((kernel * kernel).sum(axis=2).T, present)
     feats = gather_gemm(values.astype(mx.float32), kernel, None, table, groups) * mx.rsqrt(
-        energy + eps
+        energy + max(eps, 1e-37)
     )
     return on_link(x, link, (feats if shift is None else feats + shift).astype(x.dtype), target)
 

@@ -176,4 +176,4 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> SparseTensor:
     """Normalise each channel over each sample's rows."""
-    return group_norm(x, sparse(x).channels, weight=weight, bias=bias, eps=eps)
+    return group_norm(x, max(sparse(x).channels, 1), weight=weight, bias=bias, eps=eps)

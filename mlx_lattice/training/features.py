@@ -56,7 +56,7 @@ def default_label_field(cloud: PointCloud) -> str:
 
 
 def default_voxel_size(xyz: Array) -> VoxelSize:
-    """One and a half times the median distance to a point's fourth neighbour, and half as tall.
+    """One and a half times the median distance to a point's fourth neighbour, and a quarter as tall.
 
     Classes such as ground and low vegetation differ mainly in height.
     """
@@ -74,7 +74,7 @@ def default_voxel_size(xyz: Array) -> VoxelSize:
     squares = np.asarray(ops.build_knn_relation(distinct, queries, k=5).distances)
     spacing = np.median(np.sqrt(squares.reshape(len(queries), -1)[:, -1])) * unit
     size = float(f"{1.5 * spacing:.2g}")
-    return size, size, size / 2
+    return size, size, size / 4
 
 
 def _heights(xyz: Array, voxel_size: VoxelSize) -> list[Array]:

@@ -117,12 +117,12 @@ def predict(
 
     Probabilities are averaged over ``views`` rotations, whose differing grids also tell apart
     points that share a voxel. The network works within about ``memory`` GB. ``overlap`` is in
-    voxels, and by default is four cells of the coarsest level.
+    voxels, and by default is two cells of the coarsest level.
     """
     # At its widest the U-Net holds about eight full-resolution layers, and the tables.
     per_voxel = 8 * 4 * model.head.weight.shape[1] + 400
     most = max(1, min(int(positive(memory, "memory") * 1e9 / per_voxel), 2**30))
-    overlap = 4 * 2 ** len(model.encoder) if overlap is None else overlap
+    overlap = 2 * 2 ** len(model.encoder) if overlap is None else overlap
     finite = cloud.finite
     placed = cloud if finite.all() else cloud.select(finite)
     with bounded_cache():

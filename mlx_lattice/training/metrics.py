@@ -19,7 +19,7 @@ def class_indices(labels: Array, classes: Sequence[int]) -> Array:
     return np.where(known[found] == labels, found, IGNORE).astype(np.int32)
 
 
-def class_weights(counts: Sequence[int] | Array, power: float = 0.5) -> Array:
+def class_weights(counts: Sequence[int] | Array, power: float = 0.4) -> Array:
     """``count ** -power``, scaled so that the average point weighs 1. An absent class gets 0."""
     counts = np.asarray(counts, np.float64)
     weights = np.where(counts > 0, np.maximum(counts, 1) ** -power, 0)

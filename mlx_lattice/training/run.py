@@ -38,12 +38,12 @@ class Settings:
     classes: tuple[int, ...] | None = None
     ignore_label: int | None = None
     voxel_size: VoxelSize | None = None
-    widths: tuple[int, ...] = (32, 32, 48, 64)
+    widths: tuple[int, ...] = (24, 32, 48, 64, 64)
     depth: int = 1
-    steps: int = 900
+    steps: int = 650
     crops: int = 4
     crop_voxels: int = 4500
-    learning_rate: float = 6e-3
+    learning_rate: float = 4e-3
     dtype: str = "float32"
     sync_batch_norm: bool = False
     seed: int = 0

@@ -180,3 +180,12 @@ def test_neighbour_search_matches_all_pairs():
 
     most, radius = st.sampled_from([5, 1, 70, None]), st.sampled_from([None, 0, 2, 7.5])
     for_examples(check, 40, rows=ROWS, queries=ROWS, padding=PADDING, most=most, radius=radius)
+
+
+def test_a_radius_that_is_a_root_reaches_that_distance():
+    cube = np.argwhere(np.ones((1, 3, 3, 3)))
+    found = [
+        ops.build_radius_relation(cube, cube[13:14], radius=r).edge_capacity
+        for r in (3**0.5, 1.732)
+    ]
+    assert found == [27, 19]

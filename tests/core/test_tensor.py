@@ -137,3 +137,27 @@ def test_strided_and_broadcast_views(backend):
 def test_bad_arguments_name_their_cause(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         SparseTensor(**{"coords": COORDS[:2], "feats": np.ones((2, 1)), **arguments})
+
+
+def test_assigning_to_features_changes_no_tensor():
+    feats = mx.ones((1, 1))
+    x = SparseTensor([[0, 0, 0, 0]], feats)
+    assert x.feats is feats
+    feats += 1
+    for shown in (x.feats, ops.reindex_sparse(x, x).feats, x.astype(mx.float32).feats):
+        shown *= 0
+    assert x.feats.item() == 1
+
+
+def test_an_iterated_model_does_not_keep_its_history():
+    first = y = line({0: 1, 1: 2})
+    for _ in range(100):
+        y = ops.pool_transpose3d(ops.avg_pool3d(y))
+    assert len(first.coord_manager._sets) < 20
+    assert ops.avg_pool3d(y).same_coords(ops.max_pool3d(y))
+
+
+def test_a_negative_batch_survives_a_pickle():
+    assert sites(pickle.loads(pickle.dumps(SparseTensor([[-1, 0, 0, 0]], [[1.0]])))) == [
+        (-1, 0, 0, 0)
+    ]

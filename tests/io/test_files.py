@@ -153,6 +153,8 @@ def test_text_without_a_header(tmp_path, text):
         ("x;y;z\n1,5;2.5;3\n", "line 2: '2.5' is not a number"),
         ("1 2 3\n4 5\n", "line 2 has 2 values"),
         ("1 oops 3\n4 5 6\n", "line 1: 'oops'"),
+        ("x,y,z\n#DIV/0!,2,3\n", "line 2: '#DIV/0!'"),
+        ("#REF! 2 3\n4 5 6\n", "line 1: '#REF!'"),
         ("a,b,c\n1,2,3\n", "named x, y and z"),
         ("x,y,z,X\n1,2,3,4\n", "two columns are named"),
         ("3\n1 2 3\n4 5 6\n", "2 points, not 3"),

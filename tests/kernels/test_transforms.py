@@ -89,3 +89,9 @@ def test_vmap_equals_a_loop(lazy_backend, function):
 def test_traced_coordinates_say_so():
     with pytest.raises(ValueError, match="coords must be concrete"):
         mx.compile(lambda c: SparseTensor(c, X.feats).feats)(X.coords)
+
+
+def test_vmap_over_a_tensor_without_rows(lazy_backend):
+    empty = ops.prune(X, [])
+    convolve = mx.vmap(lambda feats: ops.subm_conv3d(empty.replace(feats=feats), WEIGHT).feats)
+    assert convolve(mx.zeros((3, 0, 4))).shape == (3, 0, 4)

@@ -17,7 +17,7 @@ def test_scores():
     matrix = training.ConfusionMatrix([6, 2, 9])
     matrix.update([2, 2, 6, 6, 0, 6], [2, 6, 6, 6, 2, 77])
     assert (matrix.iou, matrix.accuracy, matrix.miou) == ({6: 0.5, 2: 0.5}, 0.6, 0.5)
-    assert_close(training.class_weights([100, 4, 0]), np.array([0.1, 0.5, 0]) * 104 / 12)
+    assert_close(training.class_weights([100, 4, 0], 0.5), np.array([0.1, 0.5, 0]) * 104 / 12)
 
 
 def test_the_loss_is_that_of_the_points():

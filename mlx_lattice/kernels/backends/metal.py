@@ -1,9 +1,11 @@
 """The Apple GPU back end: launches of the sources in ``metal/``."""
 
+import math
+
 import mlx.core as mx
 
 from ..tables import RandomStreams, RowMap, Segments, Table, int32
-from . import JOIN_OPS, JoinMaps, Weighted, plans, portable
+from . import JOIN_OPS, JoinMaps, Weighted, native, plans, portable
 from .launch import Grid, launch, per_element
 from .plans import TILE
 
@@ -102,10 +104,8 @@ def gather_gemm(
 ) -> mx.array:
     channels, taps, depth = weight.shape
     rows, bias = table.outputs, mx.zeros(channels) if bias is None else bias
-    if rows == 0 or (table.neighbours is None and groups == 1):
-        # Nothing is gathered, so MLX's own GEMM does it best.
-        wide = x.astype(_F32) @ weight[:, 0].astype(_F32).T if rows else mx.zeros((0, channels))
-        return (wide + bias).astype(x.dtype)
+    if rows == 0:
+        return mx.zeros((0, channels), x.dtype)
     neighbours = int32(table.host()) if table.neighbours is None else table.neighbours
     inputs = {"x": x, "weight": weight, "bias": bias, "table": neighbours}
     sizes = {"rows": rows, "sources": x.shape[0], "taps": taps}
@@ -121,8 +121,6 @@ def gather_gemm(
 
 def gather_outer(x: mx.array, grad: mx.array, table: Table, groups: int) -> mx.array:
     channels, depth = grad.shape[1], x.shape[1] // groups
-    if table.neighbours is None and groups == 1:
-        return (grad.astype(_F32).T @ x.astype(_F32))[:, None]
     depthwise = groups == channels == x.shape[1]
     parts = plans.depthwise_parts(table) if depthwise else plans.gemm_parts(table)
     count = parts.by_tap.sources
@@ -233,6 +231,10 @@ def event_product(
 
 
 def random_product(x: mx.array, streams: RandomStreams, push: bool) -> mx.array:
+    # A thread walks a whole stream, and the watchdog ends a launch that runs for too long.
+    draws = streams.length * streams.prob
+    if draws > 2**16 or draws * streams.count * math.prod(x.shape[1:]) > 2**30:
+        return native.random_product(x, streams, push)
     events = _columns(x)
     columns = events.shape[1]
     law = mx.array([*streams.seed_words, *streams.survival], mx.uint32)

@@ -1,0 +1,171 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_lattice
+from mlx_lattice import SparseTensor, ops
+from mlx_lattice.events import CSR
+from mlx_lattice.kernels import native
+
+from support import python, randn, random_tensor
+
+long = pytest.mark.stress
+
+
+def succeeded(code, **options):
+    done = python(code, **options)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("rounds", [60, pytest.param(2000, marks=long)])
+def test_damaged_files_give_a_result_or_a_value_error(tmp_path, rounds):
+    tried = succeeded(f"from support import fuzz; fuzz.main({str(tmp_path)!r}, {rounds})")
+    assert int(tried) == 13 * rounds
+
+
+def forward_and_backward(x, weight):
+    def loss(feats, weight):
+        y = ops.batch_norm(ops.subm_conv3d(x.replace(feats=feats), weight), relu=True)
+        return ops.global_avg_pool(ops.conv3d(y, weight, stride=2)).square().sum()
+
+    value, grads = mx.value_and_grad(loss, (0, 1))(x.feats, weight)
+    return b"".join(np.array(array).tobytes() for array in (value, *grads))
+
+
+def test_bits_repeat_at_any_thread_count():
+    rng, usual = np.random.default_rng(0), mlx_lattice.backend_info()["threads"]
+    x, weight, results = random_tensor(rng, 14000, 9, extent=13), randn(rng, 9, 3, 3, 3, 9), set()
+    assert x.capacity > 10000
+    for run in range(20):
+        mlx_lattice.set_num_threads(1 + run % 5)
+        results.add(forward_and_backward(SparseTensor(x.coords, x.feats), weight))
+    mlx_lattice.set_num_threads(usual)
+    assert len(results) == 1
+
+
+def test_python_threads_share_a_tensor():
+    rng = np.random.default_rng(0)
+    weight = randn(rng, 8, 3, 3, 3, 8)
+    for _ in range(5):
+        x = random_tensor(rng, 5000, 8, extent=9)
+        mx.eval(x.feats, weight)  # MLX ties an unevaluated array to its thread
+        with ThreadPoolExecutor(4) as pool:
+            results = set(pool.map(forward_and_backward, [x] * 8, [weight] * 8))
+        assert results == {forward_and_backward(x, weight)}
+
+
+def test_the_pool_survives_fork():
+    code = """
+import os, signal, threading, mlx.core as mx, numpy as np
+from mlx_lattice import SparseTensor, ops
+coords = np.argwhere(np.ones((1, 30, 30, 30)))
+def total():
+    return ops.subm_conv3d(SparseTensor(coords, np.ones((27000, 1))), mx.ones((1, 3, 3, 3, 1))).feats.sum().item()
+def keep_busy():
+    while True:
+        ops.lookup_coords(coords, coords)
+mx.set_default_device(mx.cpu)
+before = total()
+threading.Thread(target=keep_busy, daemon=True).start()
+for _ in range(5):
+    if os.fork() == 0:
+        signal.alarm(30)
+        with mx.stream(mx.new_stream(mx.cpu)):  # the parent's stream has no thread here
+            os._exit(total() != before)
+    assert os.wait()[1] == 0
+print(before, flush=True)
+os._exit(0)
+"""
+    assert float(succeeded(code, env={"MLX_LATTICE_THREADS": "3"})) == 88**3
+
+
+@pytest.mark.parametrize(
+    ("steps", "fresh"), [(500, False), (500, True), pytest.param(5000, True, marks=long)]
+)
+def test_memory_is_flat(steps, fresh):
+    code = f"""
+import gc, mlx.core as mx, numpy as np
+from mlx.optimizers import Adam
+from mlx_lattice import models, training
+from support import peak_resident, random_tensor
+gc.disable()
+rng, model, optimizer = np.random.default_rng(0), models.MinkUNet(3, 2, (8, 8)), Adam(1e-3)
+x = random_tensor(rng, 3000, 3, extent=9)
+for step in range({steps}):
+    if {fresh}:
+        x = random_tensor(rng, int(rng.integers(1000, 4000)), 3, extent=9)
+    training.train_step(model, optimizer, training.Batch(x, mx.ones((x.capacity, 2)), None), mx.ones(2))
+    if step % 100 == 99:
+        gc.collect()
+    if step in (199, {steps} - 1):
+        print(peak_resident(), mx.get_active_memory())
+"""
+    early, late = np.array(succeeded(code).split(), float).reshape(2, 2)
+    assert late[0] - early[0] < 15e6
+    assert late[1] - early[1] < 1e6
+
+
+@pytest.mark.parametrize("rows", [2**12, pytest.param(11_300_000, marks=long)])
+def test_the_last_rows_of_a_huge_tensor_are_right(rows):
+    """At 192 channels, the long form has more than 2^31 elements."""
+    coords = np.zeros((rows, 4), np.int32)
+    coords[:, 1] = np.arange(rows)
+    column = mx.array(np.arange(rows) % 7).astype(mx.float16)[:, None]
+    x = SparseTensor(coords, mx.contiguous(mx.broadcast_to(column, (rows, 192))))
+    tail, weight = np.arange(rows - 3, rows) % 7, mx.ones((1, 3, 1, 1, 192))
+
+    def last(y):
+        return ops.prune(y, [y.capacity - 1]).feats[0, -1].item()
+
+    assert last(ops.subm_conv3d(x, weight)) == 192 * tail[1:].sum()
+    assert last(ops.subm_conv3d(x, mx.ones((192, 3, 1, 1, 1)), groups=192)) == tail[1:].sum()
+    assert last(ops.subm_conv3d(x.replace(feats=column), weight.swapaxes(0, 4))) == tail[1:].sum()
+    assert last(x + x) == 2 * last(ops.relu(x)) == 2 * tail[2]
+    assert last(ops.max_pool3d(x)) == tail[1:].max()
+    grad = mx.grad(lambda w: ops.subm_conv3d(x, w).feats[-1, 0])(weight)
+    assert grad[0, :, 0, 0, -1].tolist() == [*tail[1:], 0]
+
+
+def test_no_table_leads_a_kernel_out_of_its_buffers():
+    x, wild = mx.ones((3, 2)), mx.array([2**31 - 1, -(2**31), 3, 1], mx.int32)
+    assert native.gather_rows(x, wild, 7.0)[:, 0].tolist() == [7, 7, 7, 1]
+    assert native.gather_gemm(x, mx.ones((1, 1, 2)), None, wild[None], 1)[:, 0].tolist() == [
+        0,
+        0,
+        0,
+        2,
+    ]
+    assert native.segment_sum(x, wild, wild, None, False)[:, 0].tolist() == [0, 0, 0]
+    with pytest.raises(ValueError, match="shape and type"):
+        native.gather_gemm(x, mx.ones((1, 2, 2)), None, wild[None], 1)
+
+
+@pytest.mark.parametrize(
+    ("code", "env", "advice"),
+    [
+        ("import mlx.core as mx; mx.__version__ = '0.1'", {}, "pip install mlx=="),
+        ("import sys; sys.modules['mlx_lattice._native'] = None", {}, "Rebuild it"),
+        ("import sys; sys.modules['mlx_lattice._build'] = None", {}, "change directory"),
+        ("", {"MLX_LATTICE_THREADS": "0"}, "MLX_LATTICE_THREADS must be"),
+        ("", {"MLX_LATTICE_BACKEND": "cuda"}, "MLX_LATTICE_BACKEND must be"),
+    ],
+)
+def test_a_broken_setup_says_what_to_do(code, env, advice):
+    done = python(f"{code}\nimport mlx_lattice; mlx_lattice.backend_info()", env=env)
+    assert done.returncode == 1
+    assert advice in done.stderr.splitlines()[-1]
+
+
+def test_what_a_loader_thread_builds_from_numpy_can_be_used_here():
+    with ThreadPoolExecutor(1) as loader:
+        x = loader.submit(
+            ops.sparse_collate, [np.eye(3, dtype=int)] * 2, [np.ones((3, 1))] * 2
+        ).result()
+        matrices = loader.submit(
+            lambda: [CSR((2.0, [0], [0, 1]), shape=(1, 1)), CSR.fromdense([[2.0]])]
+        )
+    assert ops.global_sum_pool(x).tolist() == [[3], [3]]
+    assert [(matrix @ [3.0]).item() for matrix in matrices.result()] == [6, 6]

@@ -1,0 +1,88 @@
+"""Feeds damaged files to the readers. It runs in a process of its own, under caps."""
+
+import contextlib
+import random
+import re
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from mlx_lattice import artifact, training
+from mlx_lattice.io import read_points, write_points
+
+from . import graphs, peak_resident
+
+NUMBERS = [b"0", b"-1", b"99999999999", b"4294967295", b"1e999", b"nan", b"", b"3"]
+
+
+def mutated(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        at = rng.randrange(max(1, min(len(data), rng.choice([400, 10**6]))))
+        words = list(
+            re.finditer(rb"\d+" if rng.random() < 0.5 else rb"[%\w.]+", bytes(data[:6000]))
+        )
+        match rng.randrange(6):
+            case 0:
+                data[at : at + 1] = rng.randbytes(1)
+            case 1:
+                data[at : at + 4] = rng.choice([b"\xff\xff\xff\x7f", b"\xff" * 4, bytes(4)])
+            case 2:
+                del data[at : at + rng.choice([1, 30, 10**6])]
+            case 3:
+                data[at:at] = data[rng.randrange(at + 1) :][:40]
+            case _ if words:
+                word = rng.choice(words)
+                data[word.start() : word.end()] = rng.choice(
+                    [rng.choice(NUMBERS), rng.choice(words)[0]]
+                )
+    return bytes(data)
+
+
+def targets(folder):
+    """Pairs of a valid file and what reads it."""
+    cloud = training.synthetic_town(3, 3)
+    for suffix in (".las", ".laz", ".ply", ".pcd", ".npy", ".npz", ".csv", ".pts", ".bin"):
+        write_points(folder / f"a{suffix}", cloud if suffix != ".bin" else type(cloud)(cloud.xyz))
+    (folder / "b.ply").write_text(
+        "ply\nformat ascii 1.0\nelement face 1\nproperty list uchar int v\nelement vertex 1\n"
+        "property float x\nproperty float y\nproperty short z\nend_header\n1 0\n1 2 3\n"
+    )
+    (folder / "b.pcd").write_text(
+        "FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nPOINTS 1\nDATA ascii\n1 2 3\n"
+    )
+    yield from ((path, read_points) for path in sorted(folder.iterdir()))
+    text = graphs.graph(
+        graphs.op("conv3d", "x conv3d bias", f"{graphs.window()}, {graphs.ACCUMULATION}")
+    )
+    artifact.save_lattice_artifact(
+        folder / "bundle", text, graphs.weights(np.random.default_rng(0))
+    )
+
+    def load_and_run(path):
+        program = artifact.load_lattice_program(path.parent, "lattice")
+        program(
+            np.eye(2, 4, dtype=int), np.ones((2, 2)), [2], np.ones((2, 3)), [0, 0]
+        ).feats.tolist()
+
+    yield from ((path, load_and_run) for path in sorted((folder / "bundle").iterdir()))
+
+
+def main(folder, rounds):
+    warnings.simplefilter("ignore")
+    tried = 0
+    for path, read in targets(Path(folder)):
+        valid = path.read_bytes()
+        for seed in range(rounds):
+            print(path.name, seed, file=sys.stderr, flush=True)  # the last one names a failure
+            path.write_bytes(mutated(valid, random.Random(seed)))
+            signal.alarm(20)
+            with contextlib.suppress(ValueError):
+                read(path)
+            assert peak_resident() < 2**30
+            tried += 1
+        path.write_bytes(valid)
+    print(tried)
