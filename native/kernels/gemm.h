@@ -67,11 +67,20 @@ class GemmPlan {
   void pack(int64_t group, int64_t tap) {
     const int64_t* strides = a.weight_strides;
     const T* from = static_cast<const T*>(a.weight) + group * width * strides[0] + tap * strides[1];
-    float* to = weights(group, tap);
-    for (int64_t column = 0; column < padded; column += kPanel)
-      for (int64_t i = 0; i < depth; ++i)
-        for (int64_t o = column; o < lesser(column + kPanel, padded); ++o)
-          *to++ = o < width ? scalar(from + o * strides[0] + i * strides[2]) : 0;
+    const int64_t by_output = strides[0], by_input = strides[2];
+    for (int64_t column = 0; column < padded; column += kPanel) {
+      const int64_t span = lesser(kPanel, padded - column), filled = lesser(span, width - column);
+      float* panel = weights(group, tap) + column * depth;
+      if (filled < span) memset(panel, 0, span * depth * sizeof(float));
+      // The inner loop follows the source's contiguous axis.
+      if (by_output == 1)
+        for (int64_t i = 0; i < depth; ++i)
+          convert(from + column + i * by_input, panel + i * span, filled);
+      else
+        for (int64_t o = 0; o < filled; ++o)
+          for (int64_t i = 0; i < depth; ++i)
+            panel[i * span + o] = scalar(from + (column + o) * by_output + i * by_input);
+    }
   }
 
   template <int R>
