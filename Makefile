@@ -4,7 +4,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 NATIVE := $(shell find native metal tests/emulator -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-metal test-native test-install stress lint format bench bench-events peers setup
+.PHONY: demo test test-metal test-native test-install stress lint format reference bench bench-events peers setup
 
 demo: setup
 	$(BIN)/mlx-lattice demo --out runs/demo
@@ -34,6 +34,9 @@ lint: setup
 format: setup
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
+
+reference: setup
+	$(BIN)/python scripts/reference.py >docs/reference.md
 
 bench: setup
 	$(BENCH) -m benchmarks.convolution $(ARGS)

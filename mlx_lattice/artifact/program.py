@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from ..io.storage import PathLike
 from .arguments import bind_arguments
 from .bundle import LatticeArtifact, load_lattice_artifact, verified_plan
 from .conventions import disputed, returning_to_earlier_rows
+from .fusion import Step, fuse
 from .inference import infer
 from .lowering import CONTEXT, lowerings
 from .plan import DTYPES, PlanOperation, RuntimePlan, ValueType, located, require
@@ -47,7 +48,7 @@ class LatticeProgram:
         )
         ops = (returning_to_earlier_rows(plan) if convention == "torch" else plan).ops
         adapters, self._bound = lowerings(), {}
-        self._steps: list[tuple[PlanOperation, Callable[..., Any], list[str]]] = []
+        steps = []
         for op in ops:
             adapter = adapters[op.definition.name]
             context = {
@@ -60,8 +61,12 @@ class LatticeProgram:
                 with located(op.line, op.name):
                     self._bound[op.results[0]] = run()
             else:
-                self._steps.append((op, run, []))
+                steps.append(Step(op, run))
         infer(plan, self._bound)
+        replaced = {
+            name for name, f in adapters.items() if not f.__module__.startswith("mlx_lattice.")
+        }
+        self._steps = [(*step, list[str]()) for step in fuse(steps, plan.returns, replaced)]
         needed = set(plan.returns)
         for op, _, finished in reversed(self._steps):
             finished += {*op.operands, *op.results} - needed

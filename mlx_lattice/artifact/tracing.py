@@ -272,13 +272,13 @@ class Tracer:
             a["mean"] is not None and a["var"] is not None,
             "the dialect's batch_norm needs stored statistics",
         )
-        x = a["x"]
+        x, skip = a["x"], None if a["residual"] is None else self.sparse(a["residual"])
         features = self._rowwise_op("batch_norm", self.dense(x.feats), a, x.feats)
-        if a["residual"] is not None:
+        if skip is not None:
             total = self.writer.emit(
                 "sparse.binary",
                 lhs=self._on(x, features),
-                rhs=self.sparse(a["residual"]),
+                rhs=skip,
                 op="add",
                 join="outer",
                 lhs_fill=0,

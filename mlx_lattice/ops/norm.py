@@ -13,6 +13,22 @@ def _parameter(value: ArrayLike | None, default: float, channels: int, name: str
     return mx.full(channels, default) if value is None else per_channel(value, channels, name)
 
 
+def stored_norm(
+    x: ArrayLike,
+    *parameters: ArrayLike,
+    eps: float,
+    residual: mx.array | None = None,
+    relu: bool = False,
+) -> mx.array:
+    """Batch normalisation of a matrix by a given scale, bias, mean and variance."""
+    x, names = as_floats(x, "x"), ("scale", "bias", "mean", "var")
+    scale, bias, mean, var = (
+        per_channel(v, x.shape[1], name) for v, name in zip(parameters, names)
+    )
+    gain = scale * mx.rsqrt(var + positive(eps, "eps"))
+    return kernels.affine(x, centre=mean, scale=gain, shift=bias, residual=residual, relu=relu)
+
+
 def batch_norm_with_statistics(
     x: SparseTensor,
     weight: ArrayLike | None,
@@ -42,10 +58,7 @@ def batch_norm_with_statistics(
             kernels.moments(values)[i] if given is None else per_channel(given, channels, name)
             for i, (given, name) in enumerate(zip(statistics, ("mean", "var")))
         )
-        scale = scale * mx.rsqrt(var + eps)
-        feats = kernels.affine(
-            values, centre=mean, scale=scale, shift=shift, residual=skip, relu=relu
-        )
+        feats = stored_norm(values, scale, shift, mean, var, eps=eps, residual=skip, relu=relu)
     return x._with(feats), mean, var
 
 
@@ -79,11 +92,7 @@ def batch_norm_features(
     eps: float = 1e-5,
 ) -> mx.array:
     """``batch_norm`` on a matrix, with stored statistics."""
-    x = as_floats(x, "x")
-    named = {"scale": scale, "bias": bias, "mean": mean, "var": var}
-    scale, bias, mean, var = (per_channel(v, x.shape[1], name) for name, v in named.items())
-    gain = scale * mx.rsqrt(var + positive(eps, "eps"))
-    return kernels.affine(x, centre=mean, scale=gain, shift=bias)
+    return stored_norm(x, scale, bias, mean, var, eps=eps)
 
 
 def _scaled(

@@ -56,7 +56,8 @@ def default_label_field(cloud: PointCloud) -> str:
 
 
 def default_voxel_size(xyz: Array) -> VoxelSize:
-    """One and a half times the median distance to a point's fourth neighbour, and a quarter as tall.
+    """One and a half times the median distance to a point's fourth neighbour, and a quarter as
+    tall.
 
     Classes such as ground and low vegetation differ mainly in height.
     """
@@ -84,13 +85,14 @@ def _heights(xyz: Array, voxel_size: VoxelSize) -> list[Array]:
     cells = ops.sparse_quantize(flat, voxel_size)
     del flat
     lowest = ops.voxelize_with_quantization(cells, depth, reduction="max")
-    columns = []
+    places, columns = np.asarray(cells.coords)[:, 1:], []
     for size in _HEIGHT_CELLS:
-        step = (size, size, 1)
-        coarse = ops.max_pool3d(lowest, kernel_size=step, stride=step, convention="torch")
-        nearby = ops.max_pool3d(coarse, kernel_size=(3, 3, 1), stride=1)
-        ground = ops.pool_transpose3d(nearby, lowest, kernel_size=step, stride=step)
-        above = np.asarray(ground.feats)[np.asarray(cells.inverse_rows), 0] - depth[:, 0]
+        blocks = ops.sparse_quantize(places, size)
+        coarse = ops.voxelize_with_quantization(blocks, lowest.feats, reduction="max")
+        ground = ops.voxels_to_points(
+            ops.max_pool3d(coarse, kernel_size=(3, 3, 1), stride=1), blocks
+        )
+        above = np.asarray(ground)[np.asarray(cells.inverse_rows), 0] - depth[:, 0]
         columns.append(np.log1p(above / np.float32(voxel_size[2])))
     return columns
 

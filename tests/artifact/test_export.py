@@ -215,3 +215,22 @@ def test_names_stay_text(tmp_path):
     program = artifact.load_lattice_program(tmp_path)
     assert f"{name}.weight" in program.weights
     assert_same(program(x), model(x))
+
+
+@pytest.mark.parametrize("reused", range(4))
+def test_fusing_a_norm_keeps_every_value_that_is_read_again(tmp_path, reused):
+    def chain(m, x, other):
+        normed = m.norm(x)
+        total = normed + other
+        y = ops.relu(total)
+        return (y, *[(), (normed,), (total,), (ops.reindex_sparse(other, total),)][reused])
+
+    rng, model = np.random.default_rng(0), Model(chain, norm=nn.BatchNorm(2))
+    inputs = random_tensor(rng, 20, 2, padding=2, extent=2), random_tensor(rng, 20, 2, extent=2)
+    artifact.export_lattice_artifact(model, inputs, tmp_path)
+    program = artifact.load_lattice_program(tmp_path)
+    assert any(len(op.results) == 2 for op, *_ in program._steps) == (reused in (0, 3))
+    model.eval()
+    got = program(*inputs)
+    for pair in zip(got if reused else [got], model(*inputs), strict=True):
+        assert_same(*pair)

@@ -63,7 +63,8 @@ import os, signal, threading, mlx.core as mx, numpy as np
 from mlx_lattice import SparseTensor, ops
 coords = np.argwhere(np.ones((1, 30, 30, 30)))
 def total():
-    return ops.subm_conv3d(SparseTensor(coords, np.ones((27000, 1))), mx.ones((1, 3, 3, 3, 1))).feats.sum().item()
+    x = SparseTensor(coords, np.ones((27000, 1)))
+    return ops.subm_conv3d(x, mx.ones((1, 3, 3, 3, 1))).feats.sum().item()
 def keep_busy():
     while True:
         ops.lookup_coords(coords, coords)
@@ -97,7 +98,8 @@ x = random_tensor(rng, 3000, 3, extent=9)
 for step in range({steps}):
     if {fresh}:
         x = random_tensor(rng, int(rng.integers(1000, 4000)), 3, extent=9)
-    training.train_step(model, optimizer, training.Batch(x, mx.ones((x.capacity, 2)), None), mx.ones(2))
+    batch = training.Batch(x, mx.ones((x.capacity, 2)), None)
+    training.train_step(model, optimizer, batch, mx.ones(2))
     if step % 100 == 99:
         gc.collect()
     if step in (199, {steps} - 1):

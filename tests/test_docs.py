@@ -1,0 +1,74 @@
+"""Every example and every code block of the manual runs."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mlx_lattice import io, training
+
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+ENVIRONMENT = {
+    **os.environ,
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+}
+
+
+def run(*command, cwd):
+    done = subprocess.run(
+        command, cwd=cwd, env=ENVIRONMENT, text=True, capture_output=True, stdin=subprocess.DEVNULL
+    )
+    assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
+)
+def test_example(example, tmp_path):
+    assert run(sys.executable, example, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda path: path.name
+)
+def test_code_blocks(page, tmp_path):
+    """A page's Python is one script, and its commands follow.
+
+    `make` and `pip` are CI's own steps.
+    """
+    (tmp_path / "scans").mkdir()
+    io.write_points(tmp_path / "scans/north.laz", training.synthetic_town(60, 2))
+    blocks = BLOCK.findall(page.read_text())
+    run(
+        sys.executable,
+        "-c",
+        "\n".join(code for language, code in blocks if language == "python"),
+        cwd=tmp_path,
+    )
+    for command in (
+        line for language, code in blocks if language == "sh" for line in code.splitlines()
+    ):
+        if target := re.match(r"make ([\w-]+)", command):
+            assert f"\n{target[1]}:" in (ROOT / "Makefile").read_text()
+        elif not command.startswith("pip"):
+            assert run("bash", "-c", command, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_is_current():
+    assert (
+        run(sys.executable, "scripts/reference.py", cwd=ROOT)
+        == (ROOT / "docs/reference.md").read_text()
+    ), "run `make reference`"
