@@ -40,8 +40,8 @@ LATTICE_INLINE V combine(JoinOp op, V l, V r) {
     case JoinOp::sub: return l - r;
     case JoinOp::mul: return l * r;
     case JoinOp::div: return l / r;
-    case JoinOp::maximum: return (l > r) | (l != l) ? l : r;
-    case JoinOp::minimum: return (l < r) | (l != l) ? l : r;
+    case JoinOp::maximum: return ((l > r) | (l != l)) ? l : r;
+    case JoinOp::minimum: return ((l < r) | (l != l)) ? l : r;
     default: return r > 0 ? l : V{};  // gate: the gradient of ReLU
   }
 }
