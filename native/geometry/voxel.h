@@ -20,7 +20,7 @@ bool floor_cells(const F* values, const F* shift, const F* scale, int count, int
   F bounded[3 * kCellStep];
   for (int i = 0; i < count; ++i) {
     const F u = (values[i] - shift[i]) / scale[i];
-    bounded[i] = (u > F(-0x1p31)) & (u < F(0x1p31)) ? u : F(-0x1p31);
+    bounded[i] = ((u > F(-0x1p31)) & (u < F(0x1p31))) ? u : F(-0x1p31);
   }
   int32_t outside = 0;
   for (int i = 0; i < count; ++i) {
