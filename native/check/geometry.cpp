@@ -35,7 +35,7 @@ void check_tables(T corner) {
       for (int tap = 0; tap < 9; ++tap) {
         const Coord<T>& c = index.coords()[row];
         const auto found =
-            model.find({c[0], int64_t(c[1]) + tap / 3 - 1, c[2], c[3] + tap % 3 * 2 - 2});
+            model.find({c[0], int64_t(c[1]) + (tap / 3 - 1), c[2], c[3] + tap % 3 * 2 - 2});
         const int32_t got = table[tap * n + row];
         CHECK(got == (found == model.end() ? -1 : found->second) &&
               got == inverse[(8 - tap) * n + row]);
