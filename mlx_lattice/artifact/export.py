@@ -18,6 +18,7 @@ from ..core.types import as_array, host
 from ..io.storage import PathLike
 from ..kernels import native
 from ..nn.inspection import LayerNames, evaluating
+from ..ops import prune_mask
 from .bundle import LatticeArtifact, save_lattice_artifact
 from .plan import require
 from .program import compile_lattice_artifact
@@ -141,9 +142,16 @@ def _trace(model: nn.Module, inputs: dict[str, Value], by_keyword: bool) -> Latt
 def _check_replay(
     model: nn.Module, artifact: LatticeArtifact, inputs: dict[str, Value], by_keyword: bool
 ) -> None:
-    """On other features, so that anything computed from them and frozen as a constant shows."""
+    """On other rows and features, so that anything computed from them and frozen as a constant
+    shows.
+    """
     rng, varied = np.random.default_rng(0), dict(inputs)
+    dense_rows = {value.shape[0] for value in inputs.values() if isinstance(value, mx.array)}
     for name, value in inputs.items():
+        if isinstance(value, SparseTensor) and value.capacity not in dense_rows:
+            kept = np.arange(value.capacity) % 2 == 0
+            kept[np.unique(value._sites.rows[:, 0], return_index=True)[1]] = True  # in every batch
+            value = prune_mask(value, kept)
         if mx.issubdtype((feats := _features(value)).dtype, mx.floating):
             feats = feats * mx.array(rng.uniform(0.25, 0.75, feats.shape)).astype(feats.dtype)
             varied[name] = value.replace(feats=feats) if isinstance(value, SparseTensor) else feats
@@ -157,7 +165,8 @@ def _check_replay(
         require(
             a.shape == b.shape and np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True),
             f"cannot export {type(model).__name__}: its {name} depends on the input in a way that "
-            "tracing cannot follow, such as a weight or a scalar computed from the features",
+            "tracing cannot follow, such as a weight or a scalar computed from the features "
+            "or coordinates",
         )
 
 

@@ -31,7 +31,7 @@ class UntracedValue(ValueError):
 
     def __init__(self, value_id: int) -> None:
         super().__init__(
-            "a raw MLX op, or an op that the lattice dialect lacks, changes the features; an "
+            "a raw MLX op, or a layer that the lattice dialect lacks, changes the features; an "
             "artifact "
             "can hold only mlx_lattice's own layers and ops"
         )

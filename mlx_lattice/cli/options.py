@@ -34,6 +34,9 @@ def add_output(parser: argparse.ArgumentParser, metavar: str, help: str) -> None
 def check_output(arguments: argparse.Namespace) -> None:
     """Before the work, not after it."""
     out: Path = arguments.out
-    if out.exists() and not arguments.overwrite:
-        raise FileExistsError(f"{out} exists; pass --overwrite to replace it")
+    if (out / "run.json").exists():
+        raise FileExistsError(f"{out} holds a run; choose another --out")
+    for path in [out, *([out.with_suffix(".label")] if out.suffix.lower() == ".bin" else [])]:
+        if path.exists() and not arguments.overwrite:
+            raise FileExistsError(f"{path} exists; pass --overwrite to replace it")
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +63,7 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--classes", type=listed(int), metavar="1,2,...", help="default: the run's, or all found"
     )
+    parser.add_argument("--ignore-label", type=int, metavar="N", help="a label not to score")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
     parser = command(commands, "info", _info)
@@ -90,34 +93,51 @@ def _predict(arguments: argparse.Namespace) -> None:
     print(f"Wrote {len(cloud):,} points to {arguments.out}, labelled in {field!r}")
 
 
+def _matrix(arguments: argparse.Namespace, found: Sequence[int]) -> training.ConfusionMatrix:
+    classes = dict.fromkeys(arguments.classes or found)
+    return training.ConfusionMatrix([code for code in classes if code != arguments.ignore_label])
+
+
+def _score_run(arguments: argparse.Namespace, paths: list[Path]) -> training.ConfusionMatrix:
+    run = training.Run.open(arguments.source)
+    model, matrix = run.model(), _matrix(arguments, run.schema.classes)
+    for path in paths:
+        cloud = read_points(path)
+        with naming(path):
+            truth = labels_of(cloud, arguments.label_field or run.schema.label_field)
+            predicted = training.predict(model, run.schema, cloud)
+        matrix.update(truth[cloud.finite], predicted[cloud.finite])
+    return matrix
+
+
+def _score_file(arguments: argparse.Namespace, paths: list[Path]) -> training.ConfusionMatrix:
+    labelled, cloud = read_points(arguments.source), read_points(paths[0])
+    # Writing may round positions, but by far less than this.
+    slack = 1e-3 * np.ptp(cloud.xyz[cloud.finite], axis=0).max() if cloud.finite.any() else 0
+    if (
+        len(paths) > 1
+        or len(labelled) != len(cloud)
+        or not np.allclose(labelled.xyz, cloud.xyz, rtol=0, atol=slack + 1e-6, equal_nan=True)
+    ):
+        raise ValueError(f"expected one scan with the points of {arguments.source}, in their order")
+    field = arguments.label_field or default_label_field(cloud)
+    truth = labels_of(cloud, field)[cloud.finite]
+    predicted = labels_of(labelled, arguments.predicted_field or field)[cloud.finite]
+    if not arguments.predicted_field and (truth == predicted).all():
+        warnings.warn(
+            f"{field!r} is the same in both files; if the predictions are in another field, "
+            "name it with --predicted-field",
+            stacklevel=1,
+        )
+    matrix = _matrix(arguments, np.unique(truth[truth >= 0]).tolist())
+    matrix.update(truth, predicted)
+    return matrix
+
+
 def _evaluate(arguments: argparse.Namespace) -> None:
     """Score a run, or a file that it labelled, against true labels."""
     paths = find_scans(arguments.scans)
-    if arguments.source.is_dir():
-        run = training.Run.open(arguments.source)
-        model, matrix = (
-            run.model(),
-            training.ConfusionMatrix(arguments.classes or run.schema.classes),
-        )
-        for path in paths:
-            cloud = read_points(path)
-            with naming(path):
-                truth = labels_of(cloud, arguments.label_field or run.schema.label_field)
-                matrix.update(
-                    truth[cloud.finite], training.predict(model, run.schema, cloud)[cloud.finite]
-                )
-    else:
-        predicted, cloud = read_points(arguments.source), read_points(paths[0])
-        if len(paths) > 1 or len(predicted) != len(cloud):
-            raise ValueError(
-                f"{arguments.source} has {len(predicted)} points; expected one scan with as many"
-            )
-        field = arguments.label_field or default_label_field(cloud)
-        truth = labels_of(cloud, field)[cloud.finite]
-        matrix = training.ConfusionMatrix(
-            arguments.classes or np.unique(truth[truth >= 0]).tolist()
-        )
-        matrix.update(truth, labels_of(predicted, arguments.predicted_field or field)[cloud.finite])
+    matrix = (_score_run if arguments.source.is_dir() else _score_file)(arguments, paths)
     if not matrix.counts.any():
         raise ValueError(f"no point has one of the classes {matrix.classes}")
     print(json.dumps(matrix.report()) if arguments.json else matrix)

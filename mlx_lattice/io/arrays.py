@@ -38,7 +38,7 @@ def _named(array: Array) -> list[tuple[str, Array]]:
         raise ValueError(
             f"expected numbers of shape (N, 3 or more), got {array.dtype} {array.shape}"
         )
-    if array.shape[1] > 1024:
+    if array.shape[1] > (32 if len(array) in (3, 4) else 1024):
         raise ValueError(f"its shape {array.shape} looks transposed; expected one row per point")
     return list(zip(conventional_names(list(array.T), ".npy"), array.T))
 
@@ -140,6 +140,10 @@ def write_bin(file: BinaryIO, cloud: PointCloud, path: Path) -> None:
     halves = [columns.get(name, zeros) for name in ("label", "instance")]
     if any((half.astype(np.uint16) != half).any() for half in halves):
         raise ValueError("a .label file holds labels and instances from 0 to 65535")
+    if "label" not in cloud and path.with_suffix(".label").exists():
+        raise ValueError(
+            f"{path.with_suffix('.label')} would pass for this sweep's labels; remove it"
+        )
     file.write(
         np.stack([columns.get(name, zeros) for name in names], axis=1).astype("<f4").tobytes()
     )

@@ -35,6 +35,8 @@ def read_points(path: PathLike, *, columns: int | None = None) -> PointCloud:
     KITTI's ``.bin`` (4) from nuScenes's (5) where the values do not.
     """
     path = Path(path)
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, where one file is expected")
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
     suffix = known_suffix(path)

@@ -11,6 +11,8 @@ from ..kernels import Array
 from .cloud import PointCloud, check_size
 
 _CHUNK = 1_000_000
+# Describes extra bytes with values that the standard field of their name cannot hold.
+_STAND_IN = "replaces the standard field"
 _LARGEST_LAZ_CHUNK = 2**30  # bytes, once decompressed
 
 
@@ -59,6 +61,9 @@ def _dimensions(header: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for dimension in header.point_format.dimensions:
         name = dimension.name.lower()
+        if dimension.description == _STAND_IN and name.removeprefix("extra_") in found:
+            found[name.removeprefix("extra_")] = dimension
+            continue
         while name in found:
             name = f"extra_{name}"
         found[name] = dimension
@@ -132,9 +137,14 @@ def write(file: BinaryIO, cloud: PointCloud, *, compress: bool) -> None:
     dimensions = _dimensions(header)
     names = {}
     for name, values in cloud.fields.items():
-        if values.dtype.kind not in "biuf":
-            raise ValueError(f"LAS cannot hold field {name!r} of type {values.dtype}")
         dimension = dimensions.get(name.lower())
+        usual = values.shape[1:] in ((), (2,), (3,)) and len(name.encode()) <= 32
+        if values.dtype.kind not in "biuf" or not (usual or dimension is not None):
+            raise ValueError(
+                f"LAS cannot hold field {name!r} ({values.dtype} {values.shape}): it takes up "
+                "to three "
+                "numbers a point, under a name of up to 32 bytes; use .npz"
+            )
         if dimension is not None and _fits(values, dimension):
             names[name] = dimension.name
             continue
@@ -146,7 +156,8 @@ def write(file: BinaryIO, cloud: PointCloud, *, compress: bool) -> None:
         names[name] = name if dimension is None else f"extra_{name}"
         kind = {"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype.str[1:])
         width = "" if values.ndim == 1 else values.shape[1]
-        header.add_extra_dim(laspy.ExtraBytesParams(names[name], f"{width}{kind}"))
+        description = "" if dimension is None else _STAND_IN
+        header.add_extra_dim(laspy.ExtraBytesParams(names[name], f"{width}{kind}", description))
     with laspy.open(file, "w", header=header, do_compress=compress, closefd=False) as writer:
         for begin in range(0, len(cloud), _CHUNK):
             rows = slice(begin, begin + _CHUNK)

@@ -33,6 +33,12 @@ _TIDY = str.maketrans(
 # Not a spreadsheet's error, such as #DIV/0! or #N/A, which stands in a point's first cell.
 _is_comment = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A|N/?V|##+[,;\t])|//|%)").match
 
+_AXES = {
+    "x": "x_(m|ft)|east(ing)?",
+    "y": "y_(m|ft)|north(ing)?",
+    "z": "z_(m|ft)|up|elevation|height",
+}
+
 type Line = tuple[int, str]
 
 
@@ -108,9 +114,10 @@ def _names(line: str, delimiter: str | None) -> list[str]:
     """Column names, without comment marks or units."""
     cells = _split(re.sub(r" *[(\[][^)\]]*[)\]]", "", line.lstrip("#/% ")), delimiter)
     names = [re.sub(r"\s+", "_", cell.lower()) for cell in cells]
-    for axes in (("easting", "northing", "elevation"), ("easting", "northing", "height")):
-        if set(axes) <= set(names) and "x" not in names:
-            names = [dict(zip(axes, "xyz")).get(name, name) for name in names]
+    for axis, others in _AXES.items():
+        candidates = [name for name in names if re.fullmatch(others, name)]
+        if axis not in names and len(candidates) == 1:
+            names[names.index(candidates[0])] = axis
     return names
 
 
@@ -140,9 +147,10 @@ def _layout(lines: list[Line]) -> tuple[list[str] | None, str | None, int]:
         if is_point and not _is_comment(line) and _NUMBER.fullmatch(_split(line, delimiter)[0]):
             above = _split(lines[i - 1][1], delimiter) if i else []
             if len(above) == len(_split(line, delimiter)) and not _is_comment(lines[i - 1][1]):
-                if any(_NUMBER.fullmatch(cell) for cell in above):
+                numbered = above == ["", *map(str, range(len(above) - 1))]  # by pandas
+                if not numbered and any(_NUMBER.fullmatch(cell) for cell in above):
                     return None, delimiter, i - 1  # a damaged point, not a title
-                if delimiter:
+                if delimiter or len(above) > 3:
                     raise ValueError(
                         f"none of its columns ({', '.join(above)}) is named x, y and z"
                     )
@@ -154,6 +162,8 @@ def _column(cells: list[str], numbers: list[int], mark: str, may_be_text: bool) 
     filled = [cell for cell in cells if cell.lower() not in _MISSING]
     if may_be_text and filled and not any(_WRITTEN[mark].fullmatch(cell) for cell in filled):
         return np.array(cells)
+    if all(re.fullmatch(r"-?\d{1,19}", cell) and abs(int(cell)) < 2**63 for cell in cells):
+        return np.array([int(cell) for cell in cells], np.int64)
     values, plain = (
         np.full(len(cells), np.nan),
         str.maketrans(mark, ".", ("," if mark == "." else ".") + "' "),
@@ -187,7 +197,8 @@ def _decimal_mark(cells: list[str], delimiter: str | None) -> str:
 def _columns(rows: list[Line], delimiter: str | None, names: list[str] | None) -> list[Array]:
     try:
         table = np.loadtxt((line for _, line in rows), delimiter=delimiter, ndmin=2, comments=None)
-        if names is None or table.shape[1] == len(names):
+        exact = not ((np.abs(table) >= 2**53) & (np.abs(table) < 2**63)).any()
+        if exact and (names is None or table.shape[1] == len(names)):
             return list(table.T)
     except ValueError:
         pass  # the slow way reads more, and names the line that it cannot
@@ -243,7 +254,14 @@ def read(path: Path) -> PointCloud:
         return PointCloud(np.zeros((0, 3)))
     names, delimiter, start = _layout(lines)
     heading = lines[start - 1][1] if names else None  # it comes again where files were joined
-    rows = [row for row in lines[start:] if not _is_comment(row[1]) and row[1] != heading]
+
+    def is_row(line: str) -> bool:
+        if _is_comment(line):  # unless the mark starts a point's name, as in #1
+            named = names and names[0] not in "xyz" and re.match(r"#\w", line)
+            return bool(named and _delimiter(line)[0])
+        return line != heading
+
+    rows = [row for row in lines[start:] if is_row(row[1])]
     if promised not in (None, len(rows)):
         raise ValueError(
             f"it is truncated, or its count is wrong: {len(rows)} points, not {promised}"
@@ -273,12 +291,14 @@ def _split_decimals(rows: list[Line]) -> bool:
 def write(file: BinaryIO, cloud: PointCloud, suffix: str) -> None:
     """Shortest digits that read back exactly, under a header unless the names go without saying."""
     columns, text = cloud.columns(), io.TextIOWrapper(file, "utf-8", newline="")
-    writer = csv.writer(text, delimiter="," if suffix == ".csv" else " ", lineterminator="\n")
+    writer = csv.writer(
+        text, delimiter={".csv": ",", ".tsv": "\t"}.get(suffix, " "), lineterminator="\n"
+    )
     if suffix == ".pts":
         writer.writerow([len(cloud)])
     numeric = all(values.dtype.kind in "iuf" for values in columns.values())
     if (
-        suffix == ".csv"
+        suffix in (".csv", ".tsv")
         or not (len(cloud) and numeric)
         or conventional_names(list(columns.values()), suffix) != list(columns)
     ):

@@ -16,7 +16,7 @@ from ..models import MinkUNet
 from .dataset import Schema
 from .features import point_features, standardize
 
-VIEWS, MEMORY = 6, 0.75
+VIEWS, MEMORY = 8, 0.75
 
 _CACHE_BYTES = 2**27
 _BLOCK = 2**16

@@ -40,7 +40,7 @@ class Settings:
     voxel_size: VoxelSize | None = None
     widths: tuple[int, ...] = (24, 32, 48, 64, 64)
     depth: int = 1
-    steps: int = 580
+    steps: int = 620
     crops: int = 4
     crop_voxels: int = 4500
     learning_rate: float = 4e-3

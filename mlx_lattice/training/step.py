@@ -12,7 +12,17 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from .batches import Batch, cross_entropy
 
+_OVERLAP_WEIGHT = 1.5
 _FLOAT16_LOSS_SCALE = 256.0  # keeps small gradients above float16's smallest numbers
+
+
+def _overlaps(logits: mx.array, label_counts: mx.array) -> mx.array:
+    """Per class, the expected numbers of points that are hits, are predicted, and are true."""
+    chances = mx.softmax(logits.astype(mx.float32), axis=1)
+    predicted = chances * label_counts.sum(axis=1, keepdims=True)
+    return mx.stack(
+        [part.sum(axis=0) for part in (chances * label_counts, predicted, label_counts)]
+    )
 
 
 def _joined(arrays: Sequence[mx.array]) -> mx.array:
@@ -28,7 +38,7 @@ def train_step(
     dtype: mx.Dtype = mx.float32,
     group: Any = None,
 ) -> float:
-    """Descend the mean weighted cross-entropy of the labelled points, and return that loss.
+    """Descend the labelled points' mean weighted cross-entropy plus soft IoU loss, and return it.
 
     With an ``mx.distributed`` group, the mean is over every rank's points, so a rank counts by
     how many labelled points it has. A loss or gradient that is not finite raises
@@ -43,9 +53,16 @@ def train_step(
     mass = max(float(total((batch.label_counts * weights).sum())), 1e-12)
 
     def scaled_loss() -> mx.array:
-        return cross_entropy(model(batch.x.astype(dtype)).feats, batch.label_counts, weights) * (
-            scale / mass
-        )
+        logits = model(batch.x.astype(dtype)).feats
+        entropy = cross_entropy(logits, batch.label_counts, weights) / mass
+        own = _overlaps(logits, batch.label_counts)
+        fixed = mx.stop_gradient(own)
+        hits, predicted, true = total(fixed) + (own - fixed)
+        missed = mx.where(true > 0, 1 - hits / mx.maximum(predicted + true - hits, 1), 0)
+        overlap = _OVERLAP_WEIGHT * missed.sum() / mx.maximum((true > 0).sum(), 1)
+        # Every rank holds the whole of this term, but only its own share of the gradient.
+        repeated = 0 if group is None or group.rank() == 0 else mx.stop_gradient(overlap)
+        return (entropy + overlap - repeated) * scale
 
     loss, tree = nn.value_and_grad(model, scaled_loss)()
     names, grads = zip(*dict(tree_flatten(tree)).items())

@@ -61,11 +61,17 @@ def _learning_rate(settings: Settings, step: int) -> float:
     return settings.learning_rate * warmth * (1 + math.cos(math.pi * step / settings.steps)) / 2
 
 
+def _training_scans(settings: Settings) -> list[Path]:
+    """The scans, less those that are for validation; all of them if that would leave none."""
+    scans, val = find_scans(settings.scans), {path.resolve() for path in find_scans(settings.val)}
+    return [path for path in scans if path.resolve() not in val] or scans
+
+
 def _prepare(
     settings: Settings, folder: Path, resume: bool, overwrite: bool
 ) -> tuple[Run, ScanDataset]:
-    if folder.exists() and not folder.is_dir():
-        raise FileExistsError(f"{folder} is a file, not a run folder")
+    if folder.is_file() or (folder / "graph.mlir").exists():
+        raise FileExistsError(f"{folder} is a file or an artifact, not a run folder")
     earlier = Run.open(folder) if resume and (folder / CONFIG).exists() else None
     if not (earlier or overwrite) and any((folder / name).exists() for name in _RUN_FILES):
         raise FileExistsError(f"{folder} holds a run; pass --resume, --overwrite or another --out")
@@ -74,7 +80,9 @@ def _prepare(
         if was != now and field.name not in ("scans", "val"):
             raise ValueError(f"cannot resume with {field.name}={now}: the run has {was}")
     names = ("label_field", "features", "classes", "ignore_label", "voxel_size", "holdout")
-    dataset = ScanDataset(settings.scans, **{name: getattr(settings, name) for name in names})
+    dataset = ScanDataset(
+        _training_scans(settings), **{name: getattr(settings, name) for name in names}
+    )
     schema = dataset.schema
     if earlier and not (
         (earlier.schema.classes, earlier.schema.features) == (schema.classes, schema.features)
@@ -131,6 +139,10 @@ def _fit(
                     model, optimizer, batch, weights, dtype=DTYPES[settings.dtype], group=group
                 )
             )
+            if rank == 0 and len(losses) == 1:  # only now is it clear that the settings work
+                for name in _RUN_FILES:
+                    (run.folder / name).unlink(missing_ok=True)
+                run.save()
             bar.set_postfix_str(f"loss {np.mean(losses[-20:]):.3f}", refresh=False)
             bar.update()
             stop = _any_rank(interrupt.is_set(), group)
@@ -149,7 +161,9 @@ def _score(run: Run, model: MinkUNet) -> tuple[ConfusionMatrix, str]:
     settings, matrix = run.settings, ConfusionMatrix(run.schema.classes)
     scans = [(path, 0.0) for path in find_scans(settings.val)]
     if settings.holdout or not scans:
-        scans += [(path, settings.holdout) for path in find_scans(settings.scans)]
+        scans += [(path, settings.holdout) for path in _training_scans(settings)]
+    seen = {path.resolve() for path in _training_scans(settings)}
+    unseen = all(holdout or path.resolve() not in seen for path, holdout in scans)
     for i, (path, holdout) in enumerate(scans):
         cloud = read_points(path)
         with naming(path):
@@ -163,7 +177,7 @@ def _score(run: Run, model: MinkUNet) -> tuple[ConfusionMatrix, str]:
             pictures.comparison(
                 run.folder / PICTURES[1], cloud.xyz[rows], truth, predicted, run.schema
             )
-    return matrix, "held-out" if settings.val or settings.holdout else "training"
+    return matrix, "held-out" if unseen else "training"
 
 
 def train(
@@ -184,19 +198,15 @@ def train(
     started, writes = time.monotonic(), group is None or group.rank() == 0
     run, dataset = _prepare(settings, Path(folder), resume, overwrite)
     _any_rank(False, group)  # every rank has looked at the folder before it changes
-    if writes:
-        for name in () if resume else _RUN_FILES:
-            (run.folder / name).unlink(missing_ok=True)
-        run.save()
-        if progress:
-            schema = run.schema
-            print(
-                f"{len(dataset)} scan(s), {sum(dataset.class_counts):,} labelled points, "
-                f"{len(schema.classes)} classes in {schema.label_field!r}; voxels of "
-                f"{' x '.join(map(str, schema.voxel_size))}; features: "
-                f"{', '.join(schema.features)}",
-                flush=True,
-            )
+    if writes and progress:
+        schema = run.schema
+        print(
+            f"{len(dataset)} scan(s), {sum(dataset.class_counts):,} labelled points, "
+            f"{len(schema.classes)} classes in {schema.label_field!r}; voxels of "
+            f"{' x '.join(map(str, schema.voxel_size))}; features: "
+            f"{', '.join(schema.features)}",
+            flush=True,
+        )
     model, losses = _fit(run, dataset, group, progress and writes, resume, checkpoint_every)
     if not writes:
         return None

@@ -93,7 +93,7 @@ LATTICE_INLINE Vec<N> load(const Half* p) {
   if constexpr (N == 4) return _mm_cvtph_ps(_mm_cvtsi64_si128(read<int64_t>(p)));
   if constexpr (N == 1) return Vec<N>{_cvtsh_ss(read<uint16_t>(p))};
 #elif defined(__aarch64__)
-  Vec<N> converted;
+  Vec<N> converted{};
   for (int i = 0; i < N; ++i) converted[i] = read<__fp16>(p + i);
   return converted;
 #endif

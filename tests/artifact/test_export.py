@@ -181,6 +181,7 @@ def test_sparse_tensors_are_logical_on_both_sides_and_are_not_kept(tmp_path):
             r"layers.1.raw \(Linear\)",
         ),
         (Model(lambda m, x: x * x.feats.mean()), "depends on the input"),
+        (Model(lambda m, x: x / x.capacity), "depends on the input"),
         (Model(lambda m, x: x / x), r"layers.1 \(Model\): the dialect has no sparse div"),
         (Model(lambda m, x: ops.crop(x, min_coord=0, max_coord=1)), "has no crop"),
         (

@@ -209,6 +209,7 @@ def test_two_ranks_match_one_process_on_the_joined_batch(scan, tmp_path):
             "train {scan} -o {new} --learning-rate 1e30 --widths 8,8 --crop-voxels 99",
             "lower --learning-rate",
         ),
+        ("export {run} -o {run} --overwrite", "holds a run"),
         ("train -o {new}", "at least one scan"),
         ("predict {new} {scan} -o {new}.laz", "not a run folder"),
         ("predict {run} {scan} -o {scan}", "--overwrite"),
@@ -247,3 +248,39 @@ def test_a_later_format_is_refused(trained, tmp_path):
     )
     with pytest.raises(ValueError, match="format version 2"):
         training.Run.open(tmp_path)
+
+
+def test_settings_that_cannot_work_overwrite_nothing(scan, trained):
+    before = weights(trained)
+    assert run("train", scan, "--widths", 8, "--overwrite", "--out", trained) == 1
+    np.testing.assert_equal(weights(trained), before)
+
+
+def test_a_validation_scan_inside_the_training_folder_is_not_trained_on(tmp_path, capsys):
+    for seed in range(2):
+        write_points(tmp_path / f"{seed}.ply", training.synthetic_town(30, 1, seed))
+    for val, scored in ((tmp_path / "1.ply", "held-out"), (tmp_path, "training")):
+        run(
+            "train",
+            tmp_path,
+            "--val",
+            val,
+            "--steps",
+            1,
+            *SMALL,
+            "--overwrite",
+            "--out",
+            tmp_path / "run",
+        )
+        shown = capsys.readouterr().out
+        assert shown.startswith("1 scan" if scored == "held-out" else "2 scan")
+        assert f"Scores on the {scored} points" in shown
+
+
+@pytest.mark.filterwarnings("default")
+def test_evaluate_notices_the_wrong_file_or_field(scan, tmp_path, capsys):
+    cloud = read_points(scan)
+    write_points(tmp_path / "reversed.laz", cloud.select(np.arange(len(cloud))[::-1]))
+    assert (run("evaluate", tmp_path / "reversed.laz", scan), run("evaluate", scan, scan)) == (1, 0)
+    first, second = capsys.readouterr().err.splitlines()
+    assert ("in their order" in first, "--predicted-field" in second) == (True, True)

@@ -14,7 +14,7 @@ from mlx_lattice.io import PointCloud, find_scans, read_points, write_points
 from support import SHARED, needs_shared
 
 XYZ = [[1.5, -2.25, 3.0], [4000.125, 5.0, 6.5]]
-SUFFIXES = [".las", ".laz", ".ply", ".pcd", ".npy", ".npz", ".xyz", ".pts", ".csv", ".PLY"]
+SUFFIXES = [".las", ".laz", ".ply", ".pcd", ".npy", ".npz", ".xyz", ".pts", ".csv", ".tsv", ".PLY"]
 
 
 def sample(points=50):
@@ -117,7 +117,8 @@ def test_ply_agrees_with_plyfile(tmp_path, text, order):
 @pytest.mark.parametrize(
     "text",
     [
-        "x,y,z,label\n1.5,-2.25,3,7\n4000.125,5,6.5,8",
+        "Name,Easting,Northing,Z_m,label\n#1,1.5,-2.25,3,7\n# a note\nb,4000.125,5,6.5,8\n",
+        "x, y, z, label\n1.5,-2.25,3,7\n4000.125,5,6.5,8",
         "Relevé 2 of 3\r\n\r\nX;Y;Z;Label\r\n1,5;-2,25;3;7\r\n;;;\r\n4000,125;5;6,5;8\r\n",
         'sep=,\n"Label","X (m)","Y (m)","Z (m)",\n7,"1,5","-2,25",3,\n8,"4.000,125",5,"6,5",\n',
         "//X Y Z label\r1.5  -2.25 3 7\r# note\r 4.000125E3 +5 6.5 8 \r",
@@ -155,6 +156,8 @@ def test_text_without_a_header(tmp_path, text):
         ("1 oops 3\n4 5 6\n", "line 1: 'oops'"),
         ("x,y,z\n#DIV/0!,2,3\n", "line 2: '#DIV/0!'"),
         ("#REF! 2 3\n4 5 6\n", "line 1: '#REF!'"),
+        ("id a b c\n1 2 3 4\n", "named x, y and z"),
+        (",0,1,2\n0,1.5,2,3\n", "named x, y and z"),
         ("a,b,c\n1,2,3\n", "named x, y and z"),
         ("x,y,z,X\n1,2,3,4\n", "two columns are named"),
         ("3\n1 2 3\n4 5 6\n", "2 points, not 3"),
@@ -242,6 +245,7 @@ def test_a_header_that_promises_too_much_is_refused(tmp_path, suffix, inflate):
         ("a.ply", PointCloud([[0, 0, 0]], {"id": np.array([2**60 + 1])}), "no type that holds"),
         ("a.pcd", PointCloud([[0, 0, 0]], {"two words": np.array([1])}), "without spaces"),
         ("a.bin", sample(), "cannot hold"),
+        ("a.las", PointCloud([[0, 0, 0]], {"wide": np.ones((1, 5))}), "up to three"),
         ("a.obj", sample(), "ending in one of"),
     ],
 )
@@ -263,4 +267,23 @@ def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path, monkeypatch):
     assert ([p.name for p in tmp_path.iterdir()], len(read_points(tmp_path / "a.laz"))) == (
         ["a.laz"],
         3,
+    )
+
+
+@pytest.mark.parametrize("suffix", [".las", ".pcd", ".npz", ".csv"])
+def test_awkward_values_come_back(tmp_path, suffix):
+    fields = {"intensity": np.array([-1613.5, 0.25]), "stamp": np.array([2**53 + 1, 0])}
+    write_points(tmp_path / f"a{suffix}", PointCloud(XYZ, fields))
+    write_points(tmp_path / f"b{suffix}", read_points(tmp_path / f"a{suffix}"))
+    again = read_points(tmp_path / f"b{suffix}")
+    assert all(again[name].tolist() == values.tolist() for name, values in fields.items())
+
+
+def test_replacing_a_file_keeps_its_mode_and_its_links(tmp_path):
+    (tmp_path / "a.ply").touch(0o600)
+    (tmp_path / "link.ply").symlink_to("a.ply")
+    write_points(tmp_path / "link.ply", sample(3))
+    assert (len(read_points(tmp_path / "a.ply")), (tmp_path / "a.ply").stat().st_mode & 0o777) == (
+        3,
+        0o600,
     )
