@@ -107,7 +107,8 @@ def precisions(scan: Scan, channels: int) -> dict[str, Work]:
 
 
 def _keys(cells: Array) -> Array:
-    wide = cells.astype(np.int64) + 2**20
+    wide = cells.astype(np.int64)
+    wide -= wide[0] - 2**20
     keys: Array = wide[:, 0] << 42 | wide[:, 1] << 21 | wide[:, 2]
     return keys
 
@@ -151,9 +152,7 @@ def outer_join(scan: Scan) -> tuple[Work, Work, Array]:
         return y
 
     def with_numpy() -> Array:
-        keys, rows = np.unique(
-            np.concatenate([_keys(side[:, 1:]) for side in sides]), return_inverse=True
-        )
+        keys, rows = np.unique(_keys(np.concatenate(sides)[:, 1:]), return_inverse=True)
         total = np.zeros((len(keys), 32), np.float32)
         total[rows[: len(feats)]] = feats
         total[rows[len(feats) :]] += feats

@@ -1,8 +1,10 @@
 """Per-channel sums and affine maps, and the normalisation that is made of the two."""
 
+from functools import lru_cache
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from .autodiff import define, jvp_of
 from .backends import portable
@@ -11,9 +13,15 @@ from .dispatch import backend
 type PerChannel = mx.array | float
 
 
+@lru_cache(maxsize=256)
+def _constant(channels: int, value: float) -> mx.array:
+    return mx.array(np.full(channels, value, np.float32))
+
+
 def _stack(channels: int, *rows: PerChannel) -> mx.array:
-    # Not mx.full, whose gradient in the value is wrong in MLX 0.32.
-    return mx.stack([mx.broadcast_to(mx.asarray(row, mx.float32), (channels,)) for row in rows])
+    """In as few MLX ops as can be: for a small layer, their fixed cost exceeds the kernel's."""
+    vectors = [row if isinstance(row, mx.array) else _constant(channels, row) for row in rows]
+    return mx.concatenate(vectors).reshape(len(rows), channels)
 
 
 def channel_sums(

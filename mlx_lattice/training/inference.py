@@ -61,18 +61,34 @@ def _tiles(xyz: Array, most: int, overlap: int) -> Iterator[tuple[Array, Array]]
 
 
 def tiled_scores(
-    model: Callable[[SparseTensor], SparseTensor], x: SparseTensor, max_voxels: int, overlap: int
+    model: Callable[[SparseTensor], SparseTensor],
+    x: SparseTensor,
+    max_voxels: int,
+    overlap: int,
+    wanted: Array | None = None,
 ) -> Array:
     """The float32 features of ``model(x)``, which must keep its rows, from tiles of ``max_voxels``.
 
     A tile sees ``overlap`` voxels beyond its own. Tiles keep their coordinates, so strided layers
-    line up, and an overlap that covers the model's reach gives exactly the untiled result.
+    line up, and an overlap that covers the model's reach gives exactly the untiled result. Rows
+    outside the mask ``wanted`` may be left 0.
     """
     xyz, scores = x._sites.rows[:, 1:], None
-    for rows, own in _tiles(xyz, integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap")):
+    most, overlap = integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap")
+    near = np.arange(len(xyz))
+    if wanted is not None and wanted.any():  # whole blocks, next to one that holds a wanted row
+        step = max(overlap // 2, 1)
+        blocks = x._sites.rows // np.array([1, step, step, 1]) * np.array([1, 1, 1, 0])
+        seeds = np.asarray(ops.downsample_coords(blocks[wanted], 1).coords)
+        around = np.concatenate(
+            [seeds + np.array([0, i, j, 0]) for i in range(-2, 3) for j in range(-2, 3)]
+        )
+        near = np.flatnonzero(np.asarray(ops.contains_coords(around, blocks)))
+    for local, own in _tiles(xyz[near] if len(near) < len(xyz) else xyz, most, overlap):
+        rows = near[local]
         tile = np.asarray(model(ops.prune(x, rows)).feats.astype(mx.float32))
         if scores is None:
-            scores = np.empty((len(xyz), tile.shape[1]), np.float32)
+            scores = np.zeros((len(xyz), tile.shape[1]), np.float32)
         scores[rows[own]] = tile[own]
     assert scores is not None
     return scores
@@ -112,12 +128,14 @@ def predict(
     memory: float = MEMORY,
     overlap: int | None = None,
     missing: int = 0,
+    only: Array | None = None,
 ) -> Array:
     """One label per point, in order. A point without a finite position gets ``missing``.
 
     Probabilities are averaged over ``views`` rotations, whose differing grids also tell apart
     points that share a voxel. The network works within about ``memory`` GB. ``overlap`` is in
-    voxels, and by default is two cells of the coarsest level.
+    voxels, and by default is two cells of the coarsest level. ``only``, a mask, spares the work for
+    other points, which get ``missing`` too.
     """
     # At its widest the U-Net holds about eight full-resolution layers, and the tables.
     per_voxel = 8 * 4 * model.head.weight.shape[1] + 400
@@ -130,7 +148,10 @@ def predict(
         votes = np.zeros((len(placed), len(schema.classes)), np.float32)
         for view in range(integer(views, "views", 1)):
             x, rows = _view(schema, placed.xyz, features, view)
-            scores = tiled_scores(model, x, most, overlap)
+            wanted = (
+                None if only is None else np.bincount(rows[only[finite]], minlength=x.capacity) > 0
+            )
+            scores = tiled_scores(model, x, most, overlap, wanted)
             if not np.isfinite(scores).all():
                 raise ValueError("the model's scores are not finite; its weights are damaged")
             scores -= scores.max(axis=1, keepdims=True)
@@ -141,4 +162,4 @@ def predict(
             del x, rows, scores
     labels = np.full(len(cloud), missing, np.int64)
     labels[finite] = np.array(schema.classes)[votes.argmax(axis=1)]
-    return labels
+    return labels if only is None else np.where(only, labels, missing)

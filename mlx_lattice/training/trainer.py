@@ -170,7 +170,7 @@ def _score(run: Run, model: MinkUNet) -> tuple[ConfusionMatrix, str]:
             rows = held_out(cloud, holdout) if holdout else cloud.finite
             truth, predicted = (
                 labels_of(cloud, run.schema.label_field)[rows],
-                predict(model, run.schema, cloud)[rows],
+                predict(model, run.schema, cloud, only=rows if holdout else None)[rows],
             )
         matrix.update(truth, predicted)
         if i == 0:

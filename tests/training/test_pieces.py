@@ -118,6 +118,10 @@ def test_tiles_with_enough_overlap_equal_the_untiled_result():
         training.tiled_scores(model, x, 14, 2)
         == f64(ops.subm_conv3d(ops.subm_conv3d(x, weight), weight).feats)
     ).all()
+    whole, wanted = training.tiled_scores(model, x, 14, 2), np.arange(100) >= 70
+    partial = training.tiled_scores(model, x, 14, 2, wanted)
+    assert (partial[wanted] == whole[wanted]).all()
+    assert not partial[:60].any()
     with pytest.raises(ValueError, match="more memory or less overlap"):
         training.tiled_scores(model, x, 14, 30)
 
