@@ -33,6 +33,20 @@ def _check_header(file: BinaryIO, size: int) -> None:
     file.seek(0)
 
 
+def _check_layers(file: BinaryIO, header: Any, description: bytes, lengths: list[int]) -> None:
+    """A LAS 1.4 chunk lists its layers' sizes after its first point and its count."""
+    (count,) = struct.unpack_from("<H", description, 32)
+    items = struct.iter_unpack("<3H", description[34 : 34 + 6 * count])
+    layers = sum({10: 9, 11: 1, 12: 2, 13: 1, 14: size}.get(kind, 0) for kind, size, _ in items)
+    start = header.offset_to_point_data + 8
+    for length in lengths:
+        if layers and length:
+            file.seek(start + header.point_format.size + 4)
+            sizes = struct.unpack(f"<{layers}I", file.read(4 * layers))
+            check_size(sum(sizes), length, "the layers of a chunk")
+        start += length
+
+
 def _check_chunks(path: Path, header: Any, size: int) -> None:
     import lazrs
 
@@ -46,9 +60,11 @@ def _check_chunks(path: Path, header: Any, size: int) -> None:
         file.seek(table + 4)
         check_size(struct.unpack("<I", file.read(4))[0], size, "the chunks")
         file.seek(header.offset_to_point_data)
-        layout = lazrs.LazVlr(header.vlrs.get("LasZipVlr")[0].record_data)
+        description = bytes(header.vlrs.get("LasZipVlr")[0].record_data)
+        layout = lazrs.LazVlr(description)
         chunks = lazrs.read_chunk_table(file, layout)
-    check_size(sum(length for _, length in chunks), size, "the compressed points")
+        check_size(sum(length for _, length in chunks), size, "the compressed points")
+        _check_layers(file, header, description, [length for _, length in chunks])
     held = sum(points for points, _ in chunks)
     if header.point_count > held or layout.item_size() != header.point_format.size:
         raise ValueError(f"its header promises {header.point_count} points that it does not hold")

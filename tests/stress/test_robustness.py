@@ -20,7 +20,7 @@ def succeeded(code, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("rounds", [60, pytest.param(2000, marks=long)])
+@pytest.mark.parametrize("rounds", [100, pytest.param(2000, marks=long)])
 def test_damaged_files_give_a_result_or_a_value_error(tmp_path, rounds):
     tried = succeeded(f"from support import fuzz; fuzz.main({str(tmp_path)!r}, {rounds})")
     assert int(tried) == 13 * rounds
