@@ -141,20 +141,22 @@ class _Parser(Parser):
 def _refuse_bombs(text: str) -> None:
     """Short texts on which the parser would spend unbounded time or memory."""
     depth = 0
-    skipped, brackets = r'"(?:[^"\\\n]|\\.)*+"?|//.*|->', r"[(\[{<)\]}>]"
+    skipped = r'"(?:[^"\\\n\v\f]|\\["nt\\]|\\[0-9A-Fa-f]{2})*+"|//.*|->'
+    brackets = r"[(\[{<)\]}>]"
     huge = r"\bdense\w*\s*<|(?<![\w%@.$-])[su]?i\d{4}|xi\d{4}|\d{400}"
-    for token in re.finditer(f"{skipped}|{brackets}|{huge}", text):
+    for token in re.finditer(f'{skipped}|{brackets}|{huge}|"', text):
         word = token[0]
         depth += (word in "([{<") - (word in ")]}>" and depth > 0)
-        if depth > MAX_NESTING or word[0].isalnum():
-            cause = (
-                f"{word[:12]!r} is not supported"
-                if word[0].isalnum()
-                else f"brackets nest deeper than {MAX_NESTING}"
-            )
-            raise ValueError(
-                f"graph.mlir line {text.count(chr(10), 0, token.start()) + 1}: {cause}"
-            )
+        if word == '"':  # xDSL's lexer takes exponential time to give up on one
+            cause = "a string is truncated or holds a bad escape"
+        elif word[0].isalnum():
+            cause = f"{word[:12]!r} is not supported"
+        elif depth > MAX_NESTING:
+            cause = f"brackets nest deeper than {MAX_NESTING}"
+        else:
+            continue
+        line = text.count("\n", 0, token.start()) + 1
+        raise ValueError(f"graph.mlir line {line}: {cause}")
 
 
 def parse(text: str) -> tuple[ModuleOp, dict[Operation, int]]:

@@ -134,6 +134,7 @@ def _with_attribute(text):
         ("graph.mlir", os.remove, "graph.mlir is missing"),
         ("weights.safetensors", os.remove, "weights.safetensors is missing"),
         ("graph.mlir", lambda p: os.truncate(p, 2000), "line"),
+        ("graph.mlir", lambda p: os.truncate(p, 125), "string is truncated"),
         ("graph.mlir", lambda p: os.truncate(p, 0), "ends too soon"),
         ("weights.safetensors", lambda p: os.truncate(p, p.stat().st_size - 1), "truncated"),
         ("weights.safetensors", lambda p: p.write_bytes(b"\xff" * 64), "not a safetensors file"),
