@@ -1,13 +1,14 @@
 """Per-channel sums and affine maps, and the normalisation that is made of the two."""
 
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from .autodiff import define, jvp_of
-from .backends import portable
+from .backends import norm, portable
 from .dispatch import backend
 
 type PerChannel = mx.array | float
@@ -28,7 +29,10 @@ def channel_sums(
     a: mx.array, b: mx.array, a_centre: PerChannel = 0, b_centre: PerChannel = 0
 ) -> mx.array:
     """``[sum(a - a_centre), sum((a - a_centre) * (b - b_centre))]`` over the rows, in float32."""
+    return _channel_sums(a, b, _stack(a.shape[1], a_centre, b_centre))
 
+
+def _channel_sums(a: mx.array, b: mx.array, centres: mx.array) -> mx.array:
     def vjp(grad: mx.array, sums: mx.array, a: mx.array, b: mx.array, at: mx.array) -> list[Any]:
         by_a_centre = a.shape[0] * grad[0] + grad[1] * channel_sums(b, b, at[1])[0]
         return [
@@ -39,8 +43,8 @@ def channel_sums(
 
     result: mx.array = define(
         lambda a, b, centres: backend().channel_sums(a, b, centres),
-        [a, b, _stack(a.shape[1], a_centre, b_centre)],
-        again=lambda a, b, centres: channel_sums(a, b, centres[0], centres[1]),
+        [a, b, centres],
+        again=_channel_sums,
         vjp=vjp,
         jvp=jvp_of(portable.channel_sums),
     )
@@ -108,44 +112,40 @@ def _gate(grad: mx.array, y: mx.array) -> mx.array:
 
 def moments(x: mx.array) -> tuple[mx.array, mx.array]:
     """Each channel's float32 mean and variance (divisor N); both are 0 with no rows."""
-    rows = x.shape[0]
-    if rows == 0:
-        return mx.zeros(x.shape[1]), mx.zeros(x.shape[1])
-    # Sums about a sample's mean need one pass and lose nothing to cancellation.
-    near = mx.stop_gradient(x[:: max(1, rows // 32)].astype(mx.float32).mean(axis=0))
-    sums = channel_sums(x, x, near, near) / rows
-    return near + sums[0], mx.maximum(sums[1] - sums[0] * sums[0], 0)
+    return norm.moments(_channel_sums, x)
 
 
 def normalize(
     x: mx.array, scale: mx.array, shift: mx.array, residual: mx.array | None, eps: float, relu: bool
-) -> tuple[mx.array, mx.array, mx.array]:
+) -> norm.Triple:
     """Batch normalisation by the rows' own statistics, with residual and ReLU: (y, mean, var)."""
-    rows = max(x.shape[0], 1)
 
-    def unfused(x: mx.array, scale: mx.array, shift: mx.array, residual: Any) -> Any:
-        mean, var = moments(x)
-        scale = scale * mx.rsqrt(var + eps)
-        y = affine(x, centre=mean, scale=scale, shift=shift, residual=residual, relu=relu)
-        return y, mean, var
-
-    # Three passes over the features, where differentiating `unfused` would take five.
+    # Three passes over the features, where differentiating the composition would take five.
     def vjp(grads: Any, outputs: Any, x: mx.array, scale: mx.array, *_: Any) -> list[Any]:
         y, mean, var = outputs
         grad = _gate(grads[0], y) if relu else grads[0]
-        sums = channel_sums(grad, x, 0, mean)
-        inverse = mx.rsqrt(var + eps)
-        gain, by_scale = scale * inverse, sums[1] * inverse
-        slope = (2 * grads[2] - gain * inverse * by_scale) / rows
-        offset = (grads[1] - gain * sums[0]) / rows
-        by_x = affine(x, centre=mean, scale=slope, shift=offset, residual=grad, residual_scale=gain)
-        return [by_x, by_scale, sums[0], grad]
+        return [*_normalize_gradient([x, scale, mean, var, grad, *grads[1:]], eps), grad]
 
-    result: tuple[mx.array, mx.array, mx.array] = define(
-        unfused,
+    def composed(x: mx.array, scale: mx.array, shift: mx.array, residual: Any) -> norm.Triple:
+        return norm.normalize(_channel_sums, _affine, x, scale, shift, residual, eps, relu)
+
+    result: norm.Triple = define(
+        lambda x, scale, shift, residual: backend().normalize(x, scale, shift, residual, eps, relu),
         [x, scale, shift, residual],
         again=lambda x, scale, shift, residual: normalize(x, scale, shift, residual, eps, relu),
         vjp=vjp,
-        jvp=jvp_of(unfused),
+        jvp=jvp_of(composed),
+    )
+    return result
+
+
+def _normalize_gradient(arrays: Sequence[mx.array], eps: float) -> norm.Triple:
+    composed = partial(norm.normalize_gradient, _channel_sums, _affine, eps=eps)
+    result: norm.Triple = define(
+        lambda *arrays: backend().normalize_gradient(*arrays, eps),
+        arrays,
+        again=lambda *arrays: _normalize_gradient(arrays, eps),
+        vjp=lambda grads, _outputs, *arrays: mx.vjp(composed, list(arrays), list(grads))[1],
+        jvp=jvp_of(composed),
     )
     return result

@@ -30,7 +30,8 @@ class BatchNorm(nn.BatchNorm):
         if self.training and self.track_running_stats:
             for name, value in (("running_mean", mean), ("running_var", var)):
                 moved = self[name] + self.momentum * (mx.stop_gradient(value) - self[name])
-                self[name] = mx.where(any_rows, moved, self[name]).astype(self[name].dtype)
+                kept = moved if any_rows is True else mx.where(any_rows, moved, self[name])
+                self[name] = kept.astype(self[name].dtype)
         return y
 
     def _statistics(self, x: SparseTensor) -> tuple[tuple[Any, Any], Any]:

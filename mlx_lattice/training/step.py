@@ -50,7 +50,7 @@ def train_step(
         return value if group is None else mx.distributed.all_sum(value, group=group, stream=mx.cpu)
 
     scale = _FLOAT16_LOSS_SCALE if dtype == mx.float16 else 1.0
-    mass = max(float(total((batch.label_counts * weights).sum())), 1e-12)
+    mass = mx.maximum(total((batch.label_counts * weights).sum()), 1e-12)
 
     def scaled_loss() -> mx.array:
         logits = model(batch.x.astype(dtype)).feats
@@ -66,8 +66,10 @@ def train_step(
 
     loss, tree = nn.value_and_grad(model, scaled_loss)()
     names, grads = zip(*dict(tree_flatten(tree)).items())
-    flat = total(_joined([loss, *grads])) / scale
-    if not math.isfinite(float(flat.sum())):
+    flat = total(_joined([loss, *grads]))
+    flat = flat if scale == 1 else flat / scale
+    value = float(mx.where(mx.isfinite(flat.sum()), flat[0], math.nan))
+    if math.isnan(value):
         advice = "use --dtype bfloat16 or float32, or " if dtype == mx.float16 else ""
         raise FloatingPointError(
             f"the loss or its gradient is NaN or infinite; {advice}lower --learning-rate"
@@ -82,5 +84,6 @@ def train_step(
             [(n, p.reshape(g.shape).astype(g.dtype)) for n, p, g in zip(names, parts, grads)]
         )
     )
-    mx.eval(model.parameters(), optimizer.state)
-    return float(flat[0])
+    # MLX updates on one thread, which leaves the others to build the next step's graph.
+    mx.async_eval(model.parameters(), optimizer.state)
+    return value

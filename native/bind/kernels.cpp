@@ -168,6 +168,32 @@ array channel_sums(const array& a, const array& b, const array& centres) {
                 })[0];
 }
 
+Arrays normalize(const array& x, const array& scale, const array& shift, const Optional& residual,
+                 float eps, bool relu) {
+  const Type type = matrix_type(x);
+  const mx::Shape channels{x.shape(1)};
+  for (const array& vector : {scale, shift}) expect(vector, channels, mx::float32);
+  expect(residual, x.shape(), x.dtype());
+  return launch("Normalize", {x, scale, shift, residual}, {x.shape(), channels, channels},
+                {x.dtype(), mx::float32, mx::float32}, [=](const KernelSet& k, const Views& v) {
+                  k.normalize({type, v[0], v[1], v[2], v[3], eps, relu, v[4], v[5], v[6]});
+                });
+}
+
+Arrays normalize_gradient(const array& x, const array& scale, const array& mean, const array& var,
+                          const array& grad, const array& by_mean, const array& by_var, float eps) {
+  const Type type = matrix_type(x);
+  const mx::Shape channels{x.shape(1)};
+  for (const array& vector : {scale, mean, var, by_mean, by_var})
+    expect(vector, channels, mx::float32);
+  expect(grad, x.shape(), x.dtype());
+  const Body body = [=](const KernelSet& k, const Views& v) {
+    k.normalize_gradient({type, v[0], v[1], v[2], v[3], v[4], v[5], v[6], eps, v[7], v[8], v[9]});
+  };
+  return launch("NormalizeGradient", {x, scale, mean, var, grad, by_mean, by_var},
+                {x.shape(), channels, channels}, {x.dtype(), mx::float32, mx::float32}, body);
+}
+
 Events describe_events(const array& x, bool binary, bool batch_major) {
   require(x.ndim() == 1 || x.ndim() == 2, "expected a vector or a matrix of events");
   require(x.dtype() == mx::bool_ || x.dtype() == mx::float32, "expected bool or float32 events");
@@ -282,6 +308,8 @@ void bind_kernels(nb::module_& m) {
   m.def("gather_outer", gather_outer);
   m.def("affine", affine);
   m.def("channel_sums", channel_sums);
+  m.def("normalize", normalize);
+  m.def("normalize_gradient", normalize_gradient);
   m.def("event_product", event_product);
   m.def("random_product", random_product);
   m.def("random_rows", random_rows, nb::call_guard<nb::gil_scoped_release>());

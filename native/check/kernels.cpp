@@ -43,11 +43,11 @@ class Values {
   }
 
   template <class F>
-  void expect(F want) const {
+  void expect(F want, float slack = 0) const {
     const float rounding = type == Type::f32 ? 0x1p-23f : type == Type::f16 ? 0x1p-11f : 0x1p-8f;
     for (int i = 0; i < rows * cols; ++i) {
       const float exact = want(i / cols, i % cols);
-      CHECK(std::fabs((*this)(i / cols, i % cols) - exact) <= rounding * std::fabs(exact));
+      CHECK(std::fabs((*this)(i / cols, i % cols) - exact) <= rounding * std::fabs(exact) + slack);
     }
   }
 
@@ -120,6 +120,43 @@ void check_rows(const KernelSet& set, Type type, int channels) {
     return sum(0, n,
                [&](int r) { return (a(r, c) - by(0, c)) * (second ? b(r, c) - by(1, c) : 1); });
   });
+}
+
+// Means are no integers, so these sums round too.
+void check_norm(const KernelSet& set, Type type, int channels) {
+  for (const int n : {0, 1100}) {
+    Values x(type, n, channels), grad(type, n, channels), y(type, n, channels);
+    Values by(Type::f32, 2, channels), moments(Type::f32, 2, channels), out(Type::f32, 2, channels);
+    float *given = by.wide.data(), *mean = moments.wide.data(), *sums = out.wide.data();
+    const int count = std::max(n, 1);
+    const auto unit = [&](int r, int c) {
+      return (x(r, c) - moments(0, c)) / std::sqrt(moments(1, c) + 0.5f);
+    };
+    set.normalize(
+        {type, x, given, given + channels, grad.data(), 0.5f, false, y, mean, mean + channels});
+    moments.expect(
+        [&](int second, int c) {
+          return sum(0, n,
+                     [&](int r) { return second ? std::pow(x(r, c) - mean[c], 2) : x(r, c); }) /
+                 count;
+        },
+        1e-4f);
+    y.expect([&](int r, int c) { return unit(r, c) * by(0, c) + by(1, c) + grad(r, c); }, 1e-4f);
+    set.normalize_gradient({type, x, given, mean, mean + channels, grad, given + channels, given,
+                            0.5f, y, sums, sums + channels});
+    out.expect(
+        [&](int shift, int c) {
+          return sum(0, n, [&](int r) { return grad(r, c) * (shift ? 1 : unit(r, c)); });
+        },
+        1e-6f * n);
+    y.expect(
+        [&](int r, int c) {
+          const float through = grad(r, c) - (out(1, c) + unit(r, c) * out(0, c)) / count;
+          return through * by(0, c) / std::sqrt(moments(1, c) + 0.5f) +
+                 (by(1, c) + 2 * by(0, c) * (x(r, c) - mean[c])) / count;
+        },
+        1e-4f);
+  }
 }
 
 void check_segments(const KernelSet& set, Type type, int channels) {
@@ -221,13 +258,14 @@ void check_random(const KernelSet& set) {
 
 void check_kernels(const KernelSet& set) {
   for (const Type type : {Type::f32, Type::f16, Type::bf16}) {
-    for (const int out : {1, 8, 20, 41, 70})
+    for (const int out : {1, 8, 20, 24, 41, 70})
       check_convolution(set, type, draw(0, 90), 3, 1, 71 - out, out);
     check_convolution(set, type, 4500, 2, 1, 3, 5);
     check_convolution(set, type, 50, 4, 3, 5, 9);
     check_convolution(set, type, 50, 4, 69, 1, 1);
     for (const int channels : {1, 13, 69})
-      check_rows(set, type, channels), check_segments(set, type, channels);
+      check_rows(set, type, channels), check_norm(set, type, channels),
+          check_segments(set, type, channels);
   }
   check_random(set);
   std::printf("%s kernels hold\n", set.name);

@@ -108,6 +108,28 @@ struct ChannelSums {  // sum(a - centres[0]) and sum((a - centres[0]) * (b - cen
   float* out;
 };
 
+struct Normalize {  // by the rows' own mean and variance, which are results too
+  Type type;
+  Matrix x;
+  const float *scale, *shift;
+  const void* residual;  // or null
+  float eps;
+  bool relu;
+  Matrix out;
+  float *mean, *var;
+};
+
+struct NormalizeGradient {  // from the gradients of the three results, before any ReLU
+  Type type;
+  Matrix x;
+  const float *scale, *mean, *var;
+  Matrix grad;
+  const float *by_mean, *by_var;
+  float eps;
+  Matrix by_x;
+  float *by_scale, *by_shift;
+};
+
 struct Events {  // [source][column], or [column][source] if batch_major; the result follows suit
   const void* data;
   bool bytes;   // booleans, else float32
@@ -163,6 +185,8 @@ struct KernelSet {
   void (*gather_outer)(const GatherOuter&);
   void (*affine)(const Affine&);
   void (*channel_sums)(const ChannelSums&);
+  void (*normalize)(const Normalize&);
+  void (*normalize_gradient)(const NormalizeGradient&);
   void (*event_product)(const EventProduct&);
   void (*random_product)(const RandomProduct&);
   void (*random_rows)(const RandomRows&);

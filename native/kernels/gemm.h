@@ -1,7 +1,7 @@
 // Gather-GEMM: out[o] = bias + sum over taps k of weight[:, k, :] x[neighbours[k][o]].
 //
 // A task owns a block of output rows, kept in float32 in the L2 cache. For each tap it lists the
-// rows that have that neighbour and multiplies them six at a time, reading the input in place.
+// rows that have that neighbour and multiplies them a tile at a time, reading the input in place.
 #pragma once
 
 #include "kernels/tile.h"
@@ -11,7 +11,7 @@
 namespace lattice {
 namespace {
 
-template <class T>
+template <class T, int kRows, int kVectors>
 class GemmPlan {
  public:
   explicit GemmPlan(const GatherGemm& args)
@@ -35,7 +35,7 @@ class GemmPlan {
 
   void run(Range rows) const {
     const int64_t count = rows.end - rows.begin;
-    float* sums = scratch(count * padded + kTileRows * depth);
+    float* sums = scratch(count * padded + kRows * depth);
     for (int64_t group = 0; group < a.groups; ++group) {
       memset(sums, 0, count * padded * sizeof(float));
       for (int64_t tap = 0; tap < a.table.taps; ++tap) {
@@ -43,15 +43,17 @@ class GemmPlan {
         const Step step{pairs, row_of<T>(a.x, 0) + group * depth, weights(group, tap), sums,
                         sums + count * padded};
         int64_t p = 0;
-        for (; p + kTileRows <= pairs.count; p += kTileRows) multiply<kTileRows>(step, p);
+        for (; p + kRows <= pairs.count; p += kRows) multiply<kRows>(step, p);
         if (p < pairs.count)
-          with_count<kTileRows - 1>(pairs.count - p, [&]<int R>() { multiply<R>(step, p); });
+          with_count<kRows - 1>(pairs.count - p, [&]<int R>() { multiply<R>(step, p); });
       }
       finish(sums, rows, group * width);
     }
   }
 
  private:
+  static constexpr int kPanel = kVectors * kLanes;
+
   struct Step {
     const Pairs& pairs;
     const T* x;
@@ -97,11 +99,11 @@ class GemmPlan {
       }
       out[r] = step.sums + step.pairs.local[first + r] * padded;
     }
-    if constexpr (R == kTileRows)
+    if constexpr (R == kRows)
       for (int64_t p = first + R, last = lesser(p + R, step.pairs.count); p < last; ++p)
         prefetch_row(step.x + step.pairs.source(p) * a.x.cols, depth);
     for (int64_t column = 0; column < padded; column += kPanel)
-      with_count<kTileVectors>((padded - column) / kLanes, [&]<int V>() {
+      with_count<kVectors>((padded - column) / kLanes, [&]<int V>() {
         multiply_tile<R, V>(left, 1, step.weights + column * depth, V * kLanes, depth, out, column);
       });
   }
@@ -157,9 +159,11 @@ void gather_gemm(const GatherGemm& a) {
   if (a.out.rows == 0 || a.out.cols == 0) return;
   with_type(a.type, [&]<class T>() {
     if (a.groups == a.x.cols && a.groups == a.out.cols) return depthwise<T>(a);
-    const GemmPlan<T> plan(a);
-    parallel_ranges(a.out.rows, plan.block_rows(),
-                    [&](int64_t begin, int64_t end) { plan.run({begin, end}); });
+    with_tile(a.out.cols / a.groups, [&]<int R, int V>() {
+      const GemmPlan<T, R, V> plan(a);
+      parallel_ranges(a.out.rows, plan.block_rows(),
+                      [&](int64_t begin, int64_t end) { plan.run({begin, end}); });
+    });
   });
 }
 

@@ -11,7 +11,7 @@
 namespace lattice {
 namespace {
 
-template <class T>
+template <class T, int kRows, int kVectors>
 class OuterPlan {
  public:
   explicit OuterPlan(const GatherOuter& args)
@@ -75,15 +75,15 @@ class OuterPlan {
         }
         int64_t ahead = first + count;
         const int64_t last = lesser(ahead + kChunk, pairs.count);
-        const int64_t pace = ceil_div(kChunk * kTileRows, outputs);
+        const int64_t pace = ceil_div(kChunk * kRows, outputs);
         for (int64_t o = 0, rows; o < outputs; o += rows) {
           // Two tiles of four rows beat one of six and one of two.
-          rows = outputs - o == kTileRows + 2 ? 4 : lesser(kTileRows, outputs - o);
+          rows = outputs - o == 8 ? 4 : lesser(kRows, outputs - o);
           for (const int64_t until = lesser(ahead + pace, last); ahead < until; ++ahead) {
             prefetch_row(x_row(pairs, ahead) + group * inputs, inputs);
             prefetch_row(grad_row(pairs, ahead) + group * outputs, outputs);
           }
-          with_count<kTileRows>(rows, [&]<int R>() {
+          with_count<kRows>(rows, [&]<int R>() {
             multiply<R>(chunk, step, count, o, sum + (group * outputs + o) * padded, padded);
           });
         }
@@ -96,8 +96,8 @@ class OuterPlan {
     const float* left[R];
     float* out[R];
     for (int r = 0; r < R; ++r) left[r] = chunk + padded + output + r, out[r] = sum + r * padded;
-    for (int64_t column = 0; column < padded; column += kPanel)
-      with_count<kTileVectors>((padded - column) / kLanes, [&]<int V>() {
+    for (int64_t column = 0; column < padded; column += kVectors * kLanes)
+      with_count<kVectors>((padded - column) / kLanes, [&]<int V>() {
         multiply_tile<R, V>(left, step, chunk + column, step, count, out, column);
       });
   }
@@ -126,7 +126,9 @@ class OuterPlan {
 
 void gather_outer(const GatherOuter& a) {
   if (a.x.cols == 0 || a.grad.cols == 0) return;
-  with_type(a.type, [&]<class T>() { OuterPlan<T>(a).run(); });
+  with_type(a.type, [&]<class T>() {
+    with_tile(a.x.cols / a.groups, [&]<int R, int V>() { OuterPlan<T, R, V>(a).run(); });
+  });
 }
 
 }  // namespace

@@ -6,8 +6,14 @@
 namespace lattice {
 namespace {
 
-constexpr int kTileRows = 6;
-constexpr int kPanel = kTileVectors * kLanes;
+// Calls body.operator()<rows, vectors>() with the register tile for rows of `width` floats. With
+// sixteen registers, 6 x 2 leaves a slow column of single vectors on widths that 4 x 3 divides.
+template <class F>
+LATTICE_INLINE void with_tile(int64_t width, F body) {
+  if constexpr (kTileVectors == 2 && kLanes == 8)
+    if (ceil_div(width, kLanes) % 3 == 0) return body.template operator()<4, 3>();
+  body.template operator()<6, kTileVectors>();
+}
 
 // c[r][column + j] += sum over k of a[r][k * a_step] * b[k * b_step + j], for R rows and V vectors.
 template <int R, int V>

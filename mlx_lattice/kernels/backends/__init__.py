@@ -1,10 +1,11 @@
 """The three back ends. Each is a module with the functions of ``Backend``, and no derivatives."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import mlx.core as mx
 
 from ..tables import RandomStreams, RowMap, Segments, Table
+from .norm import Triple
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 
@@ -45,6 +46,18 @@ class Backend(Protocol):
     ) -> mx.array: ...
 
     def channel_sums(self, a: mx.array, b: mx.array, centres: mx.array) -> mx.array: ...
+
+    def normalize(
+        self,
+        x: mx.array,
+        scale: mx.array,
+        shift: mx.array,
+        residual: mx.array | None,
+        eps: float,
+        relu: bool,
+    ) -> Triple: ...
+
+    def normalize_gradient(self, *arrays_and_eps: Any) -> Triple: ...
 
     def event_product(
         self,

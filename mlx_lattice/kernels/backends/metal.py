@@ -1,11 +1,12 @@
 """The Apple GPU back end: launches of the sources in ``metal/``."""
 
 import math
+from functools import partial
 
 import mlx.core as mx
 
 from ..tables import RandomStreams, RowMap, Segments, Table, int32
-from . import JOIN_OPS, JoinMaps, Weighted, native, plans, portable
+from . import JOIN_OPS, JoinMaps, Weighted, native, norm, plans, portable
 from .launch import Grid, launch, per_element
 from .plans import TILE
 
@@ -162,6 +163,10 @@ def channel_sums(a: mx.array, b: mx.array, centres: mx.array) -> mx.array:
     return launch("channel_sums", a.dtype, inputs, sizes, outputs, per_element(parts, channels))[
         0
     ].sum(axis=0)
+
+
+normalize = partial(norm.normalize, channel_sums, affine)
+normalize_gradient = partial(norm.normalize_gradient, channel_sums, affine)
 
 
 def _columns(x: mx.array) -> mx.array:

@@ -1,12 +1,13 @@
 """The CPU back end: the lazy primitives of ``native/bind/kernels.cpp``."""
 
-from typing import cast
+from typing import Any, cast
 
 import mlx.core as mx
 
 from ..extension import native
 from ..tables import RandomStreams, RowMap, Segments, Table
 from . import JOIN_OPS, JoinMaps, Weighted
+from .norm import Triple
 
 
 def gather_rows(x: mx.array, rows: RowMap, fill: float) -> mx.array:
@@ -53,6 +54,16 @@ def affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu:
 
 def channel_sums(a: mx.array, b: mx.array, centres: mx.array) -> mx.array:
     return cast(mx.array, native.channel_sums(a, b, centres))
+
+
+def normalize(
+    x: mx.array, scale: mx.array, shift: mx.array, residual: mx.array | None, eps: float, relu: bool
+) -> Triple:
+    return tuple(native.normalize(x, scale, shift, residual, eps, bool(relu)))
+
+
+def normalize_gradient(*arrays_and_eps: Any) -> Triple:
+    return tuple(native.normalize_gradient(*arrays_and_eps))
 
 
 def event_product(

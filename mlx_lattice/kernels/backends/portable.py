@@ -1,13 +1,14 @@
 """Every kernel in plain MLX ops: for other devices, as the fallback and as a second opinion."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import count, pairwise
 
 import mlx.core as mx
 
 from ..extension import native
 from ..tables import RandomStreams, RowMap, Segments, Table, int32
-from . import JoinMaps, Weighted
+from . import JoinMaps, Weighted, norm
 
 COMBINE: dict[str, Callable[[mx.array, mx.array], mx.array]] = {
     "add": mx.add,
@@ -129,6 +130,10 @@ def affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu:
 def channel_sums(a: mx.array, b: mx.array, centres: mx.array) -> mx.array:
     left = _wide(a) - centres[0]
     return mx.stack([left.sum(axis=0), (left * (_wide(b) - centres[1])).sum(axis=0)])
+
+
+normalize = partial(norm.normalize, channel_sums, affine)
+normalize_gradient = partial(norm.normalize_gradient, channel_sums, affine)
 
 
 def event_product(

@@ -54,6 +54,11 @@ def probes(kernel: str, dtype: mx.Dtype) -> Iterator[tuple[Any, ...]]:
             yield x, values(4, _CHANNELS, kind=f32), y, True
         case "channel_sums":
             yield x, y, values(2, _CHANNELS, kind=f32)
+        case "normalize":
+            yield x, *values(2, _CHANNELS, kind=f32), y, 1e-3, True
+        case "normalize_gradient":
+            scale, mean, var, by_mean, by_var = values(5, _CHANNELS, kind=f32)
+            yield x, scale, mean, var + 2, y, by_mean, by_var, 1e-3
         case "event_product":
             matrix = segments(1, 100, 40)
             weights, (reverse, order) = values(matrix.edges), matrix.reversal
