@@ -8,9 +8,8 @@ from typing import IO, Any, BinaryIO
 import numpy as np
 
 from ..kernels import Array
-from .cloud import PointCloud, check_size, from_columns
+from .cloud import PointCloud, check_size, conventional_names, from_columns
 from .storage import write_bytes
-from .text import conventional_names
 
 _POSITIONS = ("xyz", "points", "coords", "coord", "positions", "pos", "vertices")
 _DEFLATE_BEST_RATIO = 1032

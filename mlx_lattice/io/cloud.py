@@ -74,6 +74,31 @@ class PointCloud:
         return columns
 
 
+def conventional_names(columns: list[Array], suffix: str) -> list[str]:
+    """Names for columns that have none: x, y, z, then what the count and the values suggest."""
+
+    def colours(part: list[Array]) -> bool:
+        return all(((c == np.floor(c)) & (c >= 0) & (c <= 65535)).all() for c in part)
+
+    rest, rgb = columns[3:], ["red", "green", "blue"]
+    names = [f"column_{i}" for i in range(4, len(columns) + 1)]
+    if len(rest) == 1:
+        names = ["intensity"]
+    elif len(rest) == 3 and colours(rest):
+        names = rgb
+    elif (
+        len(rest) == 3
+        and all((np.abs(c) <= 1.001).all() for c in rest)
+        and min(c.min() for c in rest) < 0
+    ):
+        names = ["nx", "ny", "nz"]
+    elif len(rest) == 4 and suffix == ".pts":
+        names = ["intensity", *rgb]
+    elif len(rest) == 4 and colours(rest) and (rest[3] == 255).all():
+        names = [*rgb, "alpha"]
+    return ["x", "y", "z", *names]
+
+
 def from_columns(columns: Iterable[tuple[str, Array]]) -> PointCloud:
     """A cloud from a file's named columns, among which are x, y and z in any case."""
     fields: dict[str, Array] = {}

@@ -8,7 +8,8 @@ from typing import BinaryIO
 import numpy as np
 
 from .cloud import PointCloud, as_records, check_size, from_columns
-from .text import decode, typed_rows
+from .text import decode
+from .text_cells import typed_rows
 
 _KEYS = ("FIELDS", "SIZE", "TYPE", "COUNT", "WIDTH", "HEIGHT", "POINTS", "DATA")
 _COLOURS = {"red": 16, "green": 8, "blue": 0}

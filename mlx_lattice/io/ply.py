@@ -9,7 +9,8 @@ import numpy as np
 
 from ..kernels import Array
 from .cloud import PointCloud, as_records, check_size, from_columns
-from .text import decode, typed_rows
+from .text import decode
+from .text_cells import typed_rows
 
 _NAMES = {
     "i1": "char",

@@ -158,6 +158,7 @@ def test_text_without_a_header(tmp_path, text):
         ("#REF! 2 3\n4 5 6\n", "line 1: '#REF!'"),
         ("id a b c\n1 2 3 4\n", "named x, y and z"),
         (",0,1,2\n0,1.5,2,3\n", "named x, y and z"),
+        ("0,1,2\n1.5,2.0,3.0\n", "whether line 1 is a point or numbers the columns"),
         ("a,b,c\n1,2,3\n", "named x, y and z"),
         ("x,y,z,X\n1,2,3,4\n", "two columns are named"),
         ("3\n1 2 3\n4 5 6\n", "2 points, not 3"),
@@ -168,6 +169,11 @@ def test_ambiguous_or_damaged_text_names_the_cause(tmp_path, text, cause):
     (tmp_path / "a.xyz").write_text(text)
     with pytest.raises(ValueError, match=cause):
         read_points(tmp_path / "a.xyz")
+
+
+def test_a_first_point_may_count_from_zero(tmp_path):
+    (tmp_path / "a.csv").write_text("0,1,2\n3,4,5.5\n")
+    assert read_points(tmp_path / "a.csv").xyz.tolist() == [[0, 1, 2], [3, 4, 5.5]]
 
 
 def test_sweeps_and_their_labels(tmp_path):
