@@ -31,8 +31,8 @@ def make(
         if (off_grid := rest[: active(count, len(rows))].any(axis=1)).any():
             raise ValueError(
                 f"physical coordinate {tuple(rows[np.argmax(off_grid)].tolist())} is not "
-                "divisible by the "
-                f"stride {stride}; pass logical coordinates as a SparseTensor with that stride"
+                f"divisible by the stride {stride}; pass logical coordinates as a SparseTensor "
+                "with that stride"
             )
         rows = logical
     x = SparseTensor(rows, features, stride, active_rows=count)

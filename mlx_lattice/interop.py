@@ -77,9 +77,7 @@ def _renamed(key: str, rename: Rename) -> str:
 
 
 def _our_key(key: str, modules: Mapping[str, nn.Module]) -> str:
-    """Follows the model's own tree, where a ``Sequential`` adds ``layers`` and no wrapper
-    exists.
-    """
+    """Follows the model's own tree: a ``Sequential`` adds ``layers``, and wrappers are gone."""
     *steps, leaf = key.split(".")
     path: list[str] = []
     for i, step in enumerate(steps):

@@ -1,6 +1,4 @@
-"""The lattice dialect for xDSL, generated from the contract's schema, and a parser that knows
-it.
-"""
+"""The lattice dialect for xDSL, generated from the contract's schema, and its parser."""
 
 import functools
 import re

@@ -142,9 +142,7 @@ def _trace(model: nn.Module, inputs: dict[str, Value], by_keyword: bool) -> Latt
 def _check_replay(
     model: nn.Module, artifact: LatticeArtifact, inputs: dict[str, Value], by_keyword: bool
 ) -> None:
-    """On other rows and features, so that anything computed from them and frozen as a constant
-    shows.
-    """
+    """Replay on other rows and features, to expose anything frozen as a constant."""
     rng, varied = np.random.default_rng(0), dict(inputs)
     dense_rows = {value.shape[0] for value in inputs.values() if isinstance(value, mx.array)}
     for name, value in inputs.items():

@@ -33,9 +33,7 @@ def lowerings() -> dict[str, Callable[..., Any]]:
 
 
 def lattice_lowering[F: Callable[..., Any]](*, op: OpHandle) -> Callable[[F], F]:
-    """Mark a public function as the implementation of a dialect op, given by declaration or
-    name.
-    """
+    """Mark a public function as the implementation of a dialect op (a declaration or a name)."""
     definition = _resolve(op)
 
     def mark(function: F) -> F:
@@ -67,8 +65,8 @@ def _check_adapter(adapter: Callable[..., Any], definition: OpDef) -> None:
         listed = ", ".join(f"{o.name}=None" if o.optional else o.name for o in operands)
         raise ValueError(
             f"the signature of {adapter.__name__} does not fit lattice.{definition.name}, "
-            "which is called "
-            f"as ({listed}, *, {', '.join(a.name for a in definition.attributes)}): {error}"
+            f"which is called as ({listed}, *, "
+            f"{', '.join(a.name for a in definition.attributes)}): {error}"
         ) from None
 
 

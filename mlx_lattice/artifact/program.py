@@ -74,9 +74,8 @@ class LatticeProgram:
         if convention is None and (first := next(disputed(plan), None)):
             warnings.warn(
                 f"{first.name} on line {first.line} of graph.mlir means one thing to "
-                "mlx-lattice and another to "
-                "torch-lattice. Pass convention='torch' if the model was trained on CUDA, or "
-                "convention='lattice' to keep this reading.",
+                "mlx-lattice and another to torch-lattice. Pass convention='torch' if the model "
+                "was trained on CUDA, or convention='lattice' to keep this reading.",
                 stacklevel=3,
             )
 

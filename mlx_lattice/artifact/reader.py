@@ -1,6 +1,4 @@
-"""From graph text to a verified plan: the module's rules, and the decoding of types and
-attributes.
-"""
+"""From graph text to a verified plan: the module's rules, its types and its attributes."""
 
 from collections.abc import Mapping
 from types import MappingProxyType

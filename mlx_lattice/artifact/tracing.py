@@ -32,8 +32,7 @@ class UntracedValue(ValueError):
     def __init__(self, value_id: int) -> None:
         super().__init__(
             "a raw MLX op, or a layer that the lattice dialect lacks, changes the features; an "
-            "artifact "
-            "can hold only mlx_lattice's own layers and ops"
+            "artifact can hold only mlx_lattice's own layers and ops"
         )
         self.value_id = value_id
 

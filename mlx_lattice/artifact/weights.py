@@ -16,9 +16,7 @@ PACKED_PARTS = ("weight", "scales", "biases")
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """Packed storage. It does not record its input channels or kernel shape; the op supplies
-    them.
-    """
+    """Packed storage, whose input channels and kernel shape come from the op that uses it."""
 
     parts: tuple[mx.array, mx.array, mx.array]
     packing: Packing

@@ -58,8 +58,10 @@ def float_triple(value: Vector, name: str) -> tuple[float, float, float]:
 
 
 class Points:
-    """Checked points on a grid. NumPy's float64 and integers are placed in float64, the rest in
-    float32."""
+    """Checked points on a grid.
+
+    NumPy's float64 and integers are placed in float64, the rest in float32.
+    """
 
     def __init__(
         self,

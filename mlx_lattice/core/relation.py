@@ -76,8 +76,9 @@ class RelationGroups:
 
 @dataclass(frozen=True, eq=False)
 class RelationTable:
-    """``out_in_map[row, tap]`` is an input row or -1; ``row_masks`` has a bit per tap, 32 a
-    word.
+    """``out_in_map[row, tap]`` is an input row or -1.
+
+    ``row_masks`` has a bit per tap, 32 to a word.
     """
 
     out_in_map: mx.array

@@ -176,9 +176,7 @@ class Compressed(Matrix):
         return kind(tuple(np.array(array) for array in arrays), shape=self.shape)
 
     def __getitem__(self, rows: Any) -> Any:
-        """An int gives that row as a dense vector; a slice or a list gives a ``CSR`` of those
-        rows.
-        """
+        """An int gives that row as a dense vector; a slice or a list gives a ``CSR``."""
         count = self.shape[0]
         if isinstance(rows, slice):
             wanted: Array = np.arange(*rows.indices(count))
@@ -361,17 +359,13 @@ class _Fixed(Compressed):
 
 
 class FixedNumPerPre(_Fixed):
-    """``FixedNumPerPre((data, indices), shape=...)``: row i connects to the columns
-    ``indices[i]``.
-    """
+    """``FixedNumPerPre((data, indices), shape=...)``: row i has the columns ``indices[i]``."""
 
     _by_rows = True
 
 
 class FixedNumPerPost(_Fixed):
-    """``FixedNumPerPost((data, indices), shape=...)``: column j connects to the rows
-    ``indices[j]``.
-    """
+    """``FixedNumPerPost((data, indices), shape=...)``: column j has the rows ``indices[j]``."""
 
     _by_rows = False
 

@@ -69,7 +69,7 @@ def _compress(
 def coo2csr(
     rows: ArrayLike, cols: ArrayLike, *, shape: Shape
 ) -> tuple[mx.array, mx.array, mx.array]:
-    """``(indptr, indices, permutation)`` by rows; the new data is ``data[permutation]``."""
+    """``(indptr, indices, permutation or None)`` of the same matrix by columns."""
     return _compress(rows, cols, shape, 0)
 
 

@@ -99,8 +99,7 @@ def _sweep_columns(path: Path, values: Array) -> int:
         return 5
     raise ValueError(
         "it is ambiguous whether it has 4 columns (KITTI) or 5 (nuScenes); name it *.pcd.bin "
-        "for 5, "
-        "or pass columns= to read_points"
+        "for 5, or pass columns= to read_points"
     )
 
 

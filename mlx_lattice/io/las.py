@@ -158,8 +158,7 @@ def write(file: BinaryIO, cloud: PointCloud, *, compress: bool) -> None:
         if values.dtype.kind not in "biuf" or not (usual or dimension is not None):
             raise ValueError(
                 f"LAS cannot hold field {name!r} ({values.dtype} {values.shape}): it takes up "
-                "to three "
-                "numbers a point, under a name of up to 32 bytes; use .npz"
+                "to three numbers a point, under a name of up to 32 bytes; use .npz"
             )
         if dimension is not None and _fits(values, dimension):
             names[name] = dimension.name

@@ -20,8 +20,7 @@ def define(
     jvp: Rule,
     vmap: Rule | None = None,
 ) -> Any:
-    """Call ``forward(*operands)``, which returns an array or a tuple of them, under MLX's
-    transforms.
+    """Call ``forward(*operands)``, which gives an array or a tuple, under MLX's transforms.
 
     An operand may be None. ``again`` is the differentiable function itself, and the rules use such
     functions too, so transforms nest to any depth:

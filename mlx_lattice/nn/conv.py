@@ -52,9 +52,8 @@ class Convolution(nn.Module):
         spec = self.spec
         return (
             f"{self.in_channels}, {self.out_channels}, kernel_size={spec.size}, "
-            f"stride={spec.stride}, "
-            f"padding={spec.padding}, dilation={spec.dilation}, groups={self.groups}, "
-            f"bias={'bias' in self}"
+            f"stride={spec.stride}, padding={spec.padding}, dilation={spec.dilation}, "
+            f"groups={self.groups}, bias={'bias' in self}"
         )
 
 

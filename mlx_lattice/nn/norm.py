@@ -93,9 +93,7 @@ class InstanceNorm(nn.InstanceNorm):
 
 
 class GroupNorm(nn.GroupNorm):
-    """Normalises over each sample's rows and each group of consecutive channels, as PyTorch
-    does.
-    """
+    """Normalises over each sample's rows and each run of channels, grouped as in PyTorch."""
 
     def __init__(self, num_groups: int, dims: int, eps: float = 1e-5, affine: bool = True) -> None:
         super().__init__(num_groups, dims, eps, affine, pytorch_compatible=True)

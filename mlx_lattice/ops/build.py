@@ -67,8 +67,11 @@ def sparse_from_coordinates(
     batch_counts: Sequence[int] | None = None,
     duplicate_reduction: str = "none",
 ) -> SparseTensor:
-    """A tensor on ``(N, 4)`` coordinates. ``'mean'``, ``'sum'`` or ``'max'`` merges repeated ones,
-    in first-seen order; ``batch_counts`` describes the rows before merging."""
+    """A tensor on ``(N, 4)`` coordinates.
+
+    ``'mean'``, ``'sum'`` or ``'max'`` merges repeated ones, in first-seen order; ``batch_counts``
+    describes the rows before merging.
+    """
     choice(duplicate_reduction, ("none", *REDUCTIONS), "duplicate_reduction")
     x = SparseTensor(coords, feats, stride, batch_counts=batch_counts)
     if duplicate_reduction == "none":

@@ -81,9 +81,7 @@ def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batc
 
 
 def cross_entropy(logits: mx.array, label_counts: mx.array, weights: mx.array) -> mx.array:
-    """The class-weighted cross-entropy of every labelled point against its voxel's scores,
-    summed.
-    """
+    """The summed class-weighted cross-entropy of labelled points against their voxels' scores."""
     logits = logits.astype(mx.float32)
     return ((mx.logsumexp(logits, axis=1, keepdims=True) - logits) * label_counts * weights).sum()
 

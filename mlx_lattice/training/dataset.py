@@ -180,9 +180,7 @@ class ScanDataset:
         return math.sqrt(voxels / per_column / math.pi) * self.schema.voxel_size[0]
 
     def sample(self, rng: np.random.Generator, radius: float) -> Sample:
-        """A crop around a labelled point, each of which is as likely, with standardized
-        features.
-        """
+        """A crop with standardized features, around a labelled point drawn uniformly."""
         scan = rng.choice(len(self), p=np.divide(self._weights, sum(self._weights)))
         keys, xyz, features, labels, scored = (
             np.load(self._folder / f"{scan}.{name}.npy", mmap_mode="r")

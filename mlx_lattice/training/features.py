@@ -56,8 +56,7 @@ def default_label_field(cloud: PointCloud) -> str:
 
 
 def default_voxel_size(xyz: Array) -> VoxelSize:
-    """One and a half times the median distance to a point's fourth neighbour, and a quarter as
-    tall.
+    """1.5 times the median distance to a point's fourth neighbour, and a quarter as tall.
 
     Classes such as ground and low vegetation differ mainly in height.
     """

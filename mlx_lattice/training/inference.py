@@ -48,8 +48,7 @@ def _tiles(xyz: Array, most: int, overlap: int) -> Iterator[tuple[Array, Array]]
         if max(extents) < max(overlap // 2, 1):
             raise ValueError(
                 f"the smallest tile holds {len(rows)} voxels with its overlap, more than the "
-                "budget "
-                f"of {most}; allow more memory or less overlap"
+                f"budget of {most}; allow more memory or less overlap"
             )
         along = xyz[rows, int(np.argmax(extents))].astype(np.int64)
         middle = max(int(np.median(along[own])), int(along[own].min()) + 1)

@@ -110,10 +110,8 @@ def _fit(
         raise ValueError(
             f"rank {rank} finds no checkpoint in {run.folder}; every rank needs a copy"
         )
-    weights, radius = (
-        mx.array(class_weights(dataset.class_counts)),
-        dataset.radius_for(settings.crop_voxels),
-    )
+    weights = mx.array(class_weights(dataset.class_counts))
+    radius = dataset.radius_for(settings.crop_voxels)
     augment = Augmentation(jitter=0.02 * schema.voxel_size[0])
 
     def batch_for(step: int) -> Batch:

@@ -22,9 +22,7 @@ _PARAMETERS = ("weight", "bias", "scale")
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """One op. As a GEMM it is ``pairs`` x ``in_channels`` times ``in_channels`` x
-    ``out_channels``.
-    """
+    """One op, which as a GEMM has ``pairs`` rows, from ``in_channels`` to ``out_channels``."""
 
     name: str
     op: str
@@ -71,9 +69,7 @@ class Summary:
         )
 
     def to_scale_sim(self, path: PathLike) -> None:
-        """Write the multiplying layers as a SCALE-Sim GEMM topology: M pairs, N outputs, K
-        inputs.
-        """
+        """Write the multiplying layers as SCALE-Sim GEMMs: M pairs, N outputs, K inputs."""
         text = io.StringIO()
         writer = csv.writer(text, lineterminator=",\n")  # SCALE-Sim drops the last field of a line
         writer.writerow(["Layer", "M", "N", "K"])

@@ -116,9 +116,7 @@ def default_toolchain():
 
 
 def lint(program):
-    """Refuse what Metal 3.1 would: mixed or missing address spaces, double, lambdas and the
-    like.
-    """
+    """Refuse what Metal 3.1 would, such as mixed or missing address spaces, double and lambdas."""
     off = (
         "cl_khr_fp64",
         "__opencl_c_fp64",

@@ -26,9 +26,7 @@ def _kept[T: (Table, Segments), R](build: Callable[[T], R]) -> Callable[[T], R]:
 
 
 def _split(offsets: Array, most: int) -> tuple[mx.array, Segments]:
-    """Cut segments into pieces of at most ``most``: the pieces' offsets, and each segment's
-    pieces.
-    """
+    """Cut segments into pieces of up to ``most``: their offsets, and each segment's pieces."""
     counts = np.maximum(-(-np.diff(offsets.astype(np.int64)) // most), 1)
     firsts = np.concatenate([[0], np.cumsum(counts)])
     pieces = np.arange(firsts[-1])
