@@ -140,10 +140,8 @@ def voxelize(scan: Scan) -> tuple[Work, Work, Array]:
 
 def outer_join(scan: Scan) -> tuple[Work, Work, Array]:
     """The scan plus itself moved by one voxel, from raw coordinates."""
-    sides, feats = (
-        (scan.coords, scan.coords + np.array([0, 1, 0, 0], np.int32)),
-        normal(len(scan.coords), 32),
-    )
+    sides = (scan.coords, scan.coords + np.array([0, 1, 0, 0], np.int32))
+    feats = normal(len(scan.coords), 32)
     on_device = mx.array(feats)
 
     def ours() -> SparseTensor:

@@ -49,11 +49,9 @@ def convert_kernel(
 
     ``source`` is ``'spconv'`` (2.x), ``'minkowski'`` or ``'torchsparse'``.
     """
-    library, stored, spec = (
-        _library(source),
-        _array(kernel, "kernel"),
-        KernelSpec(kernel_size, stride),
-    )
+    library = _library(source)
+    stored = _array(kernel, "kernel")
+    spec = KernelSpec(kernel_size, stride)
     if library == "spconv":
         if stored.shape[1:-1] != spec.size:
             raise ValueError(
@@ -140,10 +138,8 @@ def load_state_dict(
 
     A wrong shape is always an error; with ``strict``, so is a missing or unexpected key.
     """
-    converted, own = (
-        convert_state_dict(model, state, source, rename=rename),
-        dict(tree_flatten(model.parameters())),
-    )
+    converted = convert_state_dict(model, state, source, rename=rename)
+    own = dict(tree_flatten(model.parameters()))
     report = LoadReport(
         tuple(k for k in own if k not in converted), tuple(k for k in converted if k not in own)
     )

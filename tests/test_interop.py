@@ -58,10 +58,8 @@ class PeerNet(mlx.nn.Module):
 @pytest.mark.parametrize("source", ["minkowski", "spconv"])
 def test_a_peers_network_reproduces_its_outputs_and_gradients(lazy_backend, source):
     folder = SHARED / "peers" / f"{source}_unet"
-    description, io = (
-        json.loads((folder / "model.json").read_text()),
-        mx.load(str(folder / "io.safetensors")),
-    )
+    description = json.loads((folder / "model.json").read_text())
+    io = mx.load(str(folder / "io.safetensors"))
     model = PeerNet(description)
     assert interop.load_state_dict(
         model, folder / "state_dict.safetensors", source
@@ -114,10 +112,8 @@ def test_torchsparse_runs_z_fastest_in_even_kernels():
 
 
 def test_what_does_not_fit_is_listed_and_changes_nothing():
-    model, state = (
-        mlx.nn.Sequential(nn.Linear(1, 2)),
-        {"final.linear.weight": np.ones((2, 1)), "extra": np.ones(1)},
-    )
+    model = mlx.nn.Sequential(nn.Linear(1, 2))
+    state = {"final.linear.weight": np.ones((2, 1)), "extra": np.ones(1)}
     with pytest.raises(ValueError, match=r"missing: layers.0.bias; unexpected: extra"):
         interop.load_state_dict(model, state, "minkowski", rename={"final": "0"})
     assert model.layers[0].weight.tolist() != [[1], [1]]

@@ -52,10 +52,8 @@ class Parameters(Data[Fields]):
 
 def _parse_op(cls: Any, parser: Parser) -> Operation:
     """``@symbol {...} : result`` for a weight, else ``operands {...} : inputs -> results``."""
-    start, symbolic = (
-        parser.pos,
-        any(o.kind == "symbol" for o in LATTICE_DIALECT.resolve_op(cls.name).operands),
-    )
+    start = parser.pos
+    symbolic = any(o.kind == "symbol" for o in LATTICE_DIALECT.resolve_op(cls.name).operands)
     properties = {"sym_name": parser.parse_symbol_name()} if symbolic else {}
     operands = parser.parse_optional_undelimited_comma_separated_list(
         parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand

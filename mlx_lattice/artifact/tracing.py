@@ -304,10 +304,8 @@ class Tracer:
         require(result.dtype == a["x"].dtype, "the dialect cannot change the type of features")
         given = as_array(a["other"], "the operand")
         require(self._id(given) not in self._dense, "the dialect has no broadcast")
-        other, zeros = (
-            mx.broadcast_to(given.astype(mx.float32).reshape(-1), (channels,)),
-            mx.zeros(channels),
-        )
+        other = mx.broadcast_to(given.astype(mx.float32).reshape(-1), (channels,))
+        zeros = mx.zeros(channels)
         scale = {"mul": other, "div": 1 / other}.get(op, zeros + (-1 if a["reflected"] else 1))
         shift = {"add": other, "sub": other if a["reflected"] else -other}.get(op, zeros)
         self._rowwise(
@@ -321,10 +319,8 @@ def _window(spec: KernelSpec, a: Arguments) -> Arguments:
     """The window's attributes, under the lattice convention."""
     padding = list(spec.padding)
     if a.get("convention") == "torch":
-        window, centred = (
-            spec.window("torch"),
-            KernelSpec(spec.size, dilation=spec.dilation).window("lattice"),
-        )
+        window = spec.window("torch")
+        centred = KernelSpec(spec.size, dilation=spec.dilation).window("lattice")
         padding = [p + start for p, start in zip(padding, centred.start)]
         same_rows = window.tiles or a.get("coordinates") is not None
         require(

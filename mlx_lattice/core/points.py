@@ -78,10 +78,8 @@ class Points:
         self.given = points
         self.capacity = len(xyz)
         self.xyz = np.ascontiguousarray(xyz[: active(count, len(xyz))], dtype)
-        self.size, self.origin = (
-            float_triple(voxel_size, "voxel_size"),
-            float_triple(origin, "origin"),
-        )
+        self.size = float_triple(voxel_size, "voxel_size")
+        self.origin = float_triple(origin, "origin")
         with np.errstate(over="ignore"):
             if not all(0 < dtype(size) < math.inf for size in self.size):
                 raise ValueError(f"voxel_size must be positive, got {voxel_size!r}")

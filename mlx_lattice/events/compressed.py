@@ -156,10 +156,8 @@ class Compressed(Matrix):
     def todense(self) -> mx.array:
         check_dense_size(self.shape)
         wide = mx.float32 if self.dtype in FLOATS else self.dtype
-        dense, values = (
-            mx.zeros(self.shape, wide),
-            mx.broadcast_to(self._data.astype(wide), (self.nse,)),
-        )
+        dense = mx.zeros(self.shape, wide)
+        values = mx.broadcast_to(self._data.astype(wide), (self.nse,))
         return (dense.at[self._positions()].add(values) if self.nse else dense).astype(self.dtype)
 
     def to_scipy(self) -> Any:

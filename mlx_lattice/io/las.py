@@ -127,10 +127,8 @@ def _new_header(cloud: PointCloud) -> Any:
 
 
 def _limits(dimension: Any) -> tuple[int, int]:
-    bits, signed = (
-        dimension.num_bits // dimension.num_elements,
-        dimension.kind.name == "SignedInteger",
-    )
+    bits = dimension.num_bits // dimension.num_elements
+    signed = dimension.kind.name == "SignedInteger"
     return -(2 ** (bits - 1)) * signed, 2 ** (bits - signed) - 1
 
 

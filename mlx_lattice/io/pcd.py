@@ -37,10 +37,8 @@ def _header(file: BinaryIO) -> dict[str, list[str]]:
         raise ValueError(f"its COUNT line must give from 1 to {_MOST_VALUES} values per point")
     if int(header["POINTS"][0]) != int(header["WIDTH"][0]) * int(header["HEIGHT"][0]):
         raise ValueError("its header's POINTS is not WIDTH times HEIGHT")
-    header["TYPE"], header["DATA"] = (
-        [t.upper() for t in header["TYPE"]],
-        [header["DATA"][0].lower()],
-    )
+    header["TYPE"] = [t.upper() for t in header["TYPE"]]
+    header["DATA"] = [header["DATA"][0].lower()]
     return header
 
 

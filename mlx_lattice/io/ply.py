@@ -89,10 +89,8 @@ def read(path: Path) -> PointCloud:
     if not end:
         raise ValueError("it is truncated, or has no PLY header from 'ply' to 'end_header'")
     order, elements = _header(decode(data[: end.start()]).splitlines())
-    at, lines = (
-        end.end(),
-        [] if order else [s for s in decode(data[end.end() :]).splitlines() if s.strip()],
-    )
+    at = end.end()
+    lines = [] if order else [s for s in decode(data[end.end() :]).splitlines() if s.strip()]
     if not order and len(lines) != (promised := sum(e.count for e in elements)):
         raise ValueError(
             f"it is truncated, or its header is wrong: {len(lines)} rows, not {promised}"

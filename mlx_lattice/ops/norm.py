@@ -46,10 +46,8 @@ def batch_norm_with_statistics(
         y, mean, var = batch_norm_with_statistics(x, weight, bias, statistics, eps, None, False)
         y = sparse_binary(y, residual, "add")
         return feature.relu(y) if relu else y, mean, var
-    scale, shift = (
-        _parameter(weight, 1.0, channels, "weight"),
-        _parameter(bias, 0.0, channels, "bias"),
-    )
+    scale = _parameter(weight, 1.0, channels, "weight")
+    shift = _parameter(bias, 0.0, channels, "bias")
     skip = None if residual is None else residual._values
     if statistics[0] is None and statistics[1] is None:
         feats, mean, var = kernels.normalize(values, scale, shift, skip, eps, relu)
@@ -99,10 +97,8 @@ def _scaled(
     unit: mx.array, scale: ArrayLike | None, bias: ArrayLike | None, like: mx.array
 ) -> mx.array:
     channels = like.shape[1]
-    gain, shift = (
-        _parameter(scale, 1.0, channels, "weight"),
-        _parameter(bias, 0.0, channels, "bias"),
-    )
+    gain = _parameter(scale, 1.0, channels, "weight")
+    shift = _parameter(bias, 0.0, channels, "bias")
     return kernels.affine(unit, scale=gain, shift=shift).astype(like.dtype)
 
 

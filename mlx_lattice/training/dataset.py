@@ -187,10 +187,8 @@ class ScanDataset:
             for name in ("keys", "xyz", "features", "labels", "scored")
         )
         schema, span = self.schema, self._spans[scan]
-        centre, height = (
-            np.array(xyz[scored[rng.integers(len(scored))]]),
-            _STRIP * schema.voxel_size[1],
-        )
+        centre = np.array(xyz[scored[rng.integers(len(scored))]])
+        height = _STRIP * schema.voxel_size[1]
         strips = (
             np.arange((centre[1] - radius) // height, (centre[1] + radius) // height + 1) * span
         )

@@ -17,12 +17,10 @@ from .features import VoxelSize
 
 FORMAT_VERSION = 1
 DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
-CONFIG, CHECKPOINT, WEIGHTS, METRICS = (
-    "run.json",
-    "checkpoint.safetensors",
-    "weights.safetensors",
-    "metrics.json",
-)
+CONFIG = "run.json"
+CHECKPOINT = "checkpoint.safetensors"
+WEIGHTS = "weights.safetensors"
+METRICS = "metrics.json"
 PICTURES = "loss.png", "prediction.png"
 
 

@@ -166,10 +166,8 @@ def _score(run: Run, model: MinkUNet) -> tuple[ConfusionMatrix, str]:
         cloud = read_points(path)
         with naming(path):
             rows = held_out(cloud, holdout) if holdout else cloud.finite
-            truth, predicted = (
-                labels_of(cloud, run.schema.label_field)[rows],
-                predict(model, run.schema, cloud, only=rows if holdout else None)[rows],
-            )
+            truth = labels_of(cloud, run.schema.label_field)[rows]
+            predicted = predict(model, run.schema, cloud, only=rows if holdout else None)[rows]
         matrix.update(truth, predicted)
         if i == 0:
             pictures.comparison(

@@ -93,10 +93,8 @@ class _Cases:
         parents = self.here.reshape(2, 2, 2, 3, 2, 2, 2).any(axis=(2, 4, 6))
         self.fine, self.coarse = _Grid(self.here), _Grid(parents, 2)
         self.grown = _Grid(parents.repeat(2, 1).repeat(2, 2).repeat(2, 3))
-        self.x, self.y = (
-            self.values(len(self.fine.coords), _C),
-            self.values(len(self.coarse.coords), _C),
-        )
+        self.x = self.values(len(self.fine.coords), _C)
+        self.y = self.values(len(self.coarse.coords), _C)
 
     def values(self, *shape: int) -> mx.array:
         """Distinct, clear of zero, and exact in float32 and float16."""
@@ -179,10 +177,8 @@ class _Cases:
 
     def pooling(self) -> Iterator[Case]:
         fine, coarse, case = self.fine, self.coarse, self.gridded
-        mean, share = (
-            partial(_pool, kernel=reference.avg_pooling),
-            _pool(fine.mask, reference.avg_pooling),
-        )
+        mean = partial(_pool, kernel=reference.avg_pooling)
+        share = _pool(fine.mask, reference.avg_pooling)
         yield case("sum_pool3d", fine, coarse, ops.sum_pool3d, lambda g: 8 * mean(g))
         yield case(
             "avg_pool3d", fine, coarse, ops.avg_pool3d, lambda g: mean(g) / mx.maximum(share, 1 / 8)

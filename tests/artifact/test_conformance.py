@@ -68,10 +68,8 @@ def test_only_disputed_graphs_warn(folder, case, recwarn):
 @pytest.mark.parametrize("convention", ["lattice", "torch"])
 @pytest.mark.parametrize(("folder", "case"), cases("cuda"))
 def test_cuda(lazy_backend, folder, case, convention):
-    program, inputs = (
-        load_lattice_program(folder, convention),
-        mx.load(str(folder / "inputs.safetensors")),
-    )
+    program = load_lattice_program(folder, convention)
+    inputs = mx.load(str(folder / "inputs.safetensors"))
     if stride := LOGICAL.get(case["name"]):
         with pytest.raises(ValueError, match="not divisible"):
             program(**inputs)

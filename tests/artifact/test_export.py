@@ -80,10 +80,8 @@ def everything_model():
 
 def everything_inputs(seed):
     rng = np.random.default_rng(seed)
-    x, skip = (
-        random_tensor(rng, 20, 4, padding=2, extent=2),
-        random_tensor(rng, 15, 2, padding=1, extent=2),
-    )
+    x = random_tensor(rng, 20, 4, padding=2, extent=2)
+    skip = random_tensor(rng, 15, 2, padding=1, extent=2)
     return x, skip, randn(rng, 12, 3), mx.array(rng.integers(0, 3, 12), mx.int32), mx.array([10])
 
 
@@ -101,10 +99,8 @@ def test_a_model_with_every_op_replays_on_other_inputs(tmp_path):
         f"lattice.{name}" for name in LATTICE_DIALECT.ops
     }
     assert model.training
-    program, inputs = (
-        artifact.load_lattice_program(tmp_path / "all", "lattice"),
-        everything_inputs(1),
-    )
+    program = artifact.load_lattice_program(tmp_path / "all", "lattice")
+    inputs = everything_inputs(1)
     model.eval()
     for got, want in zip(program(*inputs), model(*inputs), strict=True):
         assert_same(got, want)
@@ -208,10 +204,8 @@ def test_what_the_dialect_lacks_is_refused_by_layer(tmp_path, layer, cause):
 
 def test_names_stay_text(tmp_path):
     name = 'a" = 0.0 : f32}\n\\é'
-    model, x = (
-        Model(lambda m, x: m[name](x), **{name: nn.Linear(2, 2)}),
-        random_tensor(np.random.default_rng(0), 5, 2),
-    )
+    model = Model(lambda m, x: m[name](x), **{name: nn.Linear(2, 2)})
+    x = random_tensor(np.random.default_rng(0), 5, 2)
     artifact.export_lattice_artifact(model, x, tmp_path)
     program = artifact.load_lattice_program(tmp_path)
     assert f"{name}.weight" in program.weights

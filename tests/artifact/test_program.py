@@ -55,11 +55,9 @@ def test_an_unset_convention_warns_once_and_means_lattice():
 
 
 def test_any_group_size_unpacks_by_the_formula():
-    codes, scales, biases = (
-        RNG.integers(0, 16, (2, 8)),
-        RNG.normal(size=(2, 1)),
-        RNG.normal(size=(2, 1)),
-    )
+    codes = RNG.integers(0, 16, (2, 8))
+    scales = RNG.normal(size=(2, 1))
+    biases = RNG.normal(size=(2, 1))
     words = (codes << 4 * np.arange(8)).sum(1).astype(np.uint32).reshape(1, 2, 1)
     stored = weights(RNG) | {
         "linear.weight": words,
@@ -157,11 +155,9 @@ def test_a_bad_bundle_is_refused(bundle, name, damage, cause):
     ("call", "nth"), [("fsync", 0), ("fsync", 1), *(("replace", n) for n in range(6))]
 )
 def test_a_failed_save_leaves_the_earlier_bundle_whole(bundle, monkeypatch, call, nth):
-    before, real, calls = (
-        {p.name: p.read_bytes() for p in bundle.iterdir()},
-        getattr(os, call),
-        iter(range(99)),
-    )
+    before = {p.name: p.read_bytes() for p in bundle.iterdir()}
+    real = getattr(os, call)
+    calls = iter(range(99))
 
     def failing(*arguments):
         if next(calls) == nth:

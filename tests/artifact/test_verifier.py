@@ -22,10 +22,8 @@ from support.graphs import (
 )
 
 H, S16 = F.replace("f32", "f16"), S.replace("f32", "f16")
-EPS, GRID = (
-    "eps = 0.001 : f32",
-    "voxel_size = array<f64: 1.0, 1.0, 1.0>, origin = array<f64: 0.0, 0.0, 0.0>",
-)
+EPS = "eps = 0.001 : f32"
+GRID = "voxel_size = array<f64: 1.0, 1.0, 1.0>, origin = array<f64: 0.0, 0.0, 0.0>"
 KERNEL, DILATION = triple("kernel_size", 3), triple("dilation", 1)
 FILLS = "lhs_fill = 0.0 : f32, rhs_fill = 0.0 : f32"
 JOIN = "join = #lattice.join<inner>"
@@ -63,10 +61,8 @@ DEVOXELIZE = dense(
 )
 LINEAR, EMBEDDING = dense("linear", "f linear bias"), dense("embedding_lookup", "i embedding")
 NORM = dense("batch_norm", "f channel bias channel channel", EPS)
-LAYER_NORM, RMS_NORM = (
-    dense("layer_norm", "f channel bias", EPS),
-    dense("rms_norm", "f channel", EPS),
-)
+LAYER_NORM = dense("layer_norm", "f channel bias", EPS)
+RMS_NORM = dense("rms_norm", "f channel", EPS)
 EXP, SOFTMAX = dense("elementwise", "f", 'kind = "exp"'), dense("softmax", "f", "axis = -1")
 RELU = dense(
     "activation", "f",

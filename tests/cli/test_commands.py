@@ -89,11 +89,9 @@ def test_points_without_a_position_get_label_zero(trained, tmp_path, xyz):
 
 
 def test_export_and_the_artifact_commands(scan, trained, tmp_path, capsys):
-    bundle, inputs, out = (
-        tmp_path / "bundle",
-        tmp_path / "in.safetensors",
-        tmp_path / "out.safetensors",
-    )
+    bundle = tmp_path / "bundle"
+    inputs = tmp_path / "in.safetensors"
+    out = tmp_path / "out.safetensors"
     assert (
         run("export", trained, "-o", bundle)
         == run("artifact", "verify", bundle)

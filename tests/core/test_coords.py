@@ -1,3 +1,5 @@
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -47,18 +49,16 @@ def test_relations_list_the_edges_of_the_model():
         window = {"kernel_size": k, "stride": s, "padding": p, "dilation": d}
         taps = oracle.offsets(k, p, d, kind != "transposed")
         if kind == "target":
-            out, cached = sites(target), lambda: ops.target_kernel_relation(x, target, **window)
+            out, cached = sites(target), partial(ops.target_kernel_relation, x, target, **window)
             built = ops.build_target_kernel_relation(
                 x.coords, target.coords, active_rows=x.active_rows, **window
             )
         elif kind == "transposed":
-            out, cached = (
-                oracle.grow_rows(sites(x), s, taps),
-                lambda: ops.transposed_kernel_relation(x, **window),
-            )
+            out = oracle.grow_rows(sites(x), s, taps)
+            cached = partial(ops.transposed_kernel_relation, x, **window)
             built = ops.build_transposed_kernel_relation(x.coords, x.active_rows, k, s, p, d)
         else:
-            out, cached = oracle.down_rows(sites(x), s), lambda: ops.kernel_relation(x, **window)
+            out, cached = oracle.down_rows(sites(x), s), partial(ops.kernel_relation, x, **window)
             built = ops.build_kernel_relation(x.coords, x.active_rows, k, s, p, d)
         want = oracle.edges(sites(x), out, s, taps, kind == "transposed")
         assert cached() is cached()

@@ -27,10 +27,8 @@ def structure(rng, shape):
 def test_products_match_scipy_and_dense_autodiff(backend, left, batch, shared, kind):
     def check(rng, shape, firing):
         indices, indptr = structure(rng, shape)
-        rows, data = (
-            np.repeat(np.arange(shape[0]), np.diff(indptr)),
-            randn(rng, 1 if shared else len(indices)),
-        )
+        rows = np.repeat(np.arange(shape[0]), np.diff(indptr))
+        data = randn(rng, 1 if shared else len(indices))
         extent = (shape[not left], *batch)
         x = randn(rng, *extent) * mx.array(rng.random(extent) < firing)
         x, as_event = (x != 0) if kind == "bool" else x, kind != "float values"
@@ -41,10 +39,8 @@ def test_products_match_scipy_and_dense_autodiff(backend, left, batch, shared, k
         functional = events.csr_matmat if batch else events.csr_matvec
 
         def by_operator(w, x):
-            matrix, wrap = (
-                CSR((w, indices, indptr), shape=shape),
-                BinaryArray if as_event else lambda v: v,
-            )
+            matrix = CSR((w, indices, indptr), shape=shape)
+            wrap = BinaryArray if as_event else lambda v: v
             if not left:
                 return matrix @ wrap(x)
             return (BinaryArray(x.T) @ matrix).T if as_event else matrix.T @ x
@@ -79,10 +75,8 @@ def test_products_match_scipy_and_dense_autodiff(backend, left, batch, shared, k
 
 
 def test_the_worked_example(backend, dtype):
-    matrix, s = (
-        CSR.fromdense(mx.array([[1, 0, 2], [0, 3, 0], [4, 0, 5]], dtype)),
-        BinaryArray([1, 0, 1]),
-    )
+    matrix = CSR.fromdense(mx.array([[1, 0, 2], [0, 3, 0], [4, 0, 5]], dtype))
+    s = BinaryArray([1, 0, 1])
     assert ((s @ matrix).tolist(), (matrix @ s).tolist(), (s @ matrix).dtype) == (
         [5, 0, 7],
         [3, 0, 9],
@@ -106,10 +100,8 @@ def test_large_products_take_every_route(lazy_backend, firing, batch):
         (900, 700), density=0.4 if lazy_backend == "native" else 0.02, rng=rng, format="csr"
     )
     matrix = CSR.from_scipy(reference)
-    x, y = (
-        rng.random((batch, 900)) < firing,
-        rng.normal(size=(700, batch)) * (rng.random((700, batch)) < firing),
-    )
+    x = rng.random((batch, 900)) < firing
+    y = rng.normal(size=(700, batch)) * (rng.random((700, batch)) < firing)
     assert_close(BinaryArray(x) @ matrix, x @ reference)
     assert_close(matrix @ y, reference @ y)
 
@@ -213,10 +205,8 @@ def test_density_and_degrees_are_binomial(prob):
 
 def test_products_repeat_at_any_thread_count():
     rng, usual = np.random.default_rng(0), backend_info()["threads"]
-    random, x = (
-        JITCScalar(0.1, 0.05, 0, shape=(4000, 4000)),
-        randn(rng, 4000) * mx.array(rng.random(4000) < 0.3),
-    )
+    random = JITCScalar(0.1, 0.05, 0, shape=(4000, 4000))
+    x = randn(rng, 4000) * mx.array(rng.random(4000) < 0.3)
     results = set()
     for threads in (1, 5, usual):
         set_num_threads(threads)

@@ -7,11 +7,9 @@ from mlx_lattice import SparseTensor, ops
 from support import assert_close, f64, randn, random_tensor
 
 RNG = np.random.default_rng(0)
-X, OTHER, WEIGHT = (
-    random_tensor(RNG, 50, 4, extent=2),
-    random_tensor(RNG, 30, 4, extent=2),
-    randn(RNG, 4, 3, 1, 3, 4),
-)
+X = random_tensor(RNG, 50, 4, extent=2)
+OTHER = random_tensor(RNG, 30, 4, extent=2)
+WEIGHT = randn(RNG, 4, 3, 1, 3, 4)
 POINTS = RNG.uniform(-2, 2, (20, 3))
 
 CHAINS = {

@@ -78,10 +78,8 @@ def check_form(rng, form, dtype, rows, padding, channels, k, s, p, d, normalized
             y = y / np.sqrt(energy + 1e-8)
         return y + bias
 
-    weight, bias = (
-        randn(rng, outputs, *k, inputs // groups, dtype=dtype),
-        randn(rng, outputs, dtype=dtype),
-    )
+    weight = randn(rng, outputs, *k, inputs // groups, dtype=dtype)
+    bias = randn(rng, outputs, dtype=dtype)
     assert_gradient(function, reference, [x.feats[: count(x)], weight, bias], rng, dtype)
 
 
@@ -134,11 +132,9 @@ def test_many_rows_cross_every_block_boundary(backend):
 def test_submanifold_matches_the_contract(backend):
     def check(rng, rows, k, d):
         k = tuple(size | 1 for size in k)
-        x, weight, bias = (
-            random_tensor(rng, rows, 3),
-            randn(rng, int(np.prod(k)), 3, 2),
-            randn(rng, 2),
-        )
+        x = random_tensor(rng, rows, 3)
+        weight = randn(rng, int(np.prod(k)), 3, 2)
+        bias = randn(rng, 2)
         want = submanifold_conv3d_f32_to_f64(
             sites(x),
             x.feats.tolist(),

@@ -45,10 +45,8 @@ def test_binary_ops_match_the_dict_model(backend, dtype, join):
             random_tensor(rng, n, channels, dtype, padding=padding, extent=2) for n in (left, right)
         )
         # Apart from each other and from zero, so that differences neither tie nor blow up.
-        a, b = (
-            a.replace(feats=mx.round(a.feats * 4) + 0.25),
-            b.replace(feats=mx.round(b.feats * 4) + 0.5),
-        )
+        a = a.replace(feats=mx.round(a.feats * 4) + 0.25)
+        b = b.replace(feats=mx.round(b.feats * 4) + 0.5)
         rows = oracle.join_rows(sites(a), sites(b), join)
 
         def function(p, q):

@@ -17,10 +17,8 @@ from mlx_lattice import ops
 
 from support import as_dict, assert_close, f64, oracle, randn, random_tensor, sites, values
 
-SEEDS, JOINS = (
-    st.integers(0, 999).map(np.random.default_rng),
-    st.sampled_from(["outer", "inner", "left", "right"]),
-)
+SEEDS = st.integers(0, 999).map(np.random.default_rng)
+JOINS = st.sampled_from(["outer", "inner", "left", "right"])
 
 
 class Chain(RuleBasedStateMachine):
@@ -79,11 +77,9 @@ class Chain(RuleBasedStateMachine):
     @rule(rng=SEEDS, k=st.integers(1, 3), s=st.integers(1, 2), up=st.booleans())
     def convolve(self, rng, k, s, up):
         up = up and self.x.stride[0] % s == 0 and len(self.model) < 40
-        weight, taps, inputs = (
-            randn(rng, 2, k, k, k, 2) / 8,
-            oracle.offsets([k] * 3, 0, 1, not up),
-            list(self.model),
-        )
+        weight = randn(rng, 2, k, k, k, 2) / 8
+        taps = oracle.offsets([k] * 3, 0, 1, not up)
+        inputs = list(self.model)
         rows = oracle.grow_rows(inputs, s, taps) if up else oracle.down_rows(inputs, s)
         feats = oracle.dense_conv(inputs, self.feats(), rows, f64(weight), s, taps, up)
         self.become(

@@ -27,10 +27,8 @@ def test_the_loss_is_that_of_the_points():
         for _ in range(2)
     ]
     batch, weights = training.collate(samples, 1.0, 3), np.array([1.0, 2, 3])
-    logits, labels = (
-        rng.normal(size=(batch.x.capacity, 3)),
-        np.concatenate([s.labels for s in samples]),
-    )
+    logits = rng.normal(size=(batch.x.capacity, 3))
+    labels = np.concatenate([s.labels for s in samples])
     scores = special.log_softmax(logits, 1)[np.array(batch.point_rows), labels]
     want = -(scores * weights[labels])[labels != IGNORE].sum()
     assert_close(
@@ -105,10 +103,8 @@ for copies in (3, 40):
 
 
 def test_tiles_with_enough_overlap_equal_the_untiled_result():
-    x, weight = (
-        line({i: i % 7 for i in range(100)}),
-        mx.array([1.0, 10, 100]).reshape(1, 3, 1, 1, 1),
-    )
+    x = line({i: i % 7 for i in range(100)})
+    weight = mx.array([1.0, 10, 100]).reshape(1, 3, 1, 1, 1)
 
     def model(tile):
         assert tile.capacity <= 14
@@ -131,10 +127,8 @@ def test_a_training_step_agrees_with_the_portable_back_end(backend):
 
     rng = np.random.default_rng(0)
     x = random_tensor(rng, 120, 3, extent=4)
-    batch, results = (
-        training.Batch(x, mx.eye(2)[mx.array(rng.integers(0, 2, x.capacity))], None),
-        [],
-    )
+    batch = training.Batch(x, mx.eye(2)[mx.array(rng.integers(0, 2, x.capacity))], None)
+    results = []
     for name in (backend, "portable"):
         mx.random.seed(0)
         model = MinkUNet(3, 2, (4, 6, 8))

@@ -251,10 +251,8 @@ def random_product(x: mx.array, streams: RandomStreams, push: bool) -> mx.array:
         return total.reshape(streams.count, *x.shape[1:])
     # Fixed point with as many fraction bits below each column's largest value as cannot overflow.
     finite = mx.where(mx.isfinite(events), events, 0)
-    largest, unit = (
-        mx.maximum(mx.abs(finite).max(axis=0), 2.0**-126),
-        2.0 ** (62 - streams.count.bit_length()),
-    )
+    largest = mx.maximum(mx.abs(finite).max(axis=0), 2.0**-126)
+    unit = 2.0 ** (62 - streams.count.bit_length())
     kinds = mx.where(
         mx.isfinite(events), 0, mx.where(mx.isnan(events), 3, mx.where(events > 0, 1, 2))
     )
