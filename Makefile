@@ -4,7 +4,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 NATIVE := $(shell find native metal tests/emulator -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-metal test-native test-install stress lint format reference bench bench-events peers setup
+.PHONY: demo test test-metal test-native test-sanitized test-install stress lint format reference bench bench-events peers setup
 
 demo: setup
 	$(BIN)/mlx-lattice demo --out runs/demo
@@ -17,6 +17,9 @@ test-metal: setup
 
 test-native: setup
 	bash scripts/check-native.sh
+
+test-sanitized: setup
+	bash scripts/check-sanitized.sh $(ARGS)
 
 test-install: setup
 	bash scripts/check-install.sh

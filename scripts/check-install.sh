@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Installs the project as users will, outside the checkout, and runs it.
 # usage: check-install.sh [PYTHON ...]   The default is the Python behind .venv.
+# ROUTES chooses among wheel and git. REBUILD=1 then follows docs/backends.md to build again, for the
+# versions in MLX and NANOBIND, which by default are the pinned ones.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
@@ -45,3 +47,13 @@ print(info)
 PYTHON
   done
 done
+
+if [ -n "${REBUILD:-}" ]; then
+  pinned() { sed -n "s/.*\"$1==\([0-9.]*\).*/\1/p" "$root/pyproject.toml" | sed -n 1p; }
+  export MLX=${MLX:-$(pinned mlx)} NANOBIND=${NANOBIND:-$(pinned nanobind)} PATH=$work/env/bin:$PATH
+  echo "== rebuilt for MLX $MLX"
+  tar xzf ./*.tar.gz
+  (cd mlx_lattice-*/ && sed -n '/^```bash/,/^```$/{/^```/d;p;}' docs/backends.md | bash -e) >log 2>&1 ||
+    { cat log; exit 1; }
+  tail -n 1 log
+fi

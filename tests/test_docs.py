@@ -41,10 +41,11 @@ def test_example(example, tmp_path):
 def test_code_blocks(page, tmp_path):
     """A page's Python is one script, and its commands follow.
 
-    `make` and `pip` are CI's own steps.
+    `make`, `pip` and the `bash` block that rebuilds the extension are CI's own steps.
     """
     (tmp_path / "scans").mkdir()
-    io.write_points(tmp_path / "scans/north.laz", training.synthetic_town(60, 2))
+    for name in ("scans/north.laz", "town.laz", "other.laz"):
+        io.write_points(tmp_path / name, training.synthetic_town(60, 2))
     blocks = BLOCK.findall(page.read_text())
     run(
         sys.executable,
@@ -58,7 +59,14 @@ def test_code_blocks(page, tmp_path):
         if target := re.match(r"make ([\w-]+)", command):
             assert f"\n{target[1]}:" in (ROOT / "Makefile").read_text()
         elif not command.startswith("pip"):
-            assert run("bash", "-c", command, cwd=tmp_path)
+            full_run = "mlx-lattice train" in command and "--steps" not in command
+            assert run("bash", "-c", command + " --steps 3" * full_run, cwd=tmp_path)
+
+
+def test_no_code_block_goes_unrun():
+    fences = [re.findall(r"^```(\w*)", page.read_text(), re.MULTILINE)[::2] for page in PAGES]
+    others = [(p.name, f) for p, on in zip(PAGES, fences) for f in on if f not in ("python", "sh")]
+    assert others == [("backends.md", "bash")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)

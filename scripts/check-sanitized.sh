@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Runs the Python tests on an extension, binding layer included, that is built with AddressSanitizer
+# and UBSan. For Linux with g++. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+env=build/sanitized
+.venv/bin/python -m venv "$env"
+CXX=g++ CXXFLAGS='-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all' \
+  "$env/bin/pip" install --quiet '.[dev]' -Cbuild-dir="$env/objects" -Cinstall.strip=false
+
+# Python is built without the sanitizer and without C++, so both runtimes have to be loaded first.
+LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+  exec "$env/bin/python" -P -c '
+import sys, mlx.core as mx, pytest
+mx.set_cache_limit(0)  # a recycled buffer may be larger than its array, which would hide an overrun
+sys.exit(pytest.main(sys.argv[1:]))
+' -q --capture=sys -m 'not metal and not stress' -k 'not portable' "$@"
