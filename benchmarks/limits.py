@@ -1,6 +1,7 @@
 """Three promises that are ratios: hashing of regular coordinates, artifacts, and large scans."""
 
 import argparse
+import math
 import subprocess
 import sys
 import tempfile
@@ -57,48 +58,47 @@ def replay(cloud: PointCloud) -> None:
     print(f"artifact: {times['artifact'] / times['module']:.2f}x the module's time")
 
 
-def large_scan(cloud: PointCloud, run: Path) -> None:
-    """``predict`` on copies of a scan side by side, cut to one and to ten million points."""
-    copies = -(-(10**7) // len(cloud))
-    side, extent = int(np.ceil(np.sqrt(copies))), np.ptp(cloud.xyz, axis=0)
-    tiled = cloud.select(np.arange(10**7) % len(cloud))
-    tiled.xyz[:, :2] += (
-        np.stack(np.divmod(np.arange(10**7) // len(cloud), side), axis=1) * extent[:2]
+def _repeated(cloud: PointCloud, size: int) -> PointCloud:
+    """Copies of a scan side by side in a square, cut to ``size`` points."""
+    copy, rows = np.divmod(np.arange(size), len(cloud))
+    side, repeated = math.ceil(math.sqrt(copy[-1] + 1)), cloud.select(rows)
+    repeated.xyz[:, :2] += np.stack(np.divmod(copy, side), axis=1) * np.ptp(
+        cloud.xyz[:, :2], axis=0
     )
-    with tempfile.TemporaryDirectory() as folder:
-        for size in (10**6, 10**7):
-            write_points(f"{folder}/{size}.laz", tiled.select(np.arange(size)))
-        tenth, seconds = tiled.select(np.arange(10**6)), []
-        del tiled
-        for size in (10**6, 10**7):
-            arguments = [
-                "predict",
-                str(run),
-                f"{folder}/{size}.laz",
-                "-o",
-                f"{folder}/out{size}.laz",
-            ]
-            start = time.perf_counter()
-            child = subprocess.Popen([sys.executable, "-P", "-m", "mlx_lattice.cli", *arguments])
-            peak = 0
-            while child.poll() is None:
-                peak = max(peak, _peak_of(child.pid))
-                time.sleep(0.05)
-            seconds.append(time.perf_counter() - start)
-            print(f"predict, {size:,} points: {seconds[-1]:.1f} s, peak {peak / 1e9:.2f} GB")
-    print(f"predict: {seconds[1] / seconds[0]:.1f}x the time for ten times the points")
-    opened = training.Run.open(run)
-    whole, tiles = (
-        training.predict(opened.model(), opened.schema, tenth, memory=gb) for gb in (16, 0.15)
-    )
-    print(
-        f"predict: tiles agree with the untiled result on {(whole == tiles).mean():.4%} of points"
-    )
+    return repeated
 
 
-def _peak_of(pid: int) -> int:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+def _command(*arguments: object) -> tuple[float, int]:
+    """The seconds and the peak resident bytes of an ``mlx-lattice`` command."""
+    command = [sys.executable, "-P", "-m", "mlx_lattice.cli", *map(str, arguments)]
+    start, child, peak = time.perf_counter(), subprocess.Popen(command), 0
+    while child.poll() is None:  # getrusage would also count this process, before the exec
+        lines = Path(f"/proc/{child.pid}/status").read_text().splitlines()
+        peak = max([peak, *(1024 * int(s.split()[1]) for s in lines if s.startswith("VmHWM"))])
+        time.sleep(0.05)
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, command)
+    return time.perf_counter() - start, peak
+
+
+def large_scan(cloud: PointCloud, folder: Path) -> None:
+    """``predict`` on one and on ten million points, and in tiles against all at once."""
+    times = []
+    with tempfile.TemporaryDirectory() as work:
+        for size in (10**6, 10**7):
+            write_points(f"{work}/{size}.laz", _repeated(cloud, size))
+        for i, size in enumerate((10**6, 10**6, 10**7, 10**6, 10**6)):  # the machine's speed drifts
+            seconds, peak = _command(
+                "predict", folder, f"{work}/{size}.laz", "-o", f"{work}/{i}.laz"
+            )
+            times.append(seconds)
+            print(
+                f"predict, {size:,} points: {seconds:.1f} s, peak {peak / 1e9:.2f} GB", flush=True
+            )
+    print(f"predict: {times.pop(2) / np.median(times):.1f}x the time for ten times the points")
+    run, tenth = training.Run.open(folder), _repeated(cloud, 10**6)
+    whole, tiles = (training.predict(run.model(), run.schema, tenth, memory=m) for m in (16, 0.15))
+    print(f"predict: tiles agree with the untiled result on {(whole == tiles).mean():.4%}")
 
 
 def main() -> None:

@@ -2,11 +2,12 @@
 
 from .batches import Augmentation, Batch, Sample, collate, crop, cross_entropy, prefetch
 from .dataset import ScanDataset, Schema
-from .inference import network_input, predict, tiled_scores
+from .inference import network_input, predict
 from .metrics import IGNORE, ConfusionMatrix, class_indices, class_weights
 from .run import Run, Settings
 from .step import train_step
 from .synthetic import synthetic_town
+from .tiling import tiled_scores
 from .trainer import train
 
 __all__ = [

@@ -1,7 +1,7 @@
 """A label for every point of a scan, in overlapping tiles if it is large."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import mlx.core as mx
@@ -14,9 +14,10 @@ from ..io import PointCloud
 from ..kernels import Array
 from ..models import MinkUNet
 from .dataset import Schema
-from .features import point_features, standardize
+from .features import VoxelSize, lowest_corner, point_features, standardize
+from .tiling import tiles
 
-VIEWS, MEMORY = 8, 0.75
+VIEWS, MEMORY = 8, 1.25
 
 _CACHE_BYTES = 2**27
 _BLOCK = 2**16
@@ -33,89 +34,63 @@ def bounded_cache() -> Iterator[None]:
         mx.set_cache_limit(earlier)
 
 
-def _tiles(xyz: Array, most: int, overlap: int) -> Iterator[tuple[Array, Array]]:
-    """Rows of each tile with its margin, and which of them are its own.
-
-    Tiles halve until they fit.
-    """
-    pending = [(np.arange(len(xyz)), np.ones(len(xyz), bool))]
-    while pending:
-        rows, own = pending.pop()
-        if len(rows) <= most:
-            yield rows, own
-            continue
-        extents = [np.ptp(xyz[rows[own], axis]) for axis in range(3)]
-        if max(extents) < max(overlap // 2, 1):
-            raise ValueError(
-                f"the smallest tile holds {len(rows)} voxels with its overlap, more than the "
-                f"budget of {most}; allow more memory or less overlap"
-            )
-        along = xyz[rows, int(np.argmax(extents))].astype(np.int64)
-        middle = max(int(np.median(along[own])), int(along[own].min()) + 1)
-        for near, mine in (
-            (along < middle + overlap, along < middle),
-            (along >= middle - overlap, along >= middle),
-        ):
-            pending.append((rows[near], (own & mine)[near]))
-
-
-def tiled_scores(
-    model: Callable[[SparseTensor], SparseTensor],
-    x: SparseTensor,
-    max_voxels: int,
-    overlap: int,
-    wanted: Array | None = None,
-) -> Array:
-    """The float32 features of ``model(x)``, which must keep its rows, from tiles of ``max_voxels``.
-
-    A tile sees ``overlap`` voxels beyond its own. Tiles keep their coordinates, so strided layers
-    line up, and an overlap that covers the model's reach gives exactly the untiled result. Rows
-    outside the mask ``wanted`` may be left 0.
-    """
-    xyz, scores = x._sites.rows[:, 1:], None
-    most, overlap = integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap")
-    near = np.arange(len(xyz))
-    if wanted is not None and wanted.any():  # whole blocks, next to one that holds a wanted row
-        step = max(overlap // 2, 1)
-        blocks = x._sites.rows // np.array([1, step, step, 1]) * np.array([1, 1, 1, 0])
-        seeds = np.asarray(ops.downsample_coords(blocks[wanted], 1).coords)
-        around = np.concatenate(
-            [seeds + np.array([0, i, j, 0]) for i in range(-2, 3) for j in range(-2, 3)]
-        )
-        near = np.flatnonzero(np.asarray(ops.contains_coords(around, blocks)))
-    for local, own in _tiles(xyz[near] if len(near) < len(xyz) else xyz, most, overlap):
-        rows = near[local]
-        tile = np.asarray(model(ops.prune(x, rows)).feats.astype(mx.float32))
-        if scores is None:
-            scores = np.zeros((len(xyz), tile.shape[1]), np.float32)
-        scores[rows[own]] = tile[own]
-    assert scores is not None
-    return scores
-
-
-def _features(schema: Schema, cloud: PointCloud) -> mx.array:
+def _features(schema: Schema, cloud: PointCloud) -> Array:
     features = point_features(cloud, schema.features, schema.voxel_size)
-    return mx.array(standardize(features, schema.mean, schema.deviation))
+    return standardize(features, schema.mean, schema.deviation)
 
 
 def _view(schema: Schema, xyz: Array, features: mx.array, view: int) -> tuple[SparseTensor, Array]:
-    """The voxels of the cloud, turned and lifted by steps that never repeat a position."""
+    """The voxels of points, turned and lifted by steps that never repeat, and each point's row."""
     cos, sin = math.cos(view * _GOLDEN * 2 * math.pi), math.sin(view * _GOLDEN * 2 * math.pi)
-    moved = xyz - (xyz.min(axis=0) if len(xyz) else 0)
-    for begin in range(0, len(moved), _BLOCK):
-        x, y, z = moved[begin : begin + _BLOCK].T
-        x[:], y[:] = cos * x - sin * y, sin * x + cos * y
-        z += view * _GOLDEN % 1 * 8 * schema.voxel_size[2]
+    moved = np.empty_like(xyz)
+    for begin in range(0, len(xyz), _BLOCK):
+        (x, y, z), out = xyz[begin : begin + _BLOCK].T, moved[begin : begin + _BLOCK]
+        out[:, 0], out[:, 1] = cos * x - sin * y, sin * x + cos * y
+        out[:, 2] = z + view * _GOLDEN % 1 * 8 * schema.voxel_size[2]
     cells = ops.sparse_quantize(moved, schema.voxel_size)
     del moved
-    voxels = ops.voxelize_with_quantization(cells, features)
-    mx.eval(voxels.feats)
-    return voxels, np.asarray(cells.inverse_rows)
+    return ops.voxelize_with_quantization(cells, features), np.asarray(cells.inverse_rows)
 
 
 def network_input(schema: Schema, cloud: PointCloud) -> tuple[SparseTensor, Array]:
     """The voxels that a run's network takes for a cloud of finite points, and each point's row."""
-    return _view(schema, cloud.xyz, _features(schema, cloud), 0)
+    xyz = cloud.xyz - lowest_corner(cloud.xyz)
+    return _view(schema, xyz, mx.array(_features(schema, cloud)), 0)
+
+
+def _vote(model: MinkUNet, schema: Schema, xyz: Array, features: mx.array, views: int) -> Array:
+    """Each point's class index, by its probabilities summed over the views."""
+    votes = np.zeros((len(xyz), len(schema.classes)), np.float32)
+    for view in range(views):
+        x, rows = _view(schema, xyz, features, view)
+        # Classes first: NumPy is slow along a short last axis.
+        scores = np.array(np.asarray(model(x).feats.astype(mx.float32)).T, order="C")
+        if not np.isfinite(scores).all():
+            raise ValueError("the model's scores are not finite; its weights are damaged")
+        scores -= scores.max(axis=0)
+        np.exp(scores, out=scores)
+        scores = np.ascontiguousarray((scores / scores.sum(axis=0)).T)
+        for begin in range(0, len(rows), _BLOCK):
+            votes[begin : begin + _BLOCK] += scores.take(rows[begin : begin + _BLOCK], axis=0)
+        del x, rows, scores
+    indices: Array = votes.argmax(axis=1)
+    return indices
+
+
+def _point_tiles(
+    xyz: Array, origin: Array, size: VoxelSize, wanted: Array, most: int, overlap: int
+) -> Iterator[tuple[Array, Array]]:
+    """``tiles``, as rows of points. They serve every view, which has about as many voxels."""
+    cells = ops.sparse_quantize(xyz, size, origin=origin.tolist())
+    voxels, voxel_of = np.array(np.asarray(cells.coords)[:, 1:]), np.asarray(cells.inverse_rows)
+    del cells
+    holds_wanted = np.zeros(len(voxels), bool)
+    holds_wanted[voxel_of[wanted]] = True
+    for rows, own in tiles(voxels, holds_wanted, most, overlap):
+        role = np.zeros(len(voxels), np.uint8)  # outside, in the margin, or owned
+        role[rows] = 1 + own
+        points = np.flatnonzero(role[voxel_of])
+        yield points, (role[voxel_of[points]] == 2) & wanted[points]
 
 
 def predict(
@@ -139,26 +114,20 @@ def predict(
     # At its widest the U-Net holds about eight full-resolution layers, and the tables.
     per_voxel = 8 * 4 * model.head.weight.shape[1] + 400
     most = max(1, min(int(positive(memory, "memory") * 1e9 / per_voxel), 2**30))
-    overlap = 2 * 2 ** len(model.encoder) if overlap is None else overlap
-    finite = cloud.finite
+    overlap = 2 * 2 ** len(model.encoder) if overlap is None else integer(overlap, "overlap")
+    views, finite = integer(views, "views", 1), cloud.finite
+    if only is not None and (np.shape(only) != finite.shape or np.asarray(only).dtype != bool):
+        raise ValueError(f"only must be a mask with one bool for each of {len(cloud)} points")
     placed = cloud if finite.all() else cloud.select(finite)
+    wanted = np.ones(len(placed), bool) if only is None else np.asarray(only)[finite]
+    indices = np.full(len(placed), -1, np.int32)
     with bounded_cache():
-        features = _features(schema, placed)
-        votes = np.zeros((len(placed), len(schema.classes)), np.float32)
-        for view in range(integer(views, "views", 1)):
-            x, rows = _view(schema, placed.xyz, features, view)
-            wanted = (
-                None if only is None else np.bincount(rows[only[finite]], minlength=x.capacity) > 0
-            )
-            scores = tiled_scores(model, x, most, overlap, wanted)
-            if not np.isfinite(scores).all():
-                raise ValueError("the model's scores are not finite; its weights are damaged")
-            scores -= scores.max(axis=1, keepdims=True)
-            np.exp(scores, out=scores)
-            scores /= scores.sum(axis=1, keepdims=True)
-            for begin in range(0, len(rows), _BLOCK):
-                votes[begin : begin + _BLOCK] += scores.take(rows[begin : begin + _BLOCK], axis=0)
-            del x, rows, scores
+        features, origin = _features(schema, placed), lowest_corner(placed.xyz)
+        for rows, own in _point_tiles(placed.xyz, origin, schema.voxel_size, wanted, most, overlap):
+            xyz = placed.xyz.take(rows, axis=0)
+            xyz -= origin
+            found = _vote(model, schema, xyz, mx.array(features.take(rows, axis=0)), views)
+            indices[rows[own]] = found[own]
     labels = np.full(len(cloud), missing, np.int64)
-    labels[finite] = np.array(schema.classes)[votes.argmax(axis=1)]
-    return labels if only is None else np.where(only, labels, missing)
+    labels[finite] = np.array([*schema.classes, missing])[indices]
+    return labels

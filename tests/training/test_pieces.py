@@ -1,14 +1,17 @@
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx.optimizers import SGD
 from scipy import special
 
-from mlx_lattice import ops, training
+from mlx_lattice import models, ops, training
 from mlx_lattice.io import PointCloud, write_points
 from mlx_lattice.models import MinkUNet
 from mlx_lattice.training import IGNORE, Sample
 from mlx_lattice.training.features import point_features
+from mlx_lattice.training.tiling import tiles
 
 from support import assert_close, f64, line, python, random_tensor
 
@@ -114,12 +117,48 @@ def test_tiles_with_enough_overlap_equal_the_untiled_result():
         training.tiled_scores(model, x, 14, 2)
         == f64(ops.subm_conv3d(ops.subm_conv3d(x, weight), weight).feats)
     ).all()
-    whole, wanted = training.tiled_scores(model, x, 14, 2), np.arange(100) >= 70
-    partial = training.tiled_scores(model, x, 14, 2, wanted)
-    assert (partial[wanted] == whole[wanted]).all()
-    assert not partial[:60].any()
+    assert training.tiled_scores(model, ops.prune(x, []), 14, 2).shape == (0, 1)
     with pytest.raises(ValueError, match="more memory or less overlap"):
         training.tiled_scores(model, x, 14, 30)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_wanted_voxel_has_one_tile_that_holds_all_its_neighbours(seed):
+    rng = np.random.default_rng(seed)
+    xyz = rng.integers(0, (60, 40, 9), (3000, 3)).astype(np.int32) + np.int32(2**31 - 60)
+    wanted, owners = rng.random(3000) < 0.3, np.zeros(3000, int)
+    for rows, own in tiles(xyz, wanted, 500, 3):
+        owners[rows[own]] += 1
+        near = (np.abs(xyz[:, None] - xyz[rows[own]]).max(axis=2) <= 3).any(axis=1)
+        assert len(rows) <= 500
+        assert set(np.flatnonzero(near)) <= set(rows)
+    assert (owners == wanted).all()
+
+
+def test_tiles_repeat_little_of_a_large_scan():
+    xyz = np.argwhere(np.ones((1400, 1400, 1))).astype(np.int32)
+    sizes = [len(rows) for rows, _ in tiles(xyz, np.ones(len(xyz), bool), 400_000, 32)]
+    assert len(sizes) == 6
+    assert sum(sizes) < 1.15 * len(xyz)
+
+
+def test_prediction_in_tiles_or_in_part_equals_the_whole():
+    cloud = training.synthetic_town(40)
+    cloud.xyz[::97] = np.nan
+    schema = training.Schema("label", (3, 5, 8), ("height",), (1,) * 4, (1,) * 4, (0.5, 0.5, 0.5))
+    model = models.MinkUNet(4, 3, (8, 8))
+    model.eval()
+    model.head.bias = mx.zeros(3)
+    predict = partial(training.predict, model, schema, views=2, missing=-7, overlap=16)
+    whole, east = predict(cloud), cloud.xyz[:, 0] > np.nanmedian(cloud.xyz[:, 0])
+    assert ((whole == -7) == ~cloud.finite).all()
+    assert len(set(whole)) > 2
+    assert (predict(cloud, memory=0.004) == whole).all()
+    assert (predict(cloud, only=east) == np.where(east, whole, -7)).all()
+    assert set(predict(cloud, only=np.zeros(len(cloud), bool))) == {-7}
+    assert predict(cloud.select(~cloud.finite)).tolist() == [-7] * (~cloud.finite).sum()
+    with pytest.raises(ValueError, match="must be a mask"):
+        predict(cloud, only=np.flatnonzero(east))
 
 
 def test_a_training_step_agrees_with_the_portable_back_end(backend):
