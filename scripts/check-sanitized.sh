@@ -10,10 +10,11 @@ CXX=g++ CXXFLAGS='-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sani
   "$env/bin/pip" install --quiet '.[dev]' -Cbuild-dir="$env/objects" -Cinstall.strip=false
 
 # Python is built without the sanitizer and without C++, so both runtimes have to be loaded first.
+# The sanitizer holds on to freed blocks, so tests of memory use are left out.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
   exec "$env/bin/python" -P -c '
 import sys, mlx.core as mx, pytest
 mx.set_cache_limit(0)  # a recycled buffer may be larger than its array, which would hide an overrun
 sys.exit(pytest.main(sys.argv[1:]))
-' -q --capture=sys -m 'not metal and not stress' -k 'not portable' "$@"
+' -q --capture=sys -m 'not metal and not stress' -k 'not portable and not memory' "$@"
