@@ -80,15 +80,28 @@ def read(path: Path) -> PointCloud:
     )
 
 
+def _writable(name: str, values: Array) -> Array:
+    if values.dtype.kind in "iuf":
+        return values
+    words = values.astype(str)
+    if any(word.splitlines() not in ([], [word]) for word in words.tolist()):
+        raise ValueError(f"a text file cannot hold the line breaks in field {name!r}; use .npz")
+    return words
+
+
 def write(file: BinaryIO, cloud: PointCloud, suffix: str) -> None:
     """Shortest digits that read back exactly, under a header unless the names go without saying."""
-    columns, text = cloud.columns(), io.TextIOWrapper(file, "utf-8", newline="")
+    columns = {name: _writable(name, values) for name, values in cloud.columns().items()}
+    numeric = all(values.dtype.kind in "iuf" for values in columns.values())
+    text = io.TextIOWrapper(file, "utf-8", newline="")
     writer = csv.writer(
-        text, delimiter={".csv": ",", ".tsv": "\t"}.get(suffix, " "), lineterminator="\n"
+        text,
+        delimiter={".csv": ",", ".tsv": "\t"}.get(suffix, " "),
+        lineterminator="\n",
+        quoting=csv.QUOTE_MINIMAL if numeric else csv.QUOTE_NONNUMERIC,  # so that "" is a cell
     )
     if suffix == ".pts":
         writer.writerow([len(cloud)])
-    numeric = all(values.dtype.kind in "iuf" for values in columns.values())
     if (
         suffix in (".csv", ".tsv")
         or not (len(cloud) and numeric)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from .text_cells import Delimiter, Line, is_number, split
+from .text_cells import Delimiter, Line, is_missing, is_number, split
 
 _SEARCHED_LINES = 1000
 _AXES = {
@@ -24,12 +24,17 @@ class Layout:
     names: list[str] | None = None
 
 
+def _is_several(cell: str) -> bool:
+    """Whether a cell has spaces that cannot be those between thousands."""
+    return " " in cell and not re.fullmatch(r"[-+]?[1-9]\d{0,2}( \d{3})+([.,]\d*)?", cell)
+
+
 def _as_point(line: str) -> tuple[bool, Delimiter]:
     """Whether the line is a point, and what separates its cells if so."""
     for delimiter in (";", "\t", "|", None, ","):
-        if delimiter == "\t" and re.search(r"\d +[-+\d]\S*\.", line) and line.count("\t") < 2:
-            continue  # tabs and spaces mixed
         cells = split(line, delimiter)
+        if delimiter == "\t" and all(map(is_number, line.split())) and any(map(_is_several, cells)):
+            continue  # tabs and spaces mixed
         if delimiter is None and any(cell[:1] == "," or cell[-1:] == "," for cell in cells):
             continue  # spaces that only pad commas
         if sum(bool(is_number(cell)) for cell in cells) >= 3 and (
@@ -60,6 +65,9 @@ def _heads(line: str, below: list[Line]) -> tuple[list[str], Delimiter] | None:
     following = next((text for _, text in below if not _is_comment(text)), "")
     is_point, own = _as_point(following)
     for names, delimiter in readings:
+        fits_by_spaces = delimiter is None and len(following.split()) == len(names)
+        if own == "\t" and fits_by_spaces and len(split(following, own)) != len(names):
+            return names, None  # tabs and spaces mixed
         if is_point:
             if not _is_comment(line) or len(split(following, own)) == len(names):
                 return names, delimiter if delimiter and delimiter in following else own
@@ -85,15 +93,30 @@ def _numbered(cells: list[str]) -> bool:
     return cells == [str(i) for i in range(len(cells))]
 
 
+def _is_damaged_point(cells: list[str], width: int) -> bool:
+    if len(cells) != width:
+        return len(cells) > 1 and all(map(is_number, cells))
+    numbered = cells[0] == "" and _numbered(cells[1:])
+    return not numbered and (any(map(is_number, cells)) or all(map(is_missing, cells)))
+
+
 def _unnamed(lines: list[Line], first: int, delimiter: Delimiter) -> Layout:
     """Points without a header, of which line ``first`` is the first sound one."""
-    cells, above = split(lines[first][1], delimiter), lines[first - 1][1] if first else "#"
-    if not _is_comment(above) and len(others := split(above, delimiter)) == len(cells):
-        if any(map(is_number, others)) and not (others[0] == "" and _numbered(others[1:])):
-            first -= 1  # a damaged point, not a title
-        elif delimiter or len(others) > 3:
-            raise ValueError(f"none of its columns ({', '.join(others)}) is named x, y and z")
+    cells = split(lines[first][1], delimiter)
+    while first and not _is_comment(lines[first - 1][1]):
+        above = split(lines[first - 1][1], delimiter)
+        if not _is_damaged_point(above, len(cells)):
+            if len(above) == len(cells) and (delimiter or len(above) > 3):
+                raise ValueError(f"none of its columns ({', '.join(above)}) is named x, y and z")
+            break
+        first -= 1
     rows = [row for row in lines[first:] if not _is_comment(row[1])]
+    for number, line in rows if delimiter == "\t" else ():
+        if " " in line and re.search(r"\d \d", line):
+            raise ValueError(
+                f"it is ambiguous whether the spaces in line {number} separate columns or "
+                "thousands; add a header"
+            )
     if (
         _numbered(cells)
         and len(rows) > 1

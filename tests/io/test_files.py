@@ -159,6 +159,10 @@ def test_text_without_a_header(tmp_path, text):
         ("id a b c\n1 2 3 4\n", "named x, y and z"),
         (",0,1,2\n0,1.5,2,3\n", "named x, y and z"),
         ("0,1,2\n1.5,2.0,3.0\n", "whether line 1 is a point or numbers the columns"),
+        ("x;y;z;tags\n1.500;2.250;3.125;1,2\n", "ambiguous whether the comma"),
+        ("10 200 300\t255\t0\t0\n", "spaces in line 1 separate columns or thousands"),
+        ("1 2\n4 5 6\n", "line 2 has 3 values"),
+        ("x,y,z,n\n1,2,3,4.5\n1,2,3,5\n1,2,3,1.2.3\n", "line 4: '1.2.3'"),
         ("a,b,c\n1,2,3\n", "named x, y and z"),
         ("x,y,z,X\n1,2,3,4\n", "two columns are named"),
         ("3\n1 2 3\n4 5 6\n", "2 points, not 3"),
@@ -169,6 +173,51 @@ def test_ambiguous_or_damaged_text_names_the_cause(tmp_path, text, cause):
     (tmp_path / "a.xyz").write_text(text)
     with pytest.raises(ValueError, match=cause):
         read_points(tmp_path / "a.xyz")
+
+
+@pytest.mark.parametrize(
+    ("text", "xyz", "last"),
+    [
+        ('x,y,z,tags\n1.500,2.250,3.125,"1,2"\n', [[1.5, 2.25, 3.125]], ["1,2"]),
+        (
+            "x;y;z;host\n1.500;2.250;3.125;192.168.100.200\n",
+            [[1.5, 2.25, 3.125]],
+            ["192.168.100.200"],
+        ),
+        ("x;y;z;i\n1,500;2,250;3,125;0,5\n", [[1.5, 2.25, 3.125]], [0.5]),
+        ("x,y,z,name\n1,2,3,-\n4,5,6,e1\n", [[1, 2, 3], [4, 5, 6]], ["-", "e1"]),
+        ("1.5 2.5 3.5\t255\t0\t7\n", [[1.5, 2.5, 3.5]], [7]),
+        ("x y z\tr\tg\tb\n10 200 300\t255\t0\t7\n", [[10, 200, 300]], [7]),
+        ("x\ty\tz\ti\n10 200,5\t2\t3\t7\n", [[10200.5, 2, 3]], [7]),
+        (
+            "1,2,,\n1,,,3\n4,5,6,7\n",
+            [[1, 2, np.nan], [1, np.nan, np.nan], [4, 5, 6]],
+            [np.nan, 3, 7],
+        ),
+        ("NA NA NA NA\n4 5 6 7\n", [[np.nan] * 3, [4, 5, 6]], [np.nan, 7]),
+    ],
+)
+def test_odd_cells_leave_the_positions_alone(tmp_path, text, xyz, last):
+    (tmp_path / "a.xyz").write_text(text)
+    cloud = read_points(tmp_path / "a.xyz")
+    np.testing.assert_equal((cloud.xyz, [*cloud.fields.values()][-1].tolist()), (xyz, last))
+
+
+def test_a_word_among_numbers_is_kept_and_pointed_out(tmp_path):
+    (tmp_path / "a.csv").write_text("id,x,y,z\n1,0,0,0\nCP1,0,0,0\n3,0,0,0\n")
+    with pytest.warns(UserWarning, match="'id' is read as text, because line 3 has 'CP1'"):
+        assert read_points(tmp_path / "a.csv")["id"].tolist() == ["1", "CP1", "3"]
+
+
+@pytest.mark.parametrize("suffix", [".xyz", ".pts", ".csv", ".tsv"])
+@pytest.mark.parametrize(
+    "values", [["", "b c"], ["a", "1"], ['1;2;3;"4', "5,6"], [b"a", b"b"], [2**64 - 1, 2**64 - 2]]
+)
+def test_words_and_large_integers_come_back_from_text(tmp_path, suffix, values):
+    write_points(tmp_path / f"a{suffix}", PointCloud(XYZ, {"c": np.array(values)}))
+    again = read_points(tmp_path / f"a{suffix}")
+    assert again.xyz.tolist() == XYZ
+    assert again["c"].tolist() == [v.decode() if isinstance(v, bytes) else v for v in values]
 
 
 def test_a_first_point_may_count_from_zero(tmp_path):
@@ -250,6 +299,7 @@ def test_a_header_that_promises_too_much_is_refused(tmp_path, suffix, inflate):
         ("a.las", PointCloud([[np.nan, 0, 0]]), "not finite"),
         ("a.ply", PointCloud([[0, 0, 0]], {"id": np.array([2**60 + 1])}), "no type that holds"),
         ("a.pcd", PointCloud([[0, 0, 0]], {"two words": np.array([1])}), "without spaces"),
+        ("a.csv", PointCloud([[0, 0, 0]], {"note": np.array(["a\nb"])}), "line breaks"),
         ("a.bin", sample(), "cannot hold"),
         ("a.las", PointCloud([[0, 0, 0]], {"wide": np.ones((1, 5))}), "up to three"),
         ("a.obj", sample(), "ending in one of"),
