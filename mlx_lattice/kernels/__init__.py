@@ -1,7 +1,7 @@
 """The few lazy, differentiable kernels that every op is made of. Internal."""
 
 from .backends import FLOATS
-from .channel import affine, channel_sums, moments, normalize, relu
+from .channel import affine, moments, normalize, relu
 from .dispatch import backend_info, set_num_threads, use_backend
 from .event import Product, ReversedWeights, event_product, random_product
 from .extension import native
@@ -21,7 +21,6 @@ __all__ = [
     "Table",
     "affine",
     "backend_info",
-    "channel_sums",
     "event_product",
     "gather_gemm",
     "gather_rows",

@@ -142,7 +142,9 @@ def normalize(
 def _normalize_gradient(arrays: Sequence[mx.array], eps: float) -> norm.Triple:
     composed = partial(norm.normalize_gradient, _channel_sums, _affine, eps=eps)
     result: norm.Triple = define(
-        lambda *arrays: backend().normalize_gradient(*arrays, eps),
+        lambda x, scale, mean, var, grad, by_mean, by_var: backend().normalize_gradient(
+            x, scale, mean, var, grad, by_mean, by_var, eps
+        ),
         arrays,
         again=lambda *arrays: _normalize_gradient(arrays, eps),
         vjp=lambda grads, _outputs, *arrays: mx.vjp(composed, list(arrays), list(grads))[1],

@@ -41,7 +41,8 @@ def batch_norm_with_statistics(
     """``batch_norm``, with the mean and variance that it used."""
     values, channels, eps = as_floats(sparse(x)._values), x.channels, positive(eps, "eps")
     if residual is not None and not (
-        x.same_coords(residual) and (x.shape, x.dtype) == (residual.shape, residual.dtype)
+        x.same_coords(sparse(residual, "residual"))
+        and (x.shape, x.dtype) == (residual.shape, residual.dtype)
     ):
         y, mean, var = batch_norm_with_statistics(x, weight, bias, statistics, eps, None, False)
         y = sparse_binary(y, residual, "add")
@@ -57,7 +58,7 @@ def batch_norm_with_statistics(
             for i, (given, name) in enumerate(zip(statistics, ("mean", "var")))
         )
         feats = stored_norm(values, scale, shift, mean, var, eps=eps, residual=skip, relu=relu)
-    return x._with(feats), mean, var
+    return x._with(feats) if residual is None else x._moved(x._sites, feats, residual), mean, var
 
 
 @observed

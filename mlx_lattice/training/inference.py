@@ -34,6 +34,18 @@ def bounded_cache() -> Iterator[None]:
         mx.set_cache_limit(earlier)
 
 
+@contextmanager
+def _evaluating(model: MinkUNet) -> Iterator[None]:
+    """In training mode a tile would be normalised by itself, and would change the statistics."""
+    modes = [(module, module.training) for module in model.modules()]  # type: ignore[no-untyped-call]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:  # parents come first
+            module.train(mode)
+
+
 def _features(schema: Schema, cloud: PointCloud) -> Array:
     features = point_features(cloud, schema.features, schema.voxel_size)
     return standardize(features, schema.mean, schema.deviation)
@@ -109,7 +121,8 @@ def predict(
     Probabilities are averaged over ``views`` rotations, whose differing grids also tell apart
     points that share a voxel. The network works within about ``memory`` GB. ``overlap`` is in
     voxels, and by default is two cells of the coarsest level. ``only``, a mask, spares the work for
-    other points, which get ``missing`` too.
+    other points, which get ``missing`` too. The model runs in evaluation mode, and is then
+    left as it was.
     """
     # At its widest the U-Net holds about eight full-resolution layers, and the tables.
     per_voxel = 8 * 4 * model.head.weight.shape[1] + 400
@@ -121,7 +134,7 @@ def predict(
     placed = cloud if finite.all() else cloud.select(finite)
     wanted = np.ones(len(placed), bool) if only is None else np.asarray(only)[finite]
     indices = np.full(len(placed), -1, np.int32)
-    with bounded_cache():
+    with bounded_cache(), _evaluating(model):
         features, origin = _features(schema, placed), lowest_corner(placed.xyz)
         for rows, own in _point_tiles(placed.xyz, origin, schema.voxel_size, wanted, most, overlap):
             xyz = placed.xyz.take(rows, axis=0)

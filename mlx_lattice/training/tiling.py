@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from .. import ops
-from ..core.tensor import SparseTensor
+from ..core.tensor import SparseTensor, sparse
 from ..core.types import integer
 from ..kernels import Array
 
@@ -54,10 +54,14 @@ def tiled_scores(
     line up, and an overlap that covers the model's reach gives exactly the untiled result.
     """
     most, overlap = integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap")
-    xyz, scores = x._sites.rows[:, 1:], None
+    xyz, scores = sparse(x)._sites.rows[:, 1:], None
 
     def scores_of(rows: Array) -> Array:
-        return np.array(model(ops.prune(x, rows)).feats.astype(mx.float32))
+        tile = ops.prune(x, rows)
+        result = sparse(model(tile), "the model's result")
+        if not np.array_equal(result._sites.rows, tile._sites.rows):
+            raise ValueError("the model must return its input's rows, in their order")
+        return np.array(result._values.astype(mx.float32))
 
     for rows, own in tiles(xyz, np.ones(len(xyz), bool), most, overlap):
         tile = scores_of(rows)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from mlx_lattice import SparseTensor, ops
+from mlx_lattice import SparseTensor, kernels, ops
 
 from support import assert_close, assert_gradient, count, f64, line, randn, random_tensor, sites
 
@@ -149,3 +149,40 @@ def test_dropout_scales_what_it_keeps():
     assert set(kept.ravel()) == {0, 4}
     assert abs(kept.mean() - 3) < 0.15
     assert ops.dropout(x, training=False) is x
+
+
+def test_a_fused_residual_keeps_its_empty_batches():
+    x = line({0: 1, 1: 2, 2: 4})
+    y = SparseTensor(
+        x.coords,
+        x.feats,
+        coord_key=x.coord_key,
+        coord_manager=x.coord_manager,
+        batch_counts=[3, 0, 0],
+    )
+    assert ops.batch_norm(x, residual=y).batch_counts == (3, 0, 0)
+    with pytest.raises(ValueError, match="residual must be a SparseTensor"):
+        ops.batch_norm(x, residual=x.feats)
+
+
+def test_sums_over_many_rows_do_not_drift(lazy_backend):
+    rows = 500_000
+    feats = np.stack([np.arange(rows) % 3 == 0, np.full(rows, 0.1)], axis=1).astype(np.float32)
+    x, want = (
+        SparseTensor(np.argwhere(np.ones((1, rows, 1, 1))), feats),
+        f64(mx.array(feats)).mean(0),
+    )
+    np.testing.assert_allclose(f64(ops.global_avg_pool(x))[0], want, rtol=1e-4)
+    by_weight = mx.grad(lambda w: ops.subm_conv3d(x, w).feats.sum())(mx.ones((1, 1, 1, 1, 2)))
+    np.testing.assert_allclose(f64(by_weight).ravel(), want * rows, rtol=1e-4)
+    for norm in (ops.batch_norm, ops.instance_norm):
+        assert f64(norm(x, eps=1e-12).feats)[:, 0].var() == pytest.approx(1, abs=1e-4)
+
+
+def test_the_variance_of_a_constant_channel_has_its_second_derivative(lazy_backend):
+    tangent = mx.array([[1.0], [0.0]])
+
+    def slope(x):
+        return mx.jvp(lambda v: kernels.moments(v)[1], [x], [tangent])[1][0]
+
+    assert mx.jvp(slope, [mx.ones((2, 1))], [tangent])[1][0].tolist() == [0.5]

@@ -118,6 +118,8 @@ def test_tiles_with_enough_overlap_equal_the_untiled_result():
         == f64(ops.subm_conv3d(ops.subm_conv3d(x, weight), weight).feats)
     ).all()
     assert training.tiled_scores(model, ops.prune(x, []), 14, 2).shape == (0, 1)
+    with pytest.raises(ValueError, match="its input's rows"):
+        training.tiled_scores(lambda tile: ops.max_pool3d(tile, stride=2), x, 14, 2)
     with pytest.raises(ValueError, match="more memory or less overlap"):
         training.tiled_scores(model, x, 14, 30)
 
@@ -147,7 +149,7 @@ def test_prediction_in_tiles_or_in_part_equals_the_whole():
     cloud.xyz[::97] = np.nan
     schema = training.Schema("label", (3, 5, 8), ("height",), (1,) * 4, (1,) * 4, (0.5, 0.5, 0.5))
     model = models.MinkUNet(4, 3, (8, 8))
-    model.eval()
+    model.encoder[0].eval()
     model.head.bias = mx.zeros(3)
     predict = partial(training.predict, model, schema, views=2, missing=-7, overlap=16)
     whole, east = predict(cloud), cloud.xyz[:, 0] > np.nanmedian(cloud.xyz[:, 0])
@@ -157,6 +159,8 @@ def test_prediction_in_tiles_or_in_part_equals_the_whole():
     assert (predict(cloud, only=east) == np.where(east, whole, -7)).all()
     assert set(predict(cloud, only=np.zeros(len(cloud), bool))) == {-7}
     assert predict(cloud.select(~cloud.finite)).tolist() == [-7] * (~cloud.finite).sum()
+    assert (model.training, model.stem.norm.training, model.encoder[0].training) == (1, 1, 0)
+    assert not model.stem.norm.running_mean.any()
     with pytest.raises(ValueError, match="must be a mask"):
         predict(cloud, only=np.flatnonzero(east))
 

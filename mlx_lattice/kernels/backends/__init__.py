@@ -1,6 +1,6 @@
 """The three back ends. Each is a module with the functions of ``Backend``, and no derivatives."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import mlx.core as mx
 
@@ -57,7 +57,17 @@ class Backend(Protocol):
         relu: bool,
     ) -> Triple: ...
 
-    def normalize_gradient(self, *arrays_and_eps: Any) -> Triple: ...
+    def normalize_gradient(
+        self,
+        x: mx.array,
+        scale: mx.array,
+        mean: mx.array,
+        var: mx.array,
+        grad: mx.array,
+        by_mean: mx.array,
+        by_var: mx.array,
+        eps: float,
+    ) -> Triple: ...
 
     def event_product(
         self,

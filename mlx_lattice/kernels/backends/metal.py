@@ -160,9 +160,8 @@ def channel_sums(a: mx.array, b: mx.array, centres: mx.array) -> mx.array:
     inputs = {"a": a, "b": b, "centres": centres}
     sizes = {"rows": rows, "channels": channels, "part_rows": part_rows}
     outputs = {"out": ((parts, 2, channels), _F32)}
-    return launch("channel_sums", a.dtype, inputs, sizes, outputs, per_element(parts, channels))[
-        0
-    ].sum(axis=0)
+    (sums,) = launch("channel_sums", a.dtype, inputs, sizes, outputs, per_element(parts, channels))
+    return sums.sum(axis=0)
 
 
 normalize = partial(norm.normalize, channel_sums, affine)

@@ -1,6 +1,6 @@
 """The CPU back end: the lazy primitives of ``native/bind/kernels.cpp``."""
 
-from typing import Any, cast
+from typing import cast
 
 import mlx.core as mx
 
@@ -62,8 +62,17 @@ def normalize(
     return tuple(native.normalize(x, scale, shift, residual, eps, bool(relu)))
 
 
-def normalize_gradient(*arrays_and_eps: Any) -> Triple:
-    return tuple(native.normalize_gradient(*arrays_and_eps))
+def normalize_gradient(
+    x: mx.array,
+    scale: mx.array,
+    mean: mx.array,
+    var: mx.array,
+    grad: mx.array,
+    by_mean: mx.array,
+    by_var: mx.array,
+    eps: float,
+) -> Triple:
+    return tuple(native.normalize_gradient(x, scale, mean, var, grad, by_mean, by_var, eps))
 
 
 def event_product(

@@ -20,7 +20,8 @@ def moments(channel_sums: Pass, x: mx.array) -> tuple[mx.array, mx.array]:
     # Sums about a sample's mean need one pass and lose nothing to cancellation.
     near = mx.stop_gradient(x[:: max(1, rows // 32)].astype(mx.float32).mean(axis=0))
     first, second = channel_sums(x, x, mx.stack([near, near])) / rows
-    return near + first, mx.maximum(second - first * first, 0)
+    var = second - first * first
+    return near + first, mx.where(var < 0, 0, var)  # mx.maximum has no derivative at 0
 
 
 def normalize(

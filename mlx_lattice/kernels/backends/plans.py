@@ -1,4 +1,4 @@
-"""How the Metal kernels divide a table among their threads. A plan is kept with its table."""
+"""How a table is divided, mostly among Metal's threads. A plan is kept with its table."""
 
 import functools
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def long_segments(segments: Segments) -> mx.array:
 
 @_kept
 def two_levels(segments: Segments) -> tuple[Segments, Segments] | None:
-    """Pieces and their grouping, if a segment is too long for one SIMD-group."""
+    """Pieces and their grouping, if a segment is too long for one SIMD-group or one sum."""
     if np.asarray(segments.lengths).max(initial=0) <= LONGEST_SEGMENT:
         return None
     offsets, grouping = _split(np.asarray(segments.offsets), LONGEST_SEGMENT)

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ..extension import native
 from ..tables import RandomStreams, RowMap, Segments, Table, int32
-from . import JoinMaps, Weighted, norm
+from . import JoinMaps, Weighted, norm, plans
 
 COMBINE: dict[str, Callable[[mx.array, mx.array], mx.array]] = {
     "add": mx.add,
@@ -25,6 +25,9 @@ COMBINE: dict[str, Callable[[mx.array, mx.array], mx.array]] = {
     "cat": lambda lhs, rhs: mx.concatenate([lhs, rhs], axis=1),
 }
 
+# MLX sums in order on the CPU, where float32 rounding over a million terms reaches a percent.
+_RUN = 1024
+
 
 def _wide(x: mx.array) -> mx.array:
     return x.astype(mx.float32)
@@ -33,6 +36,17 @@ def _wide(x: mx.array) -> mx.array:
 def _add_rows(terms: mx.array, rows: mx.array, size: int) -> mx.array:
     zeros = mx.zeros((size, *terms.shape[1:]))
     return zeros.at[rows].add(terms) if terms.size else zeros
+
+
+def _runs(x: mx.array) -> mx.array:
+    """The rows in runs of ``_RUN``, along a new first axis; zeros fill the last."""
+    runs = -(-x.shape[0] // _RUN)
+    filler = mx.zeros((runs * _RUN - x.shape[0], *x.shape[1:]), x.dtype)
+    return mx.concatenate([x, filler]).reshape(runs, _RUN, *x.shape[1:])
+
+
+def _sum_rows(terms: mx.array) -> mx.array:
+    return terms.sum(axis=0) if terms.shape[0] <= _RUN else _sum_rows(_runs(terms).sum(axis=1))
 
 
 def gather_rows(x: mx.array, rows: RowMap, fill: float) -> mx.array:
@@ -53,8 +67,9 @@ def join_rows(
 def segment_sum(x: mx.array, segments: Segments, weights: mx.array | None, mean: bool) -> mx.array:
     terms = _wide(x[segments.indices])
     terms = terms if weights is None else terms * weights[:, None]
-    total = _add_rows(terms, int32(segments.owners()), segments.count)
-    return (total / mx.maximum(segments.lengths, 1)[:, None] if mean else total).astype(x.dtype)
+    for level in plans.two_levels(segments) or [segments]:
+        terms = _add_rows(terms, int32(level.owners()), level.count)
+    return (terms / mx.maximum(segments.lengths, 1)[:, None] if mean else terms).astype(x.dtype)
 
 
 def segment_max(x: mx.array, segments: Segments) -> tuple[mx.array, mx.array]:
@@ -97,7 +112,7 @@ def _by_tap(table: Table) -> list[tuple[mx.array, mx.array]]:
 
 
 def _grouped(x: mx.array, groups: int) -> mx.array:
-    return _wide(x).reshape(x.shape[0], groups, x.shape[1] // groups).transpose(1, 0, 2)
+    return _wide(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups).swapaxes(-3, -2)
 
 
 def gather_gemm(
@@ -114,10 +129,11 @@ def gather_gemm(
 
 
 def gather_outer(x: mx.array, grad: mx.array, table: Table, groups: int) -> mx.array:
-    by_tap = [
-        _grouped(grad[rows], groups).swapaxes(1, 2) @ _grouped(x[sources], groups)
-        for sources, rows in _by_tap(table)
-    ]
+    def outer(a: mx.array, b: mx.array) -> mx.array:
+        a, b = (_runs(v) if v.shape[0] > _RUN else v[None] for v in (a, b))
+        return _sum_rows(_grouped(a, groups).swapaxes(2, 3) @ _grouped(b, groups))
+
+    by_tap = [outer(grad[rows], x[sources]) for sources, rows in _by_tap(table)]
     return mx.stack(by_tap, axis=2).reshape(grad.shape[1], table.taps, x.shape[1] // groups)
 
 
@@ -129,7 +145,7 @@ def affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu:
 
 def channel_sums(a: mx.array, b: mx.array, centres: mx.array) -> mx.array:
     left = _wide(a) - centres[0]
-    return mx.stack([left.sum(axis=0), (left * (_wide(b) - centres[1])).sum(axis=0)])
+    return mx.stack([_sum_rows(left), _sum_rows(left * (_wide(b) - centres[1]))])
 
 
 normalize = partial(norm.normalize, channel_sums, affine)
