@@ -113,6 +113,8 @@ def convert_state_dict(
         if isinstance(layer, Packed):
             raise ValueError(f"{path} is quantized; load the weights first and quantize afterwards")
         if isinstance(layer, Convolution) and leaf == "weight":
+            if library == "minkowski" and array.ndim == 2 and layer.groups > 1:
+                array = array[:, None]  # a channelwise kernel is (K, C)
             try:
                 array = convert_kernel(
                     array, library, kernel_size=layer.spec.size, stride=layer.spec.stride

@@ -125,3 +125,10 @@ def test_what_does_not_fit_is_listed_and_changes_nothing():
     )
     with pytest.raises(ValueError, match=r"must have shape \(2, 1\)"):
         interop.load_state_dict(model, {"0.weight": np.ones((3, 1))}, "spconv", strict=False)
+
+
+def test_a_channelwise_kernel_has_x_fastest():
+    layer, kernel = nn.SubmConv3d(2, 2, groups=2, bias=False), np.arange(54.0).reshape(27, 2)
+    interop.load_state_dict(layer, {"kernel": kernel}, "minkowski")
+    y = layer(SparseTensor([[0, 0, 0, 0], [0, 1, 0, 0]], [[0.0, 0], [1, 1]]))
+    assert y.feats.tolist() == kernel[[14, 13]].tolist()

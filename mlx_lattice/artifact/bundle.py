@@ -73,6 +73,10 @@ def save_lattice_artifact(
         verified_plan(graph)
     folder = Path(path).resolve()
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file, not a folder")
+    require(
+        not (folder / "run.json").exists(),
+        f"{folder} holds a training run, whose weights would be lost; choose another folder",
+    )
     folder.parent.mkdir(parents=True, exist_ok=True)
     stage = (
         folder if folder.exists() else folder.parent

@@ -80,11 +80,25 @@ def write_npz(file: BinaryIO, cloud: PointCloud) -> None:
                 np.save(entry, values, allow_pickle=False)
 
 
-def _label_file(path: Path) -> Path | None:
-    """Beside the sweep, or in SemanticKITTI's ``labels`` folder next to its own."""
-    folders = path.parent, path.resolve().parent.parent / "labels"
+def _label_file(path: Path, folder: Path) -> Path | None:
     names = [path.stem + suffix for suffix in (".label", ".LABEL")]
-    return next((f / name for f in folders for name in names if (f / name).is_file()), None)
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def _in_velodyne(path: Path) -> bool:
+    return path.resolve().parent.name.lower() == "velodyne"
+
+
+def _label_files(path: Path) -> tuple[Path | None, Path | None]:
+    """The one beside the sweep, and the one in SemanticKITTI's ``labels`` folder next to its own.
+
+    The second belongs to the sweeps in ``velodyne``; elsewhere, as in ``predictions``, it serves
+    only a sweep that has none beside it.
+    """
+    beside = _label_file(path, path.parent)
+    if beside and not _in_velodyne(path):
+        return beside, None
+    return beside, _label_file(path, path.resolve().parent.parent / "labels")
 
 
 def _sweep_columns(path: Path, values: Array) -> int:
@@ -112,7 +126,10 @@ def read_bin(path: Path, columns: int | None = None) -> PointCloud:
             f"it is truncated, or not a sweep: {size} bytes are not rows of 4 or 5 floats"
         )
     cloud = from_columns(zip(_SWEEPS[columns], values.reshape(-1, columns).T))
-    if labels := _label_file(path):
+    beside, apart = _label_files(path)
+    if beside and apart and beside.read_bytes() != apart.read_bytes():
+        raise ValueError(f"it is ambiguous whether {beside} or {apart} has its labels; remove one")
+    if labels := beside or apart:
         if labels.stat().st_size == 4 * len(cloud):
             words = np.fromfile(labels, "<u4")
             cloud.fields |= {
@@ -138,6 +155,8 @@ def write_bin(file: BinaryIO, cloud: PointCloud, path: Path) -> None:
     halves = [columns.get(name, zeros) for name in ("label", "instance")]
     if any((half.astype(np.uint16) != half).any() for half in halves):
         raise ValueError("a .label file holds labels and instances from 0 to 65535")
+    if "label" in cloud and _in_velodyne(path) and (truth := _label_files(path)[1]):
+        raise ValueError(f"its labels would compete with {truth}; write it to another folder")
     if "label" not in cloud and path.with_suffix(".label").exists():
         raise ValueError(
             f"{path.with_suffix('.label')} would pass for this sweep's labels; remove it"

@@ -13,8 +13,9 @@ from ..kernels import Array
 class PointCloud:
     """``(N, 3)`` float64 positions, and named arrays with one row per point.
 
-    Readers give names in lower case, and ``cloud[name]`` ignores case. ``header`` is the laspy
-    header of a LAS file, with its scales and CRS, which ``write_points`` keeps.
+    Readers give names in lower case, and ``cloud[name]`` ignores case. ``header`` is what
+    ``write_points`` keeps in the same format: a LAS file's laspy header, with its scales and CRS,
+    or a PCD file's ``width``, ``height`` and ``viewpoint``.
     """
 
     xyz: Array

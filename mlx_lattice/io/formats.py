@@ -1,5 +1,6 @@
 """Chooses a reader or writer by the file's extension."""
 
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -44,9 +45,7 @@ def read_points(path: PathLike, *, columns: int | None = None) -> PointCloud:
         return arrays.read_bin(path, columns) if suffix == ".bin" else _READERS[suffix](path)
     except (KeyboardInterrupt, SystemExit, MemoryError, PermissionError):
         raise
-    except (
-        BaseException
-    ) as error:  # each library has its own kinds, and Rust's panics are no Exception
+    except BaseException as error:  # each library has its own, and a Rust panic is no Exception
         cause = " ".join(str(error).split())
         if type(error) is not ValueError:
             cause = f"it is damaged or truncated ({type(error).__name__}: {cause})"
@@ -74,13 +73,13 @@ def write_points(path: PathLike, cloud: PointCloud) -> None:
         writers.get(suffix, partial(text.write, suffix=suffix))(file, checked)
 
 
-def find_scans(paths: Iterable[PathLike]) -> list[Path]:
+def find_scans(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     """The files named, and the scans in the folders named, at any depth and in sorted order.
 
     In a folder, hidden files and ``.txt`` files are passed over.
     """
     found = []
-    for path in map(Path, paths):
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if not path.exists():
             raise FileNotFoundError(f"there is no file or folder {path}")
         inside = (p for p in sorted(path.rglob("*")) if p.is_file() and not p.name.startswith("."))

@@ -145,7 +145,8 @@ def write(file: BinaryIO, cloud: PointCloud, *, compress: bool) -> None:
 
     if not cloud.finite.all():
         raise ValueError("LAS cannot hold a point that is not finite; use .ply, .pcd or .npz")
-    header = _new_header(cloud) if cloud.header is None else copy.deepcopy(cloud.header)
+    given = isinstance(cloud.header, laspy.LasHeader)
+    header = copy.deepcopy(cloud.header) if given else _new_header(cloud)
     for records in (header.vlrs, header.evlrs or []):  # the octree describes the old bytes
         records[:] = [record for record in records if record.user_id != "copc"]
     dimensions = _dimensions(header)
@@ -161,7 +162,7 @@ def write(file: BinaryIO, cloud: PointCloud, *, compress: bool) -> None:
         if dimension is not None and _fits(values, dimension):
             names[name] = dimension.name
             continue
-        if dimension is not None and cloud.header is not None:
+        if dimension is not None and given:
             raise ValueError(
                 f"field {name!r} does not fit LAS point format {header.point_format.id}, which "
                 f"holds whole numbers within {_limits(dimension)}; use another field name"

@@ -3,7 +3,7 @@
 import io
 import struct
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -17,11 +17,19 @@ _LZF_BEST_RATIO = 90
 _MOST_VALUES = 2**14  # per point
 
 
+class Header(NamedTuple):
+    """The grid of an organised cloud, and the sensor's position and quaternion."""
+
+    width: int
+    height: int
+    viewpoint: tuple[float, ...] = (0, 0, 0, 1, 0, 0, 0)
+
+
 def _header(file: BinaryIO) -> dict[str, list[str]]:
     header: dict[str, list[str]] = {}
     for line in file:
         words = line.decode("latin-1").split("#")[0].split()
-        if words and words[0].upper() in _KEYS:
+        if words and words[0].upper() in (*_KEYS, "VIEWPOINT"):
             header[words[0].upper()] = words[1:]
         if "DATA" in header:
             break
@@ -79,6 +87,10 @@ def read(path: Path) -> PointCloud:
     cloud = from_columns(
         (name, v[0] if len(v) == 1 else np.stack(v, 1)) for name, v in columns if name != "_"
     )
+    cloud.header = Header(int(header["WIDTH"][0]), int(header["HEIGHT"][0]))
+    if len(pose := header.get("VIEWPOINT", [])) == 7:
+        viewpoint = tuple(float(word.replace(",", ".")) for word in pose)
+        cloud.header = cloud.header._replace(viewpoint=viewpoint)
     for name in ("rgb", "rgba"):
         if (
             name in cloud
@@ -107,13 +119,16 @@ def write(file: BinaryIO, cloud: PointCloud) -> None:
         columns |= {axis: columns[axis].astype(np.float32) for axis in "xyz"}
     records = as_records(columns, ("f4", "f8", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"))
     kinds = [records.dtype[name] for name in columns]
+    kept = cloud.header if isinstance(cloud.header, Header) else Header(len(cloud), 1)
+    if not len(cloud) or kept.width * kept.height != len(cloud):
+        kept = kept._replace(width=len(cloud), height=1)
     header = pypcd4.MetaData(
         fields=tuple(columns),
         size=tuple(kind.itemsize for kind in kinds),
         type=tuple(kind.kind.upper() for kind in kinds),
         count=(1,) * len(kinds),
         points=len(cloud),
-        width=len(cloud),
+        **kept._asdict(),
     )
     file.write(header.compose_header(pypcd4.Encoding.BINARY).encode())
     file.write(records.data)

@@ -55,9 +55,12 @@ def load_tensors(path: PathLike) -> tuple[dict[str, mx.array], dict[str, str]]:
         raise FileNotFoundError(f"there is no file {path}")
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
-            metadata = file.metadata() or {}
-        tensors: Any = mx.load(os.fspath(path), format="safetensors")
+            metadata, names = file.metadata() or {}, file.keys()
+            wide = [name for name in names if file.get_slice(name).get_dtype() == "F64"]
+        tensors: Any = {} if wide else mx.load(os.fspath(path), format="safetensors")
         mx.eval(tensors)  # loading is lazy, and the file may be replaced
     except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None
+    if wide:
+        raise ValueError(f"{wide[0]!r} in {path} is float64, which MLX cannot load; use float32")
     return tensors, metadata

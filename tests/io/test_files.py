@@ -8,8 +8,10 @@ import laspy
 import numpy as np
 import plyfile
 import pytest
+import safetensors.numpy
 
 from mlx_lattice.io import PointCloud, find_scans, read_points, write_points
+from mlx_lattice.io.storage import load_tensors
 
 from support import SHARED, needs_shared
 
@@ -64,7 +66,7 @@ def test_real_files_read_to_their_expected_values(path, want, tmp_path):
     write_points(tmp_path / path.name, cloud)
     again = read_points(tmp_path / path.name)
     np.testing.assert_equal((again.xyz, again.fields), (cloud.xyz, cloud.fields))
-    if cloud.header:
+    if isinstance(cloud.header, laspy.LasHeader):
         before, after = laspy.read(path), laspy.read(tmp_path / path.name)
         assert before.points.array.tobytes() == after.points.array.tobytes()
         kept = [
@@ -244,6 +246,42 @@ def test_sweeps_and_their_labels(tmp_path):
     with pytest.raises(ValueError, match=r"4 columns .* or 5"):
         read_points(tmp_path / "2.bin")
     assert len(read_points(tmp_path / "2.bin", columns=5)) == 4
+
+
+def test_predictions_never_pass_for_a_sweeps_true_labels(tmp_path):
+    for folder in ("velodyne", "labels", "predictions"):
+        (tmp_path / folder).mkdir()
+    np.full((3, 4), 0.5, np.float32).tofile(sweep := tmp_path / "velodyne/0.bin")
+    np.ones(3, "<u4").tofile(tmp_path / "labels/0.label")
+    cloud = read_points(sweep)
+    cloud.fields["label"] = np.array([7, 8, 9])
+    with pytest.raises(ValueError, match="would compete with"):
+        write_points(sweep, cloud)
+    write_points(tmp_path / "predictions/0.bin", cloud)
+    assert read_points(tmp_path / "predictions/0.bin")["label"].tolist() == [7, 8, 9]
+    assert read_points(sweep)["label"].tolist() == [1, 1, 1]
+    (tmp_path / "predictions/0.label").rename(sweep.with_suffix(".label"))
+    with pytest.raises(ValueError, match="ambiguous whether"):
+        read_points(sweep)
+
+
+def test_pcd_keeps_its_grid_and_viewpoint(tmp_path):
+    (tmp_path / "a.pcd").write_text(
+        "FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nWIDTH 1\nHEIGHT 2\nVIEWPOINT 1.5 0 0 0 1 0 0\n"
+        "POINTS 2\nDATA ascii\n1 2 3\n4 5 6\n"
+    )
+    cloud, pose = read_points(tmp_path / "a.pcd"), (1.5, 0, 0, 0, 1, 0, 0)
+    for rows, grid in (([0, 1], (1, 2)), ([0, 1, 1], (3, 1))):
+        write_points(tmp_path / "b.pcd", cloud.select(rows))
+        assert read_points(tmp_path / "b.pcd").header == (*grid, pose)
+    write_points(tmp_path / "b.las", cloud)
+    assert read_points(tmp_path / "b.las").xyz.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_float64_tensors_are_refused_by_name(tmp_path):
+    safetensors.numpy.save_file({"feats": np.ones(2)}, tmp_path / "a.safetensors")
+    with pytest.raises(ValueError, match=r"'feats' .* is float64"):
+        load_tensors(tmp_path / "a.safetensors")
 
 
 def test_nothing_is_unpickled(tmp_path):
