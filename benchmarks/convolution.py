@@ -19,7 +19,7 @@ from mlx_lattice import SparseTensor, ops
 from mlx_lattice.io import read_points
 from mlx_lattice.kernels.backends import plans
 from mlx_lattice.training import synthetic_town
-from mlx_lattice.training.features import default_voxel_size
+from mlx_lattice.training.units import point_spacing, voxel_size_for
 
 from . import cases
 from .cases import Scan, Work
@@ -175,7 +175,9 @@ def _scan(argument: str) -> Scan:
     path, _, size = argument.rpartition("@") if "@" in argument else (argument, "", "")
     cloud = read_points(path)
     xyz = cloud.xyz[cloud.finite]
-    return Scan(Path(path).stem, xyz, float(size) if size else default_voxel_size(xyz)[0])
+    return Scan(
+        Path(path).stem, xyz, float(size) if size else voxel_size_for(point_spacing(xyz))[0]
+    )
 
 
 def _shown(ratios: dict[str, float]) -> str:

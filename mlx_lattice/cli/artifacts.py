@@ -14,7 +14,7 @@ from ..artifact.arguments import physical_coords
 from ..core.tensor import SparseTensor
 from ..core.window import CONVENTIONS
 from ..io.storage import encode_tensors, load_tensors, write_bytes
-from ..training.run import write_json
+from ..training.run import SCHEMA, write_json
 from .options import add_output, check_output, command
 
 
@@ -56,7 +56,7 @@ def _export(arguments: argparse.Namespace) -> None:
         mlx.nn.quantize(model, bits=arguments.bits)
     example = SparseTensor([[0, i, 0, 0] for i in range(3)], mx.ones((3, len(run.schema.mean))))
     artifact.export_lattice_artifact(model, example, arguments.out)
-    write_json(arguments.out / "schema.json", asdict(run.schema))
+    write_json(arguments.out / SCHEMA, asdict(run.schema))
     print(f"Wrote {arguments.out}")
 
 
@@ -89,6 +89,8 @@ def _run(arguments: argparse.Namespace) -> None:
 
     A sparse output N is written as N.coords (physical), N.features and N.active.
     """
+    if arguments.out.suffix not in ("", ".safetensors"):
+        raise ValueError(f"the output is a safetensors file; do not name it {arguments.out.name}")
     check_output(arguments)
     program = artifact.load_lattice_program(arguments.bundle, arguments.convention)
     results = program(**load_tensors(arguments.inputs)[0])

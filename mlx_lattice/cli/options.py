@@ -26,6 +26,15 @@ def listed[T](item: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
     return comma_separated_list
 
 
+class OneLabel(argparse.Action):
+    """argparse would silently keep the last of several."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{flag} takes one label; to leave out more, list the rest in --classes")
+        setattr(namespace, self.dest, value)
+
+
 def add_output(parser: argparse.ArgumentParser, metavar: str, help: str) -> None:
     parser.add_argument("-o", "--out", type=Path, required=True, metavar=metavar, help=help)
     parser.add_argument("--overwrite", action="store_true", help=f"replace {metavar} if it exists")

@@ -12,10 +12,11 @@ import numpy as np
 from .. import training
 from ..io import PointCloud, find_scans, read_points, write_points
 from ..io.formats import known_suffix
-from ..training.dataset import labels_of, naming
-from ..training.features import default_label_field, default_voxel_size
+from ..training.dataset import naming
+from ..training.fields import default_label_field, label_fields, labels_of
 from ..training.inference import MEMORY, VIEWS
-from .options import add_output, check_output, command, listed
+from ..training.units import point_spacing, voxel_size_for
+from .options import OneLabel, add_output, check_output, command, listed
 
 
 def register(commands: Any) -> None:
@@ -63,7 +64,9 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--classes", type=listed(int), metavar="1,2,...", help="default: the run's, or all found"
     )
-    parser.add_argument("--ignore-label", type=int, metavar="N", help="a label not to score")
+    parser.add_argument(
+        "--ignore-label", type=int, action=OneLabel, metavar="N", help="a label not to score"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
     parser = command(commands, "info", _info)
@@ -80,17 +83,17 @@ def _predict(arguments: argparse.Namespace) -> None:
     run = training.Run.open(arguments.folder)
     known_suffix(arguments.out)
     check_output(arguments)
-    model, cloud = run.model(), read_points(arguments.scan)
+    model, cloud, missing = run.model(), read_points(arguments.scan), run.settings.ignore_label or 0
     with naming(arguments.scan):
         options = {name: getattr(arguments, name) for name in ("views", "memory", "overlap")}
-        labels = training.predict(
-            model, run.schema, cloud, missing=run.settings.ignore_label or 0, **options
-        )
+        labels = training.predict(model, run.schema, cloud, missing=missing, **options)
     field = (arguments.label_field or run.schema.label_field).lower()
     extremes = (np.min_scalar_type(n) for n in (labels.min(initial=0), labels.max(initial=0)))
     cloud.fields[field] = labels.astype(np.result_type(*extremes))
     write_points(arguments.out, cloud)
     print(f"Wrote {len(cloud):,} points to {arguments.out}, labelled in {field!r}")
+    if unplaced := int((~cloud.finite).sum()):
+        print(f"{unplaced:,} have no finite position, and got the label {missing}")
 
 
 def _matrix(arguments: argparse.Namespace, found: Sequence[int]) -> training.ConfusionMatrix:
@@ -99,6 +102,8 @@ def _matrix(arguments: argparse.Namespace, found: Sequence[int]) -> training.Con
 
 
 def _score_run(arguments: argparse.Namespace, paths: list[Path]) -> training.ConfusionMatrix:
+    if arguments.predicted_field:
+        raise ValueError("--predicted-field is for a file written by predict, not for a run")
     run = training.Run.open(arguments.source)
     model, matrix = run.model(), _matrix(arguments, run.schema.classes)
     for path in paths:
@@ -122,7 +127,8 @@ def _score_file(arguments: argparse.Namespace, paths: list[Path]) -> training.Co
         raise ValueError(f"expected one scan with the points of {arguments.source}, in their order")
     field = arguments.label_field or default_label_field(cloud)
     truth = labels_of(cloud, field)[cloud.finite]
-    predicted = labels_of(labelled, arguments.predicted_field or field)[cloud.finite]
+    added = [name for name in label_fields(labelled) if name not in cloud]  # by predict
+    predicted = labels_of(labelled, arguments.predicted_field or [*added, field][0])[cloud.finite]
     if not arguments.predicted_field and (truth == predicted).all():
         warnings.warn(
             f"{field!r} is the same in both files; if the predictions are in another field, "
@@ -131,6 +137,13 @@ def _score_file(arguments: argparse.Namespace, paths: list[Path]) -> training.Co
         )
     matrix = _matrix(arguments, np.unique(truth[truth >= 0]).tolist())
     matrix.update(truth, predicted)
+    never = [code for code, count in zip(matrix.classes, matrix.counts.sum(axis=0)) if not count]
+    if never and not arguments.classes:
+        warnings.warn(
+            f"no point is predicted as {str(never)[1:-1]}, which scores 0; if the model was "
+            "trained with --classes, give the same here",
+            stacklevel=1,
+        )
     return matrix
 
 
@@ -148,9 +161,9 @@ def _describe(cloud: PointCloud) -> dict[str, Any]:
     record: dict[str, Any] = {"points": len(cloud), "finite_points": len(xyz)}
     if len(xyz):
         record |= {"min": xyz.min(axis=0).tolist(), "max": xyz.max(axis=0).tolist()}
-        if record["min"] != record["max"]:
-            record["suggested_voxel_size"] = list(default_voxel_size(xyz))
-    if cloud.header is not None:
+        if spacing := point_spacing(xyz):
+            record["suggested_voxel_size"] = list(voxel_size_for(spacing))
+    if hasattr(cloud.header, "point_format"):
         record["las"] = (
             f"version {cloud.header.version}, point format {cloud.header.point_format.id}"
         )

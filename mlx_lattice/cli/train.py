@@ -2,7 +2,11 @@
 
 import argparse
 import os
+import signal
 import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -13,7 +17,7 @@ from .. import training
 from ..core.types import integer
 from ..io import write_points
 from ..training.run import CONFIG, DTYPES
-from .options import command, listed
+from .options import OneLabel, command, listed
 
 
 def register(commands: Any) -> None:
@@ -36,7 +40,13 @@ def register(commands: Any) -> None:
         metavar="1,2,...",
         help="labels to learn and score; default: all found",
     )
-    add("--ignore-label", type=int, metavar="N", help="a label that means 'unlabelled'")
+    add(
+        "--ignore-label",
+        type=int,
+        action=OneLabel,
+        metavar="N",
+        help="a label that means 'unlabelled'",
+    )
     add(
         "--features",
         type=listed(str),
@@ -113,6 +123,20 @@ def _group() -> Any:
     return group if group.size() > 1 else None
 
 
+@contextmanager
+def _like_ctrl_c(*numbers: signal.Signals) -> Iterator[None]:
+    """Let these signals save a checkpoint too, unless they are ignored, as under nohup."""
+    on_main = threading.current_thread() is threading.main_thread()
+    taken = [n for n in numbers if on_main and signal.getsignal(n) is signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def _train(arguments: argparse.Namespace) -> None:
     """Train a U-Net on labelled scans.
 
@@ -133,15 +157,18 @@ def _train(arguments: argparse.Namespace) -> None:
         given = asdict(training.Run.open(arguments.out).settings) | given
     if "scans" not in given:
         raise ValueError("name at least one scan or folder to train on")
-    training.train(
-        training.Settings(**given),
-        arguments.out,
-        resume=arguments.resume,
-        overwrite=arguments.overwrite,
-        checkpoint_every=integer(arguments.checkpoint_every, "--checkpoint-every", 1),
-        group=_group(),
-        progress=True,
-    )
+    group = _group()
+    # mlx.launch ends a stuck rank with SIGTERM, which must then stay fatal.
+    with _like_ctrl_c(*() if group else (signal.SIGTERM, signal.SIGHUP)):
+        training.train(
+            training.Settings(**given),
+            arguments.out,
+            resume=arguments.resume,
+            overwrite=arguments.overwrite,
+            checkpoint_every=integer(arguments.checkpoint_every, "--checkpoint-every", 1),
+            group=group,
+            progress=True,
+        )
 
 
 def _demo(arguments: argparse.Namespace) -> None:

@@ -52,12 +52,12 @@ class MinkUNet(Module):
         depths: int | Sequence[int] = 1,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        levels = list(pairwise(widths))
+        levels = list(pairwise(integer(width, "widths", 1) for width in widths))
+        if not levels:
+            raise ValueError(f"expected at least two widths, got {widths}")
         depths = depths if isinstance(depths, Sequence) else [depths] * len(levels)
-        if not levels or len(depths) != len(levels):
-            raise ValueError(
-                f"expected at least two widths and one depth fewer, got {widths} and {depths}"
-            )
+        if len(depths) != len(levels):
+            raise ValueError(f"expected one depth fewer than widths, got {depths} and {widths}")
         stages = [(*level, integer(depth, "depths", 1)) for level, depth in zip(levels, depths)]
         self.stem = nn.ConvBlock(nn.SubmConv3d(in_channels, widths[0], bias=False))
         self.encoder = [_Down(fine, coarse, depth) for fine, coarse, depth in stages]

@@ -4,7 +4,7 @@ from .batches import Augmentation, Batch, Sample, collate, crop, cross_entropy, 
 from .dataset import ScanDataset, Schema
 from .inference import network_input, predict
 from .metrics import IGNORE, ConfusionMatrix, class_indices, class_weights
-from .run import Run, Settings
+from .run import Run, Settings, load_schema
 from .step import train_step
 from .synthetic import synthetic_town
 from .tiling import tiled_scores
@@ -25,6 +25,7 @@ __all__ = [
     "collate",
     "crop",
     "cross_entropy",
+    "load_schema",
     "network_input",
     "predict",
     "prefetch",

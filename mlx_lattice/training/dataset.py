@@ -1,31 +1,30 @@
 """Random crops from any number of scans, in the memory that one scan takes."""
 
 import math
+import os
 import shutil
 import tempfile
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from .. import ops
+from ..core.points import Vector, float_triple
 from ..io import PointCloud, find_scans, read_points
 from ..io.storage import PathLike
 from ..kernels import Array
 from .batches import Sample, crop
-from .features import (
-    VoxelSize,
-    default_features,
-    default_label_field,
-    default_voxel_size,
-    point_features,
-    standardize,
-)
+from .features import HEIGHT, point_features, standardize
+from .fields import default_label_field, labels_of, sensor_fields
 from .metrics import class_indices
+from .units import VoxelSize, check_positions, point_spacing, voxel_size_for
 
 MAX_CLASSES = 1024
 _STRIP = 16  # voxels
@@ -41,6 +40,8 @@ class Schema:
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     voxel_size: VoxelSize
+    spacing: float = 0.0
+    """Of the points in the first training scan, to notice other units; 0 if it is not known."""
 
 
 @contextmanager
@@ -52,19 +53,13 @@ def naming(path: PathLike) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from None
 
 
-def labels_of(cloud: PointCloud, field: str) -> Array:
-    """A label field as integers. NaN, which is how some tools leave a point unlabelled, is -1."""
-    labels = cloud[field]
-    if labels.dtype.kind == "f":
-        labels = np.where(np.isnan(labels), -1, labels)
-    if (
-        labels.ndim != 1
-        or labels.dtype.kind not in "biuf"
-        or not (np.abs(labels) < 2**53).all()
-        or (labels % 1).any()
-    ):
-        raise ValueError(f"label field {field!r} must hold one whole number per point")
-    return labels.astype(np.int64) if labels.dtype.kind in "bf" else labels
+def several(value: Any) -> Any:
+    """One name, path or number, or any sequence of them, as a tuple. None stays None."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if value is None or isinstance(value, str | os.PathLike | int | float):
+        return value if value is None else (value,)
+    return tuple(item.item() if isinstance(item, np.generic) else item for item in value)
 
 
 def held_out(cloud: PointCloud, fraction: float) -> Array:
@@ -86,17 +81,19 @@ class ScanDataset:
 
     def __init__(
         self,
-        paths: Sequence[PathLike],
+        paths: PathLike | Sequence[PathLike],
         *,
         label_field: str | None = None,
         features: Sequence[str] | None = None,
         classes: Sequence[int] | None = None,
         ignore_label: int | None = None,
-        voxel_size: VoxelSize | None = None,
+        voxel_size: Vector | None = None,
         holdout: float = 0.0,
     ) -> None:
         if not 0 <= holdout < 1:
             raise ValueError(f"holdout must be at least 0 and below 1, got {holdout}")
+        features, classes, usual = several(features), several(classes), 0.0
+        size = None if voxel_size is None else float_triple(voxel_size, "voxel_size")
         self._folder = Path(tempfile.mkdtemp(prefix="mlx-lattice-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._weights: list[int] = []
@@ -111,21 +108,18 @@ class ScanDataset:
                 continue
             with naming(path):
                 label_field = (label_field or default_label_field(cloud)).lower()
-                features = [name.lower() for name in features or default_features(cloud)]
+                features = [name.lower() for name in features or (HEIGHT, *sensor_fields(cloud))]
                 if label_field in features:
                     raise ValueError(f"the label field {label_field!r} cannot also be a feature")
-                voxel_size = voxel_size or default_voxel_size(cloud.xyz)
+                spacing = point_spacing(cloud.xyz)
+                size, usual = size or voxel_size_for(spacing), usual or spacing
+                check_positions(cloud.xyz, size, spacing, usual)
                 labels = labels_of(cloud, label_field)
                 scored = np.isin(labels, classes) if classes else labels >= 0
                 if (scored := scored & (labels != ignore_label)).any():
-                    self._add(
-                        cloud.xyz,
-                        point_features(cloud, features, voxel_size),
-                        labels,
-                        scored,
-                        voxel_size,
-                    )
-        if not (self._weights and label_field and features and voxel_size):
+                    values = point_features(cloud, features, size)
+                    self._add(cloud.xyz, values, labels, scored, size)
+        if not (self._weights and label_field and features and size):
             raise ValueError("the scans hold no finite point with one of the classes to learn")
         codes = [
             code for code in dict.fromkeys(classes or sorted(self._counts)) if code != ignore_label
@@ -134,6 +128,8 @@ class ScanDataset:
             raise ValueError(
                 f"expected from 2 to {MAX_CLASSES} classes, but {label_field!r} gives {len(codes)}"
             )
+        if absent := [code for code in codes if not self._counts[code]]:
+            warnings.warn(f"no training point has the label {str(absent)[1:-1]}", stacklevel=1)
         seen, total, squares = np.asarray(self._moments)
         mean = total / np.maximum(seen, 1)
         deviation = np.sqrt(np.maximum(squares / np.maximum(seen, 1) - mean**2, 0))
@@ -144,7 +140,8 @@ class ScanDataset:
             tuple(features),
             tuple(mean.tolist()),
             tuple(deviation.tolist()),
-            voxel_size,
+            size,
+            usual,
         )
         self.class_counts = [self._counts[code] for code in codes]
 

@@ -1,21 +1,25 @@
 """A label for every point of a scan, in overlapping tiles if it is large."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import mlx.core as mx
 import numpy as np
+from mlx.nn import Module
 
 from .. import ops
-from ..core.tensor import SparseTensor
+from ..core.tensor import SparseTensor, sparse
 from ..core.types import integer, positive
 from ..io import PointCloud
 from ..kernels import Array
 from ..models import MinkUNet
 from .dataset import Schema
-from .features import VoxelSize, lowest_corner, point_features, standardize
-from .tiling import tiles
+from .features import HEIGHT, column_names, point_features, standardize
+from .tiling import keeps_rows, tiles
+from .units import VoxelSize, check_positions, check_values, lowest_corner, point_spacing
+
+type Model = Callable[[SparseTensor], SparseTensor]
 
 VIEWS, MEMORY = 8, 1.25
 
@@ -35,10 +39,12 @@ def bounded_cache() -> Iterator[None]:
 
 
 @contextmanager
-def _evaluating(model: MinkUNet) -> Iterator[None]:
+def _evaluating(model: Model) -> Iterator[None]:
     """In training mode a tile would be normalised by itself, and would change the statistics."""
-    modes = [(module, module.training) for module in model.modules()]  # type: ignore[no-untyped-call]
-    model.eval()
+    modules = model.modules() if isinstance(model, Module) else []
+    modes = [(module, module.training) for module in modules]
+    if isinstance(model, Module):
+        model.eval()
     try:
         yield
     finally:
@@ -47,7 +53,12 @@ def _evaluating(model: MinkUNet) -> Iterator[None]:
 
 
 def _features(schema: Schema, cloud: PointCloud) -> Array:
+    check_positions(cloud.xyz, schema.voxel_size, point_spacing(cloud.xyz), schema.spacing)
     features = point_features(cloud, schema.features, schema.voxel_size)
+    columns = zip(column_names(cloud, schema.features), features.T, schema.mean, schema.deviation)
+    for name, values, mean, deviation in columns:
+        if name != HEIGHT:
+            check_values(name, values, mean, deviation)
     return standardize(features, schema.mean, schema.deviation)
 
 
@@ -70,13 +81,19 @@ def network_input(schema: Schema, cloud: PointCloud) -> tuple[SparseTensor, Arra
     return _view(schema, xyz, mx.array(_features(schema, cloud)), 0)
 
 
-def _vote(model: MinkUNet, schema: Schema, xyz: Array, features: mx.array, views: int) -> Array:
+def _vote(model: Model, schema: Schema, xyz: Array, features: mx.array, views: int) -> Array:
     """Each point's class index, by its probabilities summed over the views."""
     votes = np.zeros((len(xyz), len(schema.classes)), np.float32)
     for view in range(views):
         x, rows = _view(schema, xyz, features, view)
+        y = sparse(model(x), "the model's result")
+        if y.channels != len(schema.classes) or not keeps_rows(x, y):
+            raise ValueError(
+                f"the model must give {len(schema.classes)} scores for each of its "
+                f"{x.capacity} input rows, in their order; it gives {y.shape}"
+            )
         # Classes first: NumPy is slow along a short last axis.
-        scores = np.array(np.asarray(model(x).feats.astype(mx.float32)).T, order="C")
+        scores = np.array(np.asarray(y._values.astype(mx.float32)).T, order="C")
         if not np.isfinite(scores).all():
             raise ValueError("the model's scores are not finite; its weights are damaged")
         scores -= scores.max(axis=0)
@@ -84,7 +101,7 @@ def _vote(model: MinkUNet, schema: Schema, xyz: Array, features: mx.array, views
         scores = np.ascontiguousarray((scores / scores.sum(axis=0)).T)
         for begin in range(0, len(rows), _BLOCK):
             votes[begin : begin + _BLOCK] += scores.take(rows[begin : begin + _BLOCK], axis=0)
-        del x, rows, scores
+        del x, y, rows, scores
     indices: Array = votes.argmax(axis=1)
     return indices
 
@@ -105,8 +122,18 @@ def _point_tiles(
         yield points, (role[voxel_of[points]] == 2) & wanted[points]
 
 
+def _footprint(model: Model) -> tuple[int, int]:
+    """The model's bytes per voxel and its reach in voxels; estimates, unless it is our U-Net."""
+    if isinstance(model, MinkUNet):
+        channels, reach = model.head.weight.shape[1], 2 * 2 ** len(model.encoder)
+    else:
+        channels, reach = 64, 32
+    # At its widest a U-Net holds about eight full-resolution layers, and the tables.
+    return 8 * 4 * channels + 400, reach
+
+
 def predict(
-    model: MinkUNet,
+    model: Model,
     schema: Schema,
     cloud: PointCloud,
     *,
@@ -118,16 +145,15 @@ def predict(
 ) -> Array:
     """One label per point, in order. A point without a finite position gets ``missing``.
 
-    Probabilities are averaged over ``views`` rotations, whose differing grids also tell apart
-    points that share a voxel. The network works within about ``memory`` GB. ``overlap`` is in
-    voxels, and by default is two cells of the coarsest level. ``only``, a mask, spares the work for
-    other points, which get ``missing`` too. The model runs in evaluation mode, and is then
-    left as it was.
+    ``model`` is a module or a loaded artifact that keeps its input's rows. It runs in evaluation
+    mode, and is then left as it was. Probabilities are averaged over ``views`` rotations, whose
+    differing grids also tell apart points that share a voxel. The network works within about
+    ``memory`` GB. ``overlap`` is in voxels: by default two cells of a ``MinkUNet``'s coarsest
+    level, or else 32. ``only``, a mask, spares the work for other points, which get ``missing``.
     """
-    # At its widest the U-Net holds about eight full-resolution layers, and the tables.
-    per_voxel = 8 * 4 * model.head.weight.shape[1] + 400
+    per_voxel, reach = _footprint(model)
     most = max(1, min(int(positive(memory, "memory") * 1e9 / per_voxel), 2**30))
-    overlap = 2 * 2 ** len(model.encoder) if overlap is None else integer(overlap, "overlap")
+    overlap = reach if overlap is None else integer(overlap, "overlap")
     views, finite = integer(views, "views", 1), cloud.finite
     if only is not None and (np.shape(only) != finite.shape or np.asarray(only).dtype != bool):
         raise ValueError(f"only must be a mask with one bool for each of {len(cloud)} points")

@@ -1,6 +1,8 @@
 """The run folder: ``run.json``, ``checkpoint.safetensors`` and ``weights.safetensors``."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,12 @@ import mlx.core as mx
 from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten, tree_unflatten
 
+from ..core.points import float_triple
 from ..core.types import choice, integer, positive
 from ..io.storage import PathLike, encode_tensors, load_tensors, write_bytes
 from ..models import MinkUNet
-from .dataset import Schema
-from .features import VoxelSize
+from .dataset import Schema, several
+from .units import VoxelSize
 
 FORMAT_VERSION = 1
 DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
@@ -21,6 +24,7 @@ CONFIG = "run.json"
 CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "weights.safetensors"
 METRICS = "metrics.json"
+SCHEMA = "schema.json"
 PICTURES = "loss.png", "prediction.png"
 
 
@@ -47,8 +51,11 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        vars(self).update(_tuples(vars(self)))
-        vars(self).update(scans=tuple(map(str, self.scans)), val=tuple(map(str, self.val)))
+        values = vars(self)
+        values |= {name: several(values[name]) for name in ("features", "classes", "widths")}
+        values |= {name: tuple(map(str, several(values[name]))) for name in ("scans", "val")}
+        if self.voxel_size is not None:
+            values["voxel_size"] = float_triple(self.voxel_size, "voxel_size")
         for name in ("depth", "steps", "crops", "crop_voxels"):
             integer(getattr(self, name), name, 1)
         integer(self.seed, "seed")
@@ -58,13 +65,9 @@ class Settings:
             positive(size, "voxel_size")
 
 
-def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
-    }
-
-
 def _check_version(version: Any, path: Path) -> None:
+    if version is None:
+        raise ValueError(f"{path} has no format version, so it was not written by a run")
     if str(version) != str(FORMAT_VERSION):
         raise ValueError(
             f"{path} has format version {version}, and this mlx-lattice reads "
@@ -76,6 +79,28 @@ def write_json(path: Path, record: dict[str, Any]) -> None:
     write_bytes(
         path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2).encode() + b"\n"
     )
+
+
+@contextmanager
+def _read_json(path: Path) -> Iterator[dict[str, Any]]:
+    """The record without its version. What the block finds missing in it is damage."""
+    try:
+        record = json.loads(path.read_bytes())
+        _check_version(record.pop("format_version"), path)
+        yield record
+    except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
+
+
+def _schema(record: dict[str, Any]) -> Schema:
+    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in record.items()}
+    return Schema(**fields)
+
+
+def load_schema(bundle: PathLike) -> Schema:
+    """The schema that ``mlx-lattice export`` put beside an artifact."""
+    with _read_json(Path(bundle) / SCHEMA) as record:
+        return _schema(record)
 
 
 @dataclass(frozen=True)
@@ -91,20 +116,8 @@ class Run:
         path = Path(folder) / CONFIG
         if not path.is_file():
             raise FileNotFoundError(f"{folder} is not a run folder: it has no {CONFIG}")
-        try:
-            record = json.loads(path.read_bytes())
-            _check_version(record["format_version"], path)
-            return cls(
-                path.parent, Settings(**record["settings"]), Schema(**_tuples(record["schema"]))
-            )
-        except (
-            KeyError,
-            TypeError,
-            AttributeError,
-            json.JSONDecodeError,
-            UnicodeDecodeError,
-        ) as error:
-            raise ValueError(f"{path} is damaged: {error!r}") from None
+        with _read_json(path) as record:
+            return cls(path.parent, Settings(**record["settings"]), _schema(record["schema"]))
 
     def save(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

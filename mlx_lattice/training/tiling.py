@@ -45,6 +45,10 @@ def tiles(xyz: Array, wanted: Array, most: int, overlap: int) -> Iterator[tuple[
         pending += [(rows, own & before), (rows, own & ~before)]
 
 
+def keeps_rows(x: SparseTensor, y: SparseTensor) -> bool:
+    return x._sites is y._sites or np.array_equal(x._sites.rows, y._sites.rows)
+
+
 def tiled_scores(
     model: Callable[[SparseTensor], SparseTensor], x: SparseTensor, max_voxels: int, overlap: int
 ) -> Array:
@@ -59,7 +63,7 @@ def tiled_scores(
     def scores_of(rows: Array) -> Array:
         tile = ops.prune(x, rows)
         result = sparse(model(tile), "the model's result")
-        if not np.array_equal(result._sites.rows, tile._sites.rows):
+        if not keeps_rows(tile, result):
             raise ValueError("the model must return its input's rows, in their order")
         return np.array(result._values.astype(mx.float32))
 

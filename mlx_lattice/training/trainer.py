@@ -4,6 +4,7 @@ import math
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -21,7 +22,9 @@ from ..models import MinkUNet
 from ..nn import SyncBatchNorm
 from . import pictures
 from .batches import Augmentation, Batch, collate, prefetch
-from .dataset import ScanDataset, held_out, labels_of, naming
+from .dataset import ScanDataset, held_out, naming
+from .features import column_names
+from .fields import labels_of
 from .inference import bounded_cache, predict
 from .metrics import ConfusionMatrix, class_weights
 from .run import CHECKPOINT, CONFIG, DTYPES, METRICS, PICTURES, WEIGHTS, Run, Settings, write_json
@@ -32,21 +35,25 @@ _RUN_FILES = (CHECKPOINT, WEIGHTS, METRICS, *PICTURES, CONFIG)
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C into a flag, so that it lands between two steps."""
-    flag = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield flag
-        return
+    """Turn the first Ctrl-C, or signal handled like it, into a flag to be seen between steps."""
+    flag, numbers = threading.Event(), []
+    if threading.current_thread() is threading.main_thread():
+        numbers = [n for n in signal.Signals if signal.getsignal(n) is signal.default_int_handler]
+
+    def restore() -> None:
+        for number in numbers:
+            signal.signal(number, signal.default_int_handler)
 
     def handle(*_: Any) -> None:
         flag.set()
-        signal.signal(signal.SIGINT, earlier)
+        restore()
 
-    earlier = signal.signal(signal.SIGINT, handle)
+    for number in numbers:
+        signal.signal(number, handle)
     try:
         yield flag
     finally:
-        signal.signal(signal.SIGINT, earlier)
+        restore()
 
 
 def _any_rank(flag: bool, group: Any) -> bool:
@@ -61,10 +68,13 @@ def _learning_rate(settings: Settings, step: int) -> float:
     return settings.learning_rate * warmth * (1 + math.cos(math.pi * step / settings.steps)) / 2
 
 
-def _training_scans(settings: Settings) -> list[Path]:
-    """The scans, less those that are for validation; all of them if that would leave none."""
-    scans, val = find_scans(settings.scans), {path.resolve() for path in find_scans(settings.val)}
-    return [path for path in scans if path.resolve() not in val] or scans
+def _split_scans(settings: Settings) -> tuple[list[Path], list[Path]]:
+    """Those to train on and those to score whole. If all are to be scored, all are trained on."""
+    scans, val = find_scans(settings.scans), find_scans(settings.val)
+    scored, named = ({path.resolve() for path in paths} for paths in (val, scans))
+    if named <= scored:
+        return scans, [path for path in val if path.resolve() not in named]
+    return [path for path in scans if path.resolve() not in scored], val
 
 
 def _prepare(
@@ -75,25 +85,28 @@ def _prepare(
     earlier = Run.open(folder) if resume and (folder / CONFIG).exists() else None
     if not (earlier or overwrite) and any((folder / name).exists() for name in _RUN_FILES):
         raise FileExistsError(f"{folder} holds a run; pass --resume, --overwrite or another --out")
+    if earlier and (folder / WEIGHTS).exists() and not (folder / CHECKPOINT).exists():
+        raise ValueError(f"the run in {folder} is finished, and has no checkpoint to resume from")
     for field in fields(Settings) if earlier else ():
         was, now = (getattr(s, field.name) for s in (earlier and earlier.settings, settings))
         if was != now and field.name not in ("scans", "val"):
             raise ValueError(f"cannot resume with {field.name}={now}: the run has {was}")
     names = ("label_field", "features", "classes", "ignore_label", "voxel_size", "holdout")
-    dataset = ScanDataset(
-        _training_scans(settings), **{name: getattr(settings, name) for name in names}
-    )
+    scans, val = _split_scans(settings)
+    if len(val) < len(find_scans(settings.val)):
+        warnings.warn("every training scan is also in --val; they are trained on", stacklevel=1)
+    dataset = ScanDataset(scans, **{name: getattr(settings, name) for name in names})
     schema = dataset.schema
     if earlier and not (
         (earlier.schema.classes, earlier.schema.features) == (schema.classes, schema.features)
         and np.allclose(earlier.schema.mean, schema.mean, rtol=1e-6)
     ):
         raise ValueError(f"cannot resume: these are not the scans that {folder} was started on")
-    for path in find_scans(settings.val)[:1]:  # a mistake here should not wait for the end
+    for path in val[:1]:  # a mistake here should not wait for the end
         cloud = read_points(path)
         with naming(path):
-            for name in {schema.label_field, *schema.features} - {"height"}:
-                cloud[name]
+            labels_of(cloud, schema.label_field)
+            column_names(cloud, schema.features)
     return Run(folder, settings, earlier.schema if earlier else schema), dataset
 
 
@@ -121,6 +134,7 @@ def _fit(
         samples = [augment(dataset.sample(rng, radius), rng) for rng in generators]
         return collate(samples, schema.voxel_size, len(schema.classes))
 
+    begun = bool(losses)
     bar = tqdm(
         total=settings.steps,
         initial=len(losses),
@@ -137,14 +151,17 @@ def _fit(
                     model, optimizer, batch, weights, dtype=DTYPES[settings.dtype], group=group
                 )
             )
-            if rank == 0 and len(losses) == 1:  # only now is it clear that the settings work
-                for name in _RUN_FILES:
-                    (run.folder / name).unlink(missing_ok=True)
-                run.save()
             bar.set_postfix_str(f"loss {np.mean(losses[-20:]):.3f}", refresh=False)
             bar.update()
             stop = _any_rank(interrupt.is_set(), group)
-            if rank == 0 and (stop or len(losses) % every == 0 or len(losses) == settings.steps):
+            due = stop or len(losses) % every == 0 or len(losses) == settings.steps
+            # An earlier run stays whole until this one has a checkpoint to put in its place.
+            if rank == 0 and not begun and (due or not (run.folder / CONFIG).exists()):
+                for name in _RUN_FILES:
+                    (run.folder / name).unlink(missing_ok=True)
+                run.save()
+                begun = True
+            if rank == 0 and due:
                 run.save_checkpoint(model, optimizer, losses)
             if stop:
                 raise KeyboardInterrupt(
@@ -157,11 +174,10 @@ def _fit(
 def _score(run: Run, model: MinkUNet) -> tuple[ConfusionMatrix, str]:
     """Score the validation scans and the held-out points; without either, the training points."""
     settings, matrix = run.settings, ConfusionMatrix(run.schema.classes)
-    scans = [(path, 0.0) for path in find_scans(settings.val)]
-    if settings.holdout or not scans:
-        scans += [(path, settings.holdout) for path in _training_scans(settings)]
-    seen = {path.resolve() for path in _training_scans(settings)}
-    unseen = all(holdout or path.resolve() not in seen for path, holdout in scans)
+    trained_on, val = _split_scans(settings)
+    scans = [(path, 0.0) for path in val]
+    if settings.holdout or not val:
+        scans += [(path, settings.holdout) for path in trained_on]
     for i, (path, holdout) in enumerate(scans):
         cloud = read_points(path)
         with naming(path):
@@ -173,7 +189,7 @@ def _score(run: Run, model: MinkUNet) -> tuple[ConfusionMatrix, str]:
             pictures.comparison(
                 run.folder / PICTURES[1], cloud.xyz[rows], truth, predicted, run.schema
             )
-    return matrix, "held-out" if unseen else "training"
+    return matrix, "held-out" if val or settings.holdout else "training"
 
 
 def train(

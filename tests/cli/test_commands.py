@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice import training
+from mlx_lattice import artifact, training
 from mlx_lattice.cli import main
 from mlx_lattice.io import PointCloud, read_points, write_points
 
@@ -110,16 +110,13 @@ def test_export_and_the_artifact_commands(scan, trained, tmp_path, capsys):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_and_validation_files(scan, tmp_path, dtype):
-    assert (
-        run(
-            "train", scan, "--val", scan, "--dtype", dtype, "--steps", 60, *SMALL, "--out", tmp_path
-        )
-        == 0
-    )
+    write_points(val := tmp_path / "val.ply", training.synthetic_town(60, 3, 1))
+    options = ["--dtype", dtype, "--steps", 60, *SMALL]
+    assert run("train", scan, "--val", val, *options, "--out", tmp_path) == 0
     assert json.loads((tmp_path / "metrics.json").read_text())["accuracy"] > 0.8
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_run_resumes_to_the_same_weights(scan, trained, tmp_path, stop):
     arguments = ["train", scan.parent, "--holdout", 0.3, "--steps", 120, *SMALL, "--out", tmp_path]
     process = subprocess.Popen(
@@ -207,6 +204,9 @@ def test_two_ranks_match_one_process_on_the_joined_batch(scan, tmp_path):
             "train {scan} -o {new} --learning-rate 1e30 --widths 8,8 --crop-voxels 99",
             "lower --learning-rate",
         ),
+        ("train {scan} -o {new} --widths 0,8", "widths must be"),
+        ("evaluate {run} {scan} --predicted-field a", "not for a run"),
+        ("artifact run {run} {scan} -o {new}.npz", "is a safetensors file"),
         ("export {run} -o {run} --overwrite", "holds a run"),
         ("train -o {new}", "at least one scan"),
         ("predict {new} {scan} -o {new}.laz", "not a run folder"),
@@ -248,12 +248,90 @@ def test_a_later_format_is_refused(trained, tmp_path):
         training.Run.open(tmp_path)
 
 
-def test_settings_that_cannot_work_overwrite_nothing(scan, trained):
-    before = weights(trained)
-    assert run("train", scan, "--widths", 8, "--overwrite", "--out", trained) == 1
-    np.testing.assert_equal(weights(trained), before)
+@pytest.mark.parametrize("mistake", [["--widths", 8], ["--learning-rate", 1e30, *SMALL]])
+def test_settings_that_cannot_work_overwrite_nothing(scan, trained, mistake):
+    before = {path.name: path.read_bytes() for path in trained.iterdir()}
+    assert run("train", scan, *mistake, "--overwrite", "--out", trained) == 1
+    assert {path.name: path.read_bytes() for path in trained.iterdir()} == before
 
 
+def test_an_artifact_is_not_saved_over_a_run(trained):
+    opened = training.Run.open(trained)
+    x, _ = training.network_input(opened.schema, training.synthetic_town(10))
+    with pytest.raises(ValueError, match="holds a training run"):
+        artifact.export_lattice_artifact(opened.model(), x, trained)
+
+
+def test_an_exported_run_labels_a_scan_by_itself(scan, trained, tmp_path):
+    assert run("export", trained, "-o", tmp_path / "bundle") == 0
+    opened, cloud = training.Run.open(trained), read_points(scan)
+    program = artifact.load_lattice_program(tmp_path / "bundle")
+    labels = training.predict(program, training.load_schema(tmp_path / "bundle"), cloud, views=2)
+    assert (labels == training.predict(opened.model(), opened.schema, cloud, views=2)).all()
+
+
+@pytest.mark.filterwarnings("default")
+def test_scans_that_name_their_fields_differently_train_together(scan, tmp_path, capsys):
+    cloud = read_points(scan)
+    renamed = {"scalar_Intensity": cloud["intensity"], "label": cloud["classification"]}
+    write_points(ply := tmp_path / "a.ply", PointCloud(cloud.xyz, renamed))
+    assert run("train", ply, scan, "--steps", 2, *SMALL, "--out", tmp_path / "run") == 0
+    shown = capsys.readouterr()
+    assert shown.out.startswith(f"2 scan(s), {2 * len(cloud):,} labelled")
+    assert "without 'label' gives its labels from 'classification'" in shown.err
+    out = tmp_path / "b.laz"
+    assert run("predict", tmp_path / "run", scan, "-o", out) == 0
+    capsys.readouterr()
+    assert run("evaluate", out, scan, "--json") == 0
+    accuracy = (read_points(out)["label"] == cloud["classification"]).mean()
+    assert json.loads(capsys.readouterr().out)["accuracy"] == accuracy < 1
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize(
+    ("positions", "intensity", "cause"),
+    [
+        (1000, 1, "check its units"),
+        ([1e-5, 1e-5, 1], 1, "degrees"),
+        (1, 1e-4, "intensity averages"),
+    ],
+)
+def test_other_units_are_pointed_out(scan, trained, tmp_path, capsys, positions, intensity, cause):
+    cloud = read_points(scan)
+    other = PointCloud(
+        (cloud.xyz - cloud.xyz[0]) * positions, {"intensity": cloud["intensity"] * intensity}
+    )
+    write_points(tmp_path / "a.npz", other)
+    assert run("predict", trained, tmp_path / "a.npz", "-o", tmp_path / "b.npz", "--views", 1) == 0
+    assert cause in capsys.readouterr().err
+
+
+def test_a_far_outlier_is_named_as_the_cause(scan, trained, tmp_path, capsys):
+    cloud = read_points(scan)
+    cloud.xyz[0, 0] = 3.4e38
+    write_points(path := tmp_path / "a.npz", cloud)
+    assert run("train", path, "-o", tmp_path / "run") == 1
+    assert run("predict", trained, path, "-o", tmp_path / "b.npz") == 1
+    first, second = capsys.readouterr().err.splitlines()
+    assert ("very far from the rest" in first, "far outliers" in second) == (True, True)
+
+
+@pytest.mark.filterwarnings("default")
+def test_evaluate_points_out_a_class_that_is_never_predicted(scan, tmp_path, capsys):
+    cloud = read_points(scan)
+    cloud["classification"][cloud["classification"] == 4] = 5
+    write_points(tmp_path / "a.laz", cloud)
+    assert run("evaluate", tmp_path / "a.laz", scan) == 0
+    assert "no point is predicted as 4" in capsys.readouterr().err
+
+
+def test_a_second_ignore_label_is_not_dropped(scan, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        run("train", scan, "--ignore-label", 2, "--ignore-label", 4, "-o", tmp_path)
+    assert "takes one label" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("default")
 def test_a_validation_scan_inside_the_training_folder_is_not_trained_on(tmp_path, capsys):
     for seed in range(2):
         write_points(tmp_path / f"{seed}.ply", training.synthetic_town(30, 1, seed))

@@ -182,3 +182,31 @@ def test_a_training_step_agrees_with_the_portable_back_end(backend):
     assert f64(results[0][1]).any()
     for got, want in zip(*results):
         assert_close(got, want)
+
+
+def test_one_path_name_or_size_serves_for_a_sequence(tmp_path):
+    write_points(path := tmp_path / "a.ply", training.synthetic_town(60, 1))
+    given = {"features": "intensity", "voxel_size": 0.5, "classes": np.array([2, 5])}
+    schema, settings = (
+        training.ScanDataset(str(path), **given).schema,
+        training.Settings(path, **given),
+    )
+    assert settings.scans == (str(path),)
+    for made in (schema, settings):
+        assert (made.features, made.voxel_size, made.classes) == (
+            ("intensity",),
+            (0.5,) * 3,
+            (2, 5),
+        )
+    with pytest.warns(UserWarning, match="no training point has the label 99"):
+        training.ScanDataset(path, classes=[2, 99])
+
+
+def test_any_model_that_scores_its_rows_can_predict():
+    cloud = training.synthetic_town(10)
+    schema = training.Schema("label", (3, 5), ("intensity",), (0,), (1,), (0.5, 0.5, 0.5))
+    cloud.fields["intensity"] = np.where(cloud.xyz[:, 0] > np.median(cloud.xyz[:, 0]), 1, -1)
+    labels = training.predict(lambda x: x.replace(feats=x.feats * mx.array([-1, 1])), schema, cloud)
+    assert (labels == 4 + cloud["intensity"]).mean() > 0.95
+    with pytest.raises(ValueError, match="must give 2 scores"):
+        training.predict(lambda x: x, schema, cloud)

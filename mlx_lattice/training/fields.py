@@ -1,0 +1,63 @@
+"""Finding a scan's labels and sensor values, which each tool names in its own way."""
+
+import warnings
+
+import numpy as np
+
+from ..io import PointCloud
+from ..kernels import Array
+
+_SENSORS = ("intensity", "returnnumber", "numberofreturns", "red", "green", "blue", "nir")
+_LABELS = ("classification", "label", "labels", "class", "semantic")
+
+
+def _plain(name: str) -> str:
+    """The same for ``return_number``, ``ReturnNumber`` and CloudCompare's ``scalar_`` form."""
+    return name.lower().removeprefix("scalar_").replace("_", "")
+
+
+def _named_like(cloud: PointCloud, names: tuple[str, ...]) -> list[str]:
+    return [field for name in names for field in cloud.fields if _plain(field) == _plain(name)]
+
+
+def field_of(cloud: PointCloud, name: str) -> Array:
+    """The field of that name, or else of another spelling of it."""
+    return cloud[name if name in cloud else next(iter(_named_like(cloud, (name,))), name)]
+
+
+def sensor_fields(cloud: PointCloud) -> list[str]:
+    """Those of the usual ones that vary."""
+    return [name for name in _named_like(cloud, _SENSORS) if (cloud[name] != cloud[name][:1]).any()]
+
+
+def label_fields(cloud: PointCloud) -> list[str]:
+    """Those with a usual name for labels, the likeliest first."""
+    return _named_like(cloud, _LABELS)
+
+
+def default_label_field(cloud: PointCloud) -> str:
+    if found := label_fields(cloud):
+        return found[0]
+    if not cloud.fields:
+        raise ValueError("it has positions only, and no labels")
+    raise ValueError(
+        f"no field looks like labels among {', '.join(cloud.fields)}; name one with --label-field"
+    )
+
+
+def labels_of(cloud: PointCloud, field: str) -> Array:
+    """A label field as integers. NaN, which is how some tools leave a point unlabelled, is -1."""
+    if field not in cloud and _plain(field) in _LABELS and (found := label_fields(cloud)):
+        warnings.warn(f"a scan without {field!r} gives its labels from {found[0]!r}", stacklevel=1)
+        field = found[0]
+    labels = field_of(cloud, field)
+    if labels.dtype.kind == "f":
+        labels = np.where(np.isnan(labels), -1, labels)
+    if (
+        labels.ndim != 1
+        or labels.dtype.kind not in "biuf"
+        or not (np.abs(labels) < 2**53).all()
+        or (labels % 1).any()
+    ):
+        raise ValueError(f"label field {field!r} must hold one whole number per point")
+    return labels.astype(np.int64) if labels.dtype.kind in "bf" else labels
