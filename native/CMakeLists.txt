@@ -38,8 +38,9 @@ if(processor MATCHES "x86_64|AMD64")
   add_kernel_set(lattice_core avx2 8 2 -mavx2 -mfma -mf16c)
   add_kernel_set(lattice_core avx512 16 4
     -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c)
-  # GCC 12 reports this hundreds of times, from its own AVX-512 header.
-  target_compile_options(kernels_avx512 PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  # GCC 12 reports these hundreds of times, from its own AVX-512 header.
+  target_compile_options(kernels_avx512 PRIVATE
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 elseif(processor MATCHES "aarch64|arm64")
   add_kernel_set(lattice_core neon 4 4)
 endif()
