@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from . import artifact, core, events, interop, io, models, nn, ops, training, validation
+from . import artifact, core, events, interop, io, models, nn, ops, validation
 from .core import (
     QuantizedWeight,
     SparseTensor,
@@ -33,7 +33,6 @@ __all__ = [
     "quantize_weight",
     "set_num_threads",
     "summary",
-    "training",
     "use_backend",
     "validation",
 ]

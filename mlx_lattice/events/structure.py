@@ -69,7 +69,7 @@ def _compress(
 def coo2csr(
     rows: ArrayLike, cols: ArrayLike, *, shape: Shape
 ) -> tuple[mx.array, mx.array, mx.array]:
-    """``(indptr, indices, permutation or None)`` of the same matrix by columns."""
+    """``(indptr, indices, permutation)`` by rows; the new data is ``data[permutation]``."""
     return _compress(rows, cols, shape, 0)
 
 
@@ -83,9 +83,7 @@ def coo_to_csc_index(
 def csr_to_csc_index(
     indptr: ArrayLike, indices: ArrayLike, *, shape: Shape, include_perm: bool = True
 ) -> tuple[mx.array, mx.array, mx.array | None]:
-    """``(indptr, indices, permutation)`` of the same matrix by columns; the last may be left
-    None.
-    """
+    """``(indptr, indices, permutation or None)`` of the same matrix by columns."""
     reverse, order = checked_segments(indptr, indices, *checked_shape(shape)).reversal
     return reverse.offsets, reverse.indices, order.rows if include_perm else None
 

@@ -58,11 +58,10 @@ def affine(
     scale: PerChannel = 1,
     shift: PerChannel = 0,
     residual: mx.array | None = None,
-    residual_scale: PerChannel = 1,
     relu: bool = False,
 ) -> mx.array:
-    """``(x - centre) * scale + shift + residual * residual_scale``, then ReLU if asked."""
-    return _affine(x, _stack(x.shape[1], centre, scale, shift, residual_scale), residual, relu)
+    """``(x - centre) * scale + shift + residual``, then ReLU if asked."""
+    return _affine(x, _stack(x.shape[1], centre, scale, shift, 1), residual, relu)
 
 
 def _affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu: bool) -> mx.array:

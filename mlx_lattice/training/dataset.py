@@ -24,7 +24,7 @@ from .batches import Sample, crop
 from .features import HEIGHT, point_features, standardize
 from .fields import default_label_field, labels_of, sensor_fields
 from .metrics import class_indices
-from .units import VoxelSize, check_positions, point_spacing, voxel_size_for
+from .units import VoxelSize, check_positions, lowest_corner, point_spacing, voxel_size_for
 
 MAX_CLASSES = 1024
 _STRIP = 16  # voxels
@@ -149,7 +149,7 @@ class ScanDataset:
         self, xyz: Array, features: Array, labels: Array, scored: Array, size: VoxelSize
     ) -> None:
         """Store a scan in strips along x, so that a crop reads a few short runs."""
-        xyz = xyz - xyz.min(axis=0)
+        xyz = xyz - lowest_corner(xyz)
         span = float(xyz[:, 0].max()) + size[0]
         keys = np.floor(xyz[:, 1] / (_STRIP * size[1])) * span + xyz[:, 0]
         order = np.argsort(keys, kind="stable")

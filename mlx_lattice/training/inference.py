@@ -1,7 +1,7 @@
 """A label for every point of a scan, in overlapping tiles if it is large."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import mlx.core as mx
@@ -9,17 +9,15 @@ import numpy as np
 from mlx.nn import Module
 
 from .. import ops
-from ..core.tensor import SparseTensor, sparse
+from ..core.tensor import SparseTensor
 from ..core.types import integer, positive
 from ..io import PointCloud
 from ..kernels import Array
 from ..models import MinkUNet
 from .dataset import Schema
 from .features import HEIGHT, column_names, point_features, standardize
-from .tiling import keeps_rows, tiles
+from .tiling import Model, row_scores, tiles
 from .units import VoxelSize, check_positions, check_values, lowest_corner, point_spacing
-
-type Model = Callable[[SparseTensor], SparseTensor]
 
 VIEWS, MEMORY = 8, 1.25
 
@@ -41,9 +39,9 @@ def bounded_cache() -> Iterator[None]:
 @contextmanager
 def _evaluating(model: Model) -> Iterator[None]:
     """In training mode a tile would be normalised by itself, and would change the statistics."""
-    modules = model.modules() if isinstance(model, Module) else []
-    modes = [(module, module.training) for module in modules]
+    modes = []
     if isinstance(model, Module):
+        modes = [(module, module.training) for module in model.modules()]
         model.eval()
     try:
         yield
@@ -86,14 +84,12 @@ def _vote(model: Model, schema: Schema, xyz: Array, features: mx.array, views: i
     votes = np.zeros((len(xyz), len(schema.classes)), np.float32)
     for view in range(views):
         x, rows = _view(schema, xyz, features, view)
-        y = sparse(model(x), "the model's result")
-        if y.channels != len(schema.classes) or not keeps_rows(x, y):
-            raise ValueError(
-                f"the model must give {len(schema.classes)} scores for each of its "
-                f"{x.capacity} input rows, in their order; it gives {y.shape}"
-            )
         # Classes first: NumPy is slow along a short last axis.
-        scores = np.array(np.asarray(y._values.astype(mx.float32)).T, order="C")
+        scores = np.ascontiguousarray(row_scores(model, x).T)
+        if len(scores) != len(schema.classes):
+            raise ValueError(
+                f"the model must give {len(schema.classes)} scores for each row, got {len(scores)}"
+            )
         if not np.isfinite(scores).all():
             raise ValueError("the model's scores are not finite; its weights are damaged")
         scores -= scores.max(axis=0)
@@ -101,7 +97,7 @@ def _vote(model: Model, schema: Schema, xyz: Array, features: mx.array, views: i
         scores = np.ascontiguousarray((scores / scores.sum(axis=0)).T)
         for begin in range(0, len(rows), _BLOCK):
             votes[begin : begin + _BLOCK] += scores.take(rows[begin : begin + _BLOCK], axis=0)
-        del x, y, rows, scores
+        del x, rows, scores
     indices: Array = votes.argmax(axis=1)
     return indices
 

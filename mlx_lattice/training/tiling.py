@@ -11,6 +11,8 @@ from ..core.tensor import SparseTensor, sparse
 from ..core.types import integer
 from ..kernels import Array
 
+type Model = Callable[[SparseTensor], SparseTensor]
+
 _OWN_SHARE = 0.85  # of a tile's budget; the rest is left for its margin
 
 
@@ -45,13 +47,15 @@ def tiles(xyz: Array, wanted: Array, most: int, overlap: int) -> Iterator[tuple[
         pending += [(rows, own & before), (rows, own & ~before)]
 
 
-def keeps_rows(x: SparseTensor, y: SparseTensor) -> bool:
-    return x._sites is y._sites or np.array_equal(x._sites.rows, y._sites.rows)
+def row_scores(model: Model, x: SparseTensor) -> Array:
+    """The float32 features of ``model(x)``, which must keep its rows."""
+    y = sparse(model(x), "the model's result")
+    if not (x._sites is y._sites or np.array_equal(x._sites.rows, y._sites.rows)):
+        raise ValueError("the model must return its input's rows, in their order")
+    return np.array(y._values.astype(mx.float32))
 
 
-def tiled_scores(
-    model: Callable[[SparseTensor], SparseTensor], x: SparseTensor, max_voxels: int, overlap: int
-) -> Array:
+def tiled_scores(model: Model, x: SparseTensor, max_voxels: int, overlap: int) -> Array:
     """The float32 features of ``model(x)``, which must keep its rows, from tiles of ``max_voxels``.
 
     A tile sees ``overlap`` voxels beyond its own. Tiles keep their coordinates, so strided layers
@@ -59,17 +63,9 @@ def tiled_scores(
     """
     most, overlap = integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap")
     xyz, scores = sparse(x)._sites.rows[:, 1:], None
-
-    def scores_of(rows: Array) -> Array:
-        tile = ops.prune(x, rows)
-        result = sparse(model(tile), "the model's result")
-        if not keeps_rows(tile, result):
-            raise ValueError("the model must return its input's rows, in their order")
-        return np.array(result._values.astype(mx.float32))
-
     for rows, own in tiles(xyz, np.ones(len(xyz), bool), most, overlap):
-        tile = scores_of(rows)
+        tile = row_scores(model, ops.prune(x, rows))
         if scores is None:
             scores = np.zeros((len(xyz), tile.shape[1]), np.float32)
         scores[rows[own]] = tile[own]
-    return scores_of(np.arange(0)) if scores is None else scores
+    return row_scores(model, ops.prune(x, [])) if scores is None else scores
