@@ -127,6 +127,8 @@ def _score_file(arguments: argparse.Namespace, paths: list[Path]) -> training.Co
         raise ValueError(f"expected one scan with the points of {arguments.source}, in their order")
     field = arguments.label_field or default_label_field(cloud)
     truth = labels_of(cloud, field)[cloud.finite]
+    if arguments.predicted_field:
+        labelled[arguments.predicted_field]  # no other field may stand in: it could be the truth
     added = [name for name in label_fields(labelled) if name not in cloud]  # by predict
     predicted = labels_of(labelled, arguments.predicted_field or [*added, field][0])[cloud.finite]
     if not arguments.predicted_field and (truth == predicted).all():

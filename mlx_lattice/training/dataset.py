@@ -22,7 +22,7 @@ from ..io.storage import PathLike
 from ..kernels import Array
 from .batches import Sample, crop
 from .features import HEIGHT, point_features, standardize
-from .fields import default_label_field, labels_of, sensor_fields
+from .fields import default_label_field, labels_of, refuse_labels_as_feature, sensor_fields
 from .metrics import class_indices
 from .units import VoxelSize, check_positions, lowest_corner, point_spacing, voxel_size_for
 
@@ -109,8 +109,7 @@ class ScanDataset:
             with naming(path):
                 label_field = (label_field or default_label_field(cloud)).lower()
                 features = [name.lower() for name in features or (HEIGHT, *sensor_fields(cloud))]
-                if label_field in features:
-                    raise ValueError(f"the label field {label_field!r} cannot also be a feature")
+                refuse_labels_as_feature(cloud, label_field, features)
                 spacing = point_spacing(cloud.xyz)
                 size, usual = size or voxel_size_for(spacing), usual or spacing
                 check_positions(cloud.xyz, size, spacing, usual)

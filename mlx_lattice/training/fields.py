@@ -1,6 +1,7 @@
 """Finding a scan's labels and sensor values, which each tool names in its own way."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,9 +21,13 @@ def _named_like(cloud: PointCloud, names: tuple[str, ...]) -> list[str]:
     return [field for name in names for field in cloud.fields if _plain(field) == _plain(name)]
 
 
+def _spelling(cloud: PointCloud, name: str) -> str:
+    return name if name in cloud else next(iter(_named_like(cloud, (name,))), name)
+
+
 def field_of(cloud: PointCloud, name: str) -> Array:
     """The field of that name, or else of another spelling of it."""
-    return cloud[name if name in cloud else next(iter(_named_like(cloud, (name,))), name)]
+    return cloud[_spelling(cloud, name)]
 
 
 def sensor_fields(cloud: PointCloud) -> list[str]:
@@ -45,12 +50,24 @@ def default_label_field(cloud: PointCloud) -> str:
     )
 
 
+def _label_source(cloud: PointCloud, field: str) -> str:
+    """The field itself; a scan that lacks one of the usual names may have another."""
+    if field not in cloud and _plain(field) in _LABELS and (found := label_fields(cloud)):
+        return found[0]
+    return _spelling(cloud, field)
+
+
+def refuse_labels_as_feature(cloud: PointCloud, field: str, features: Sequence[str]) -> None:
+    source = _label_source(cloud, field).lower()
+    if field in features or source in (_spelling(cloud, name).lower() for name in features):
+        raise ValueError(f"the label field {source!r} cannot also be a feature")
+
+
 def labels_of(cloud: PointCloud, field: str) -> Array:
     """A label field as integers. NaN, which is how some tools leave a point unlabelled, is -1."""
-    if field not in cloud and _plain(field) in _LABELS and (found := label_fields(cloud)):
-        warnings.warn(f"a scan without {field!r} gives its labels from {found[0]!r}", stacklevel=1)
-        field = found[0]
-    labels = field_of(cloud, field)
+    if (source := _label_source(cloud, field)) != field:
+        warnings.warn(f"a scan without {field!r} gives its labels from {source!r}", stacklevel=1)
+    labels = cloud[source]
     if labels.dtype.kind == "f":
         labels = np.where(np.isnan(labels), -1, labels)
     if (
@@ -59,5 +76,5 @@ def labels_of(cloud: PointCloud, field: str) -> Array:
         or not (np.abs(labels) < 2**53).all()
         or (labels % 1).any()
     ):
-        raise ValueError(f"label field {field!r} must hold one whole number per point")
+        raise ValueError(f"label field {source!r} must hold one whole number per point")
     return labels.astype(np.int64) if labels.dtype.kind in "bf" else labels
