@@ -6,7 +6,9 @@ It evaluates at once, so it works under ``mx.grad`` but not on arrays that ``mx.
 """
 
 import math
+import os
 import subprocess
+from collections import Counter
 
 import mlx.core as mx
 import numpy as np
@@ -16,7 +18,7 @@ from .translate import translate
 
 __all__ = ["Emulator", "EmulatorError", "Toolchain", "clang", "default_toolchain", "lint"]
 
-_real_kernel = mx.fast.metal_kernel
+REAL_KERNEL = mx.fast.metal_kernel
 
 
 def _generated(kernel, inputs, options):
@@ -28,6 +30,11 @@ def _generated(kernel, inputs, options):
     return arguments[0], arguments[1], arguments[3:9]
 
 
+def _space(array):
+    """MLX passes a small input in the constant address space."""
+    return "c" if array.size < 8 else "i"
+
+
 def _bytes(array):
     flat = mx.contiguous(mx.stop_gradient(array)).reshape(-1).view(mx.uint8)
     mx.eval(flat)
@@ -35,14 +42,19 @@ def _bytes(array):
 
 
 class Emulator:
-    """``launched`` maps each kernel variant that has run to its C++ text."""
+    """``launched`` maps each kernel variant that has run to its C++ text.
 
-    def __init__(self, toolchain):
+    With ``count``, each launch adds its kernel's name and its counters to ``counts``.
+    """
+
+    def __init__(self, toolchain, count=False):
         self.toolchain = toolchain
         self.launched = {}
+        self.counts = []
+        self._environment = {**os.environ, "EMULATOR_COUNT": "1"} if count else None
 
     def __call__(self, name, input_names, output_names, source, **definition):
-        kernel = _real_kernel(name, input_names, output_names, source, **definition)
+        kernel = REAL_KERNEL(name, input_names, output_names, source, **definition)
 
         def run(*, inputs, init_value=None, stream=None, **options):
             assert init_value in (None, 0), "only zeroed outputs are emulated"
@@ -54,12 +66,17 @@ class Emulator:
             sizes = [math.prod(extent) * dtype.size for extent, dtype in outputs]
             kind = "o" if init_value is None else "z"
             command = [*self.toolchain.build(program), *map(str, shape)]
-            command += [f"i:{a.nbytes}:{n}" for a, n in zip(inputs, input_names)]
+            command += [f"{_space(a)}:{a.nbytes}:{n}" for a, n in zip(inputs, input_names)]
             command += [f"{kind}:{size}:{n}" for size, n in zip(sizes, output_names)]
             data = b"".join(map(_bytes, inputs))
-            done = subprocess.run(command, input=data, capture_output=True, timeout=600)
+            done = subprocess.run(
+                command, input=data, capture_output=True, timeout=600, env=self._environment
+            )
             if done.returncode:
                 raise EmulatorError(f"{name}: {done.stderr.decode() or done.returncode}")
+            if self._environment:
+                counted = map(str.split, done.stderr.decode().splitlines())
+                self.counts.append((name, Counter({key: int(value) for key, value in counted})))
             parts = np.split(np.frombuffer(done.stdout, np.uint8), np.cumsum(sizes)[:-1])
             return [mx.array(p).view(dtype).reshape(s) for p, (s, dtype) in zip(parts, outputs)]
 

@@ -55,6 +55,7 @@ class Toolchain:
     compiler: str
     optimisation: str = "-O1"  # -O0 also shows a stray load whose value is never used
     runner: tuple[str, ...] = ()  # for a cross-compiler
+    flags: tuple[str, ...] = ()
 
     @property
     def is_clang(self):
@@ -85,18 +86,22 @@ class Toolchain:
                 "-nostdinc",
                 "-fno-strict-aliasing",
                 "-fno-exceptions",
+                "-fno-math-errno",
                 f"-fsanitize={_CHECKS}",
                 "-fno-sanitize-recover=all",
                 *literals,
                 "-I",
                 RUNTIME,
+                *self.flags,
                 "-c",
                 "-",
                 "-o",
                 f"{out}.o",
                 text=program,
             )
-            runtime = [self._runtime(name) for name in ("scheduler.cpp", "memory.cpp")]
+            runtime = [
+                self._runtime(name) for name in ("scheduler.cpp", "memory.cpp", "counters.cpp")
+            ]
             _run(
                 self.compiler,
                 "-static-libstdc++",

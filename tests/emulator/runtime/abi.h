@@ -16,10 +16,11 @@ extern "C" {
 void emu_entry(const unsigned long* buffers, const EmuThread* self);
 
 // Waits for the rest of the SIMD-group. `line` tells calls apart.
-const EmuExchange* emu_exchange(const void* value, int bytes, int line, bool needs_all_lanes);
+const EmuExchange* emu_exchange(const void* value, int bytes, int line);
+// Adds left times right to the sums; `fragments` is this lane's two elements of those three.
+void emu_multiply(float* fragments, int line);
 void emu_barrier(int fences, int line);
 unsigned emu_lane();
 unsigned long emu_threadgroup_memory(int variable, unsigned long bytes);
 void emu_atomic_access(unsigned long address);
-void emu_nonuniform(int line);
 }

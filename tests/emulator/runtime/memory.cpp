@@ -72,7 +72,7 @@ void record(History& history, Use use, const Buffer& buffer, int64_t offset) {
   history.write = {use == Use::atomic ? kAtomics : now.group, now.thread, fence};
 }
 
-void touch(const void* address, uint64_t bytes, Use use) {
+void touch(const void* address, uint64_t bytes, Use use, const void* instruction) {
   const char* at = static_cast<const char*>(address);
   const uint64_t slot = uint64_t(at - arena) / kSpacing;
   if (slot >= buffers.size()) {
@@ -83,7 +83,13 @@ void touch(const void* address, uint64_t bytes, Use use) {
   const int64_t offset = at - buffer.data;
   if (offset < 0 || offset + bytes > buffer.bytes)
     report(use == Use::read ? "out-of-bounds read" : "out-of-bounds write", buffer, offset);
-  if (buffer.kind == Kind::input) {
+  if (counters.enabled) {
+    const Space space = buffer.kind == Kind::shared     ? Space::threadgroup
+                        : buffer.kind == Kind::constant ? Space::constant
+                                                        : Space::device;
+    count_access(space, use != Use::read, address, bytes, instruction);
+  }
+  if (is_input(buffer.kind)) {
     if (use != Use::read) report("write to an input", buffer, offset);
     return;
   }
@@ -98,7 +104,7 @@ char* add_buffer(Kind kind, uint64_t bytes, const std::string& name) {
   char* data = arena + buffers.size() * kSpacing + kSpacing / 2;
   mprotect(data, bytes, PROT_READ | PROT_WRITE);
   memset(data, kind == Kind::zeroed ? 0 : 0xff, bytes);
-  const uint64_t granules = kind == Kind::input ? 0 : (bytes + kGranule - 1) / kGranule;
+  const uint64_t granules = is_input(kind) ? 0 : (bytes + kGranule - 1) / kGranule;
   buffers.push_back({data, bytes, kind, name, std::vector<History>(granules)});
   return data;
 }
@@ -129,29 +135,31 @@ unsigned long emu_threadgroup_memory(int variable, unsigned long bytes) {
   return reinterpret_cast<unsigned long>(variables[variable]);
 }
 
+#define TOUCH(address, bytes, use) touch(address, bytes, Use::use, __builtin_return_address(0))
+
 void emu_atomic_access(unsigned long address) {
-  touch(reinterpret_cast<void*>(address), 4, Use::atomic);
+  TOUCH(reinterpret_cast<void*>(address), 4, atomic);
 }
 
-#define HOOKS(n)                                                     \
-  void __tsan_read##n(void* p) { touch(p, n, Use::read); }           \
-  void __tsan_write##n(void* p) { touch(p, n, Use::write); }         \
-  void __tsan_unaligned_read##n(void* p) { touch(p, n, Use::read); } \
-  void __tsan_unaligned_write##n(void* p) { touch(p, n, Use::write); }
+#define HOOKS(n)                                                \
+  void __tsan_read##n(void* p) { TOUCH(p, n, read); }           \
+  void __tsan_write##n(void* p) { TOUCH(p, n, write); }         \
+  void __tsan_unaligned_read##n(void* p) { TOUCH(p, n, read); } \
+  void __tsan_unaligned_write##n(void* p) { TOUCH(p, n, write); }
 HOOKS(1)
 HOOKS(2)
 HOOKS(4)
 HOOKS(8)
 HOOKS(16)
 
-void __tsan_read_range(void* p, uint64_t n) { touch(p, n, Use::read); }
-void __tsan_write_range(void* p, uint64_t n) { touch(p, n, Use::write); }
+void __tsan_read_range(void* p, uint64_t n) { TOUCH(p, n, read); }
+void __tsan_write_range(void* p, uint64_t n) { TOUCH(p, n, write); }
 void* __tsan_memset(void* to, int byte, uint64_t n) {
-  touch(to, n, Use::write);
+  TOUCH(to, n, write);
   return memset(to, byte, n);
 }
 void* __tsan_memcpy(void* to, const void* from, uint64_t n) {
-  touch(from, n, Use::read), touch(to, n, Use::write);
+  TOUCH(from, n, read), TOUCH(to, n, write);
   return memmove(to, from, n);
 }
 void* __tsan_memmove(void* to, const void* from, uint64_t n) { return __tsan_memcpy(to, from, n); }

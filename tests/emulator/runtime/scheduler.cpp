@@ -2,6 +2,7 @@
 //
 // Arguments: the grid and the threadgroup (three numbers each), then KIND:BYTES:NAME per buffer.
 // Inputs are read from standard input and outputs written to standard output, in that order.
+// With EMULATOR_COUNT set, the counters follow on standard error.
 //
 // Each SIMD-group runs alone, as far as it can, to the next threadgroup barrier. Its lanes run one
 // after another to the next SIMD call, where they exchange values.
@@ -26,7 +27,7 @@ namespace {
 constexpr int kMostThreads = 1024, kLanes = 32;
 constexpr size_t kStackBytes = (32 << 10) + 64;
 
-enum class State { ready, exchanging, at_barrier, done };
+enum class State { ready, exchanging, multiplying, at_barrier, done };
 
 struct Fiber {
   jmp_buf resume;
@@ -35,6 +36,7 @@ struct Fiber {
   State state;
   int line, argument;
   unsigned char value[16];
+  float* fragments;
 };
 
 alignas(64) char stacks[kMostThreads][kStackBytes];
@@ -69,25 +71,50 @@ __attribute__((noinline)) void run_fiber(int thread) {
   setcontext(&context);
 }
 
+// Where a lane's two neighbouring elements lie in an 8 x 8 matrix. Metal's specification leaves
+// this open; it is the layout that MLX's own GEMM relies on.
+int element_of(int lane) {
+  const int row = (lane >> 2 & 4) | (lane >> 1 & 3), column = (lane >> 1 & 4) | (lane & 1) << 1;
+  return 8 * row + column;
+}
+
+void multiply(Fiber* lanes) {
+  float matrices[3][64];
+  for (int lane = 0; lane < kLanes; ++lane)
+    for (int m = 0; m < 3; ++m)
+      memcpy(matrices[m] + element_of(lane), lanes[lane].fragments + 2 * m, 2 * sizeof(float));
+  auto& [left, right, sums] = matrices;
+  for (int row = 0; row < 8; ++row)
+    for (int k = 0; k < 8; ++k)
+      for (int column = 0; column < 8; ++column)
+        sums[8 * row + column] += left[8 * row + k] * right[8 * k + column];
+  for (int lane = 0; lane < kLanes; ++lane)
+    memcpy(lanes[lane].fragments + 4, sums + element_of(lane), 2 * sizeof(float));
+  ++counters.matrix_ops;
+}
+
 void run_simdgroup(int first, int lanes) {
   for (;;) {
     for (int lane = 0; lane < lanes; ++lane)
       if (fibers[first + lane].state == State::ready) run_fiber(first + lane);
+    count_simdgroup_loads();
     const Fiber* leader = nullptr;
+    bool multiplying = false;
     exchange.active = 0;
     for (int lane = 0; lane < lanes; ++lane) {
       Fiber& fiber = fibers[first + lane];
-      if (fiber.state != State::exchanging) continue;
+      if (fiber.state != State::exchanging && fiber.state != State::multiplying) continue;
       if (leader && fiber.line != leader->line)
         fail("divergent SIMD calls on lines " + std::to_string(leader->line) + " and " +
              std::to_string(fiber.line));
+      multiplying = fiber.state == State::multiplying;
       leader = &fiber, fiber.state = State::ready;
       exchange.active |= 1u << lane;
       memcpy(exchange.lanes[lane], fiber.value, sizeof fiber.value);
     }
     if (!leader) return;
-    if (leader->argument && ~exchange.active)
-      fail("divergent simdgroup_matrix call: lanes are missing");
+    if (multiplying && ~exchange.active) fail("divergent simdgroup_matrix call: lanes are missing");
+    if (multiplying) multiply(fibers + first);
   }
 }
 
@@ -136,17 +163,20 @@ bool on_fiber_stack(const void* address) {
 
 extern "C" {
 
-const EmuExchange* emu_exchange(const void* value, int bytes, int line, bool needs_all_lanes) {
+const EmuExchange* emu_exchange(const void* value, int bytes, int line) {
   memcpy(fibers[now.thread].value, value, bytes);
-  suspend(State::exchanging, line, needs_all_lanes);
+  suspend(State::exchanging, line, 0);
   return &exchange;
+}
+
+void emu_multiply(float* fragments, int line) {
+  fibers[now.thread].fragments = fragments;
+  suspend(State::multiplying, line, 0);
 }
 
 void emu_barrier(int fences, int line) { suspend(State::at_barrier, line, fences); }
 
 unsigned emu_lane() { return now.thread % kLanes; }
-
-void emu_nonuniform(int line) { fail("divergent matrix address on line " + std::to_string(line)); }
 }
 
 int main(int argc, char** argv) {
@@ -163,12 +193,14 @@ int main(int argc, char** argv) {
     const uint64_t bytes = strtoull(argv[i] + 2, &name, 10);
     char* data = add_buffer(kind, bytes, name + 1);
     buffers[i - 7] = reinterpret_cast<unsigned long>(data);
-    if (kind != Kind::input)
+    if (!is_input(kind))
       outputs.emplace_back(data, bytes);
     else if (fread(data, 1, bytes, stdin) != bytes)
       fail("short input");
   }
+  counters.enabled = getenv("EMULATOR_COUNT");
   run_grid(shape, shape + 3);
   check_outputs_written();
+  if (counters.enabled) print_counters();
   for (const auto& [data, bytes] : outputs) fwrite(data, 1, bytes, stdout);
 }
