@@ -3,9 +3,11 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "bind/arrays.h"
 #include "geometry/nearest.h"
+#include "geometry/plans.h"
 #include "geometry/tables.h"
 #include "geometry/voxel.h"
 #include "geometry/window.h"
@@ -157,9 +159,41 @@ std::tuple<mx::array, mx::array, mx::array> search(const Rows<int64_t, 4>& sourc
   return {copy_of(found.offsets), copy_of(found.rows), copy_of(found.distances)};
 }
 
+void bind_plans(nb::module_& m) {
+  nb::class_<TapMasks>(m, "TapMasks")
+      .def(
+          "__init__",
+          [](TapMasks* self, const Rows<int32_t, -1>& table) {
+            require(table.shape(0) > 0, "expected a table with at least one tap");
+            new (self) TapMasks(table.data(), table.shape(0), table.shape(1));
+          },
+          Unlocked())
+      .def("tap_starts", &TapMasks::tap_starts)
+      .def(
+          "sort_rows",
+          [](const TapMasks& self) {
+            const int64_t rows = self.padded_rows();
+            mx::array order = new_array({extent(rows)});
+            mx::array masks =
+                new_array({extent(rows / TapMasks::kFragment), extent(self.words())}, mx::uint32);
+            self.sort_rows(order.data<int32_t>(), masks.data<uint32_t>());
+            return std::tuple{order, masks};
+          },
+          Unlocked())
+      .def(
+          "list_pairs",
+          [](const TapMasks& self) {
+            mx::array rows = new_array({extent(self.tap_starts().back())});
+            self.list_pairs(rows.data<int32_t>());
+            return rows;
+          },
+          Unlocked());
+}
+
 }  // namespace
 
 void bind_geometry(nb::module_& m) {
+  bind_plans(m);
   bind_index<int32_t>(m, "Index32");
   bind_index<int64_t>(m, "Index64");
   bind_cells<float>(m);

@@ -2,6 +2,7 @@
 
 #include "check/check.h"
 #include "geometry/nearest.h"
+#include "geometry/plans.h"
 #include "geometry/tables.h"
 #include "geometry/voxel.h"
 #include "geometry/window.h"
@@ -52,6 +53,24 @@ void check_tables(T corner) {
   CHECK(index_parents(index.coords(), n, {3, 2, 1}, nullptr).size() < n);
 }
 
+void check_plans(int taps, int rows) {
+  std::vector<int32_t> table(taps * rows), pairs;
+  for (int i = 0; i < taps * rows; ++i)
+    if ((table[i] = draw(0, 9) ? -1 : draw(0, 99)) >= 0) pairs.push_back(i % rows);
+  const TapMasks plan(table.data(), taps, rows);
+  std::vector<int32_t> order(plan.padded_rows()), listed(plan.tap_starts().back());
+  std::vector<uint32_t> masks(order.size() / 8 * plan.words()), wanted(masks.size());
+  plan.list_pairs(listed.data());
+  plan.sort_rows(order.data(), masks.data());
+  for (int i = 0; i < rows; ++i)
+    for (int tap = 0; tap < taps; ++tap)
+      wanted[i / 8 * plan.words() + tap / 32] |= uint32_t(table[tap * rows + order[i]] >= 0)
+                                                 << tap % 32;
+  CHECK(listed == pairs && masks == wanted);
+  std::sort(order.begin(), order.begin() + rows);
+  for (int i = 0; i < int(order.size()); ++i) CHECK(order[i] == (i < rows ? i : -1));
+}
+
 void check_points() {
   std::vector<float> points(3 * 9001);
   for (float& value : points) value = draw(-40, 40) * 0.05f;
@@ -89,5 +108,7 @@ void check_geometry() {
   check_tables<int32_t>(7);
   check_tables<int32_t>(INT32_MAX);
   check_tables<int64_t>(INT64_MAX - 1);
+  for (const int rows : {0, 1, 2500}) check_plans(70, rows);
+  check_plans(3, 50001);
   check_points();
 }
