@@ -1,4 +1,6 @@
-// out[r] = x[rows[r]], or the fill. One thread per element.
-// buffers: x, rows, fills -> out; sizes: sources, channels
-const int c = thread_position_in_grid.x, r = thread_position_in_grid.y;
-out[at(r, channels, c)] = T(element(x, rows[r], sources, c, channels, fills[0]));
+// out[r] = x[rows[r]], or the fill. One thread per four channels.
+// buffers: x, rows -> out; sizes: sources, channels, fill (as the bits of a float)
+const int first = 4 * int(thread_position_in_grid.x), r = thread_position_in_grid.y;
+float values[4];
+load_run<4>(values, row_of(x, rows[r], sources, channels), first, as_type<float>(fill));
+store_run<4>(out + at(r, channels, 0), first, channels, values);

@@ -1,20 +1,31 @@
-// Gathers both sides of a join and combines them. One thread per element.
-// buffers: lhs, rhs, lhs_rows, rhs_rows, fills -> out
-// sizes: op, lhs_mapped, lhs_sources, lhs_channels, rhs_mapped, rhs_sources, rhs_channels, channels
-const int c = thread_position_in_grid.x, r = thread_position_in_grid.y;
-const int left_row = lhs_mapped ? lhs_rows[r] : r, right_row = rhs_mapped ? rhs_rows[r] : r;
-const int right_c = op == 7 && c >= lhs_channels ? c - lhs_channels : c;
-const float a = element(lhs, left_row, lhs_sources, c, lhs_channels, fills[0]);
-const float b = element(rhs, right_row, rhs_sources, right_c, rhs_channels, fills[1]);
-float y;
-switch (op) {
-  case 0: y = a + b; break;
-  case 1: y = a - b; break;
-  case 2: y = a * b; break;
-  case 3: y = a / b; break;
-  case 4: y = a > b || isnan(a) ? a : b; break;
-  case 5: y = a < b || isnan(a) ? a : b; break;
-  case 6: y = b > 0.0f ? a : 0.0f; break;   // the gradient of ReLU
-  default: y = c < lhs_channels ? a : b;  // concatenation
+// Gathers both sides of a join and combines them. One thread per four channels; to concatenate, the
+// right side's threads follow the left's.
+// buffers: lhs, rhs, lhs_rows, rhs_rows -> out
+// sizes: op, and for each side: mapped, sources, channels, fill (as the bits of a float)
+const int first = 4 * int(thread_position_in_grid.x), r = thread_position_in_grid.y;
+const Line<T> left = row_of(lhs, lhs_mapped ? lhs_rows[r] : r, lhs_sources, lhs_channels);
+const Line<T> right = row_of(rhs, rhs_mapped ? rhs_rows[r] : r, rhs_sources, rhs_channels);
+float y[4], other[4];
+if (op == 7) {
+  const bool second = first >= lhs_channels;
+  const int column = second ? first - (lhs_channels + 3) / 4 * 4 : first;
+  load_run<4>(y, second ? right : left, column, as_type<float>(second ? rhs_fill : lhs_fill));
+  store_run<4>(out + at(r, lhs_channels + rhs_channels, second ? lhs_channels : 0), column,
+               second ? rhs_channels : lhs_channels, y);
+  return;
 }
-out[at(r, channels, c)] = T(y);
+load_run<4>(y, left, first, as_type<float>(lhs_fill));
+load_run<4>(other, right, first, as_type<float>(rhs_fill));
+UNROLL for (int j = 0; j < 4; ++j) {
+  const float a = y[j], b = other[j];
+  switch (op) {
+    case 0: y[j] = a + b; break;
+    case 1: y[j] = a - b; break;
+    case 2: y[j] = a * b; break;
+    case 3: y[j] = a / b; break;
+    case 4: y[j] = a > b || isnan(a) ? a : b; break;
+    case 5: y[j] = a < b || isnan(a) ? a : b; break;
+    default: y[j] = b > 0.0f ? a : 0.0f;  // the gradient of ReLU
+  }
+}
+store_run<4>(out + at(r, lhs_channels, 0), first, lhs_channels, y);

@@ -2,6 +2,7 @@
 // Sums are 64-bit fixed point in two integer atomics, so their order cannot matter. A third word
 // collects the kinds of value that have no fixed-point form: 1 for +inf, 2 for -inf, both for NaN.
 // buffers: amounts, kinds, law -> out (zeroed); sizes: positions, columns, levels
+#include "random.h"
 const int column = thread_position_in_grid.x, stream = thread_position_in_grid.y;
 const ulong amount = ulong(amounts[at(stream, columns, column)]);
 const uint kind = kinds[at(stream, columns, column)], low = uint(amount), high = uint(amount >> 32);

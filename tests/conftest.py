@@ -14,6 +14,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# What `mlx-lattice tune` stored for this machine must not change what the tests run.
+os.environ["MLX_LATTICE_TUNING"] = os.path.join(os.path.dirname(__file__), "no tuning.json")
+
 EMULATOR = None
 if not mx.metal.is_available():
     mx.fast.metal_kernel = EMULATOR = emulator.Emulator(emulator.default_toolchain())

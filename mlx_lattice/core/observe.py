@@ -13,6 +13,10 @@ type Observer = Callable[[str, dict[str, Any], Any], None]
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
+def is_observed() -> bool:
+    return _observer.get() is not None
+
+
 @contextmanager
 def observing(observer: Observer | None) -> Iterator[None]:
     token = _observer.set(observer)

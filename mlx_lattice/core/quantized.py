@@ -6,7 +6,7 @@ from typing import Literal
 
 import mlx.core as mx
 
-from ..kernels import FLOATS
+from ..kernels import FLOATS, Filters, PackedWeight
 from .types import ArrayLike, Triple, as_array, bounded_triple, choice, integer
 
 type QuantizedWeightLayout = Literal["linear", "kernel_major", "dense_5d"]
@@ -74,8 +74,16 @@ def _check_bits(bits: int) -> None:
 
 def weight_by_tap(weight: Weight) -> mx.array:
     """Any accepted weight as ``(O, K, I)``. A packed one becomes float32."""
+    kernel = filters_of(weight)
+    return kernel if isinstance(kernel, mx.array) else kernel.unpacked()
+
+
+def filters_of(weight: Weight) -> Filters:
+    """Any accepted weight as the kernels take it: ``(O, K, I)``, and still packed if it was."""
     if isinstance(weight, QuantizedWeight):
-        return _unpack(weight)
+        shape = weight.out_channels, math.prod(weight.kernel_size), weight.in_channels
+        arrays = weight.weight, weight.scales, weight.biases
+        return PackedWeight(*arrays, weight.group_size, weight.bits, shape)
     weight = as_array(weight, "weight")
     if weight.ndim not in _LAYOUTS or weight.dtype not in FLOATS:
         raise ValueError(
@@ -85,17 +93,6 @@ def weight_by_tap(weight: Weight) -> mx.array:
     if weight.ndim == 3:
         return weight.transpose(2, 0, 1)
     return weight.reshape(weight.shape[0], math.prod(weight.shape[1:-1]), weight.shape[-1])
-
-
-def _unpack(packed: QuantizedWeight) -> mx.array:
-    stored = packed.weight, packed.scales.astype(mx.float32), packed.biases.astype(mx.float32)
-    words, scales, biases = (a.swapaxes(1, 2) if packed.is_pointwise else a for a in stored)
-    taps, groups, outputs = scales.shape
-    shifts = mx.arange(0, 32, packed.bits, dtype=mx.uint32)[:, None]
-    codes = (mx.stop_gradient(words)[:, :, None] >> shifts) & (2**packed.bits - 1)
-    codes = codes.reshape(taps, -1, outputs)[:, : packed.storage_in_channels].astype(mx.float32)
-    values = codes.reshape(taps, groups, -1, outputs) * scales[:, :, None] + biases[:, :, None]
-    return mx.transpose(values.reshape(taps, -1, outputs)[:, : packed.in_channels], (2, 0, 1))
 
 
 def quantize_weight(
@@ -128,7 +125,7 @@ def dequantize_weight(weight: QuantizedWeight) -> mx.array:
     """The dense weight, in its original shape and the type of its scales."""
     if not isinstance(weight, QuantizedWeight):
         raise ValueError(f"weight must be a QuantizedWeight, got {type(weight).__name__}")
-    dense = _unpack(weight).astype(weight.scales.dtype)
+    dense = weight_by_tap(weight).astype(weight.scales.dtype)
     if weight.layout == "kernel_major":
         return dense.transpose(1, 2, 0)
     taps = () if weight.layout == "linear" else weight.kernel_size

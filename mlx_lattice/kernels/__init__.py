@@ -1,39 +1,62 @@
 """The few lazy, differentiable kernels that every op is made of. Internal."""
 
 from .backends import FLOATS
-from .channel import affine, moments, normalize, relu
-from .dispatch import backend_info, set_num_threads, use_backend
+from .backends.metal import tuning
+from .backends.metal.checked import Call, passes, watching
+from .backends.metal.variants import candidates, runner
+from .backends.norm import moved
+from .channel import affine, constant, finish, moments, normalize, relu
+from .dispatch import backend_info, plan_ahead, set_num_threads, use_backend
 from .event import Product, ReversedWeights, event_product, random_product
 from .extension import native
-from .gather import gather_rows, join_rows
+from .gather import concatenate, cut_like, gather_rows, join_rows
 from .gemm import gather_gemm
+from .operands import NO_EPILOGUE, Epilogue, Filters, PackedWeight, Running, dense
 from .segment import segment_max, segment_mean, segment_sum
 from .tables import Array, RandomStreams, RowMap, Segments, Table, int32
 
 __all__ = [
     "FLOATS",
+    "NO_EPILOGUE",
     "Array",
+    "Call",
+    "Epilogue",
+    "Filters",
+    "PackedWeight",
     "Product",
     "RandomStreams",
     "ReversedWeights",
     "RowMap",
+    "Running",
     "Segments",
     "Table",
     "affine",
     "backend_info",
+    "candidates",
+    "concatenate",
+    "constant",
+    "cut_like",
+    "dense",
     "event_product",
+    "finish",
     "gather_gemm",
     "gather_rows",
     "int32",
     "join_rows",
     "moments",
+    "moved",
     "native",
     "normalize",
+    "passes",
+    "plan_ahead",
     "random_product",
     "relu",
+    "runner",
     "segment_max",
     "segment_mean",
     "segment_sum",
     "set_num_threads",
+    "tuning",
     "use_backend",
+    "watching",
 ]

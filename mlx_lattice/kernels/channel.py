@@ -7,21 +7,23 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .autodiff import define, jvp_of
+from .autodiff import Operands, Rule, define, jvp_of, vjp_of
 from .backends import norm, portable
 from .dispatch import backend
+from .operands import Epilogue, Running
 
 type PerChannel = mx.array | float
 
 
 @lru_cache(maxsize=256)
-def _constant(channels: int, value: float) -> mx.array:
+def constant(channels: int, value: float) -> mx.array:
+    """One float32 value for every channel. It is shared, and not to be assigned to."""
     return mx.array(np.full(channels, value, np.float32))
 
 
 def _stack(channels: int, *rows: PerChannel) -> mx.array:
     """In as few MLX ops as can be: for a small layer, their fixed cost exceeds the kernel's."""
-    vectors = [row if isinstance(row, mx.array) else _constant(channels, row) for row in rows]
+    vectors = [row if isinstance(row, mx.array) else constant(channels, row) for row in rows]
     return mx.concatenate(vectors).reshape(len(rows), channels)
 
 
@@ -88,7 +90,7 @@ def _affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu
 def relu(x: mx.array) -> mx.array:
     """``max(x, 0)``, keeping NaN."""
     result: mx.array = define(
-        lambda x: backend().affine(x, _stack(x.shape[1], 0, 1, 0, 0), None, True),
+        lambda x: backend().finish(x, Epilogue(relu=True)),
         [x],
         again=relu,
         vjp=lambda grad, y, _x: [_gate(grad, y)],
@@ -114,39 +116,96 @@ def moments(x: mx.array) -> tuple[mx.array, mx.array]:
     return norm.moments(_channel_sums, x)
 
 
-def normalize(
-    x: mx.array, scale: mx.array, shift: mx.array, residual: mx.array | None, eps: float, relu: bool
-) -> norm.Triple:
-    """Batch normalisation by the rows' own statistics, with residual and ReLU: (y, mean, var)."""
+def with_epilogue(
+    forward: Rule, unfinished: Rule, operands: Sequence[mx.array], epilogue: Epilogue
+) -> mx.array:
+    """``forward(*operands, epilogue)``, a kernel that applies the epilogue to what it computes.
 
-    # Three passes over the features, where differentiating the composition would take five.
-    def vjp(grads: Any, outputs: Any, x: mx.array, scale: mx.array, *_: Any) -> list[Any]:
-        y, mean, var = outputs
-        grad = _gate(grads[0], y) if relu else grads[0]
-        return [*_normalize_gradient([x, scale, mean, var, grad, *grads[1:]], eps), grad]
+    ``unfinished(*operands)`` is that value, differentiably.
+    """
+    count = len(operands)
 
-    def composed(x: mx.array, scale: mx.array, shift: mx.array, residual: Any) -> norm.Triple:
-        return norm.normalize(_channel_sums, _affine, x, scale, shift, residual, eps, relu)
+    def like(arrays: Operands) -> Epilogue:
+        return epilogue._replace(**dict(zip(Epilogue._fields, arrays[count:])))  # type: ignore[arg-type]
 
-    result: norm.Triple = define(
-        lambda x, scale, shift, residual: backend().normalize(x, scale, shift, residual, eps, relu),
-        [x, scale, shift, residual],
-        again=lambda x, scale, shift, residual: normalize(x, scale, shift, residual, eps, relu),
+    def composed(*arrays: Any, relu: bool = epilogue.relu) -> mx.array:
+        y, (bias, mean, var, scale, shift, residual) = unfinished(*arrays[:count]), arrays[count:]
+        if mean is None:
+            return affine(y, shift=0 if bias is None else bias, residual=residual, relu=relu)
+        centre, gain = mean if bias is None else mean - bias, scale * mx.rsqrt(var + epilogue.eps)
+        return affine(y, centre=centre, scale=gain, shift=shift, residual=residual, relu=relu)
+
+    def vjp(grad: mx.array, y: mx.array, *arrays: Any) -> Any:
+        before_relu = vjp_of(lambda *arrays: composed(*arrays, relu=False))
+        return before_relu(_gate(grad, y) if epilogue.relu else grad, None, *arrays)
+
+    result: mx.array = define(
+        lambda *arrays: forward(*arrays[:count], like(arrays)),
+        [*operands, *epilogue.arrays],
+        again=lambda *arrays: with_epilogue(forward, unfinished, arrays[:count], like(arrays)),
         vjp=vjp,
         jvp=jvp_of(composed),
     )
     return result
 
 
-def _normalize_gradient(arrays: Sequence[mx.array], eps: float) -> norm.Triple:
-    composed = partial(norm.normalize_gradient, _channel_sums, _affine, eps=eps)
+def finish(x: mx.array, epilogue: Epilogue) -> mx.array:
+    """An epilogue on its own: batch normalisation by stored statistics, in one pass."""
+    return with_epilogue(
+        lambda x, epilogue: backend().finish(x, epilogue), lambda x: x, [x], epilogue
+    )
+
+
+def normalize(
+    x: mx.array,
+    scale: mx.array,
+    shift: mx.array,
+    residual: mx.array | None,
+    running: Running,
+    eps: float,
+    relu: bool,
+) -> norm.Normalized:
+    """Batch normalisation by the rows' own statistics, with residual and ReLU.
+
+    Only the first result has a gradient. Without rows, the running statistics mean nothing.
+    """
+
+    def on(function: Rule) -> Rule:
+        return lambda *arrays: function(
+            *arrays[:4], Running(arrays[4], arrays[5], running.momentum), eps, relu
+        )
+
+    # Two passes over the features, where differentiating the composition would take five.
+    def vjp(grads: Any, outputs: Any, x: mx.array, scale: mx.array, *rest: Any) -> list[Any]:
+        grad, gate = grads[0], outputs[0] if relu else None
+        if gate is not None and rest[1] is not None:  # the residual needs it gated too
+            grad, gate = _gate(grad, gate), None
+        return [*_normalize_gradient(x, scale, outputs[1], grad, gate, eps), grad, None, None]
+
+    result: norm.Normalized = define(
+        on(lambda *arguments: backend().normalize(*arguments)),
+        [x, scale, shift, residual, running.mean, running.var],
+        again=on(normalize),
+        vjp=vjp,
+        jvp=jvp_of(on(partial(norm.normalize, _channel_sums, _affine))),
+    )
+    return result
+
+
+def _normalize_gradient(
+    x: mx.array, scale: mx.array, saved: mx.array, grad: mx.array, gate: mx.array | None, eps: float
+) -> norm.Triple:
+    def composed(x: mx.array, scale: mx.array, _saved: Any, grad: mx.array, gate: Any) -> Any:
+        grad = grad if gate is None else _gate(grad, gate)
+        return norm.normalize_gradient(_channel_sums, _affine, x, scale, *moments(x), grad, eps)
+
     result: norm.Triple = define(
-        lambda x, scale, mean, var, grad, by_mean, by_var: backend().normalize_gradient(
-            x, scale, mean, var, grad, by_mean, by_var, eps
+        lambda x, scale, saved, grad, gate: backend().normalize_gradient(
+            x, scale, saved, grad, gate, eps
         ),
-        arrays,
-        again=lambda *arrays: _normalize_gradient(arrays, eps),
-        vjp=lambda grads, _outputs, *arrays: mx.vjp(composed, list(arrays), list(grads))[1],
+        [x, scale, saved, grad, gate],
+        again=partial(_normalize_gradient, eps=eps),
+        vjp=vjp_of(composed),
         jvp=jvp_of(composed),
     )
     return result

@@ -9,9 +9,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from .backends import Backend, checked, native, portable
+from .backends import Backend, native, plans, portable
+from .backends.metal import checked
 from .extension import MAX_THREADS
 from .extension import native as extension
+from .tables import Table
 
 BACKENDS = ("metal", "native", "portable")
 
@@ -46,6 +48,14 @@ def backend() -> Backend:
     if name == "native":
         return native
     return portable
+
+
+def plan_ahead(table: Table) -> None:
+    """Build now what a convolution on ``table`` and its gradients would on first use."""
+    both = [table] if table.symmetric else [table, table.inverse]
+    if (_requested() or _default()) == "metal" and table.neighbours is not None:
+        for side in both:
+            plans.for_convolution(side)
 
 
 @contextmanager

@@ -1,5 +1,8 @@
 """Row gather with fill, alone or fused with the operation of a join."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 import mlx.core as mx
 
 from .autodiff import define, jvp_of
@@ -30,6 +33,28 @@ def gather_rows(x: mx.array, rows: RowMap | None, fill: float = 0) -> mx.array:
         jvp=lambda tangents, _x: gather_rows(tangents[0], rows),
     )
     return result
+
+
+def concatenate(arrays: Sequence[mx.array]) -> mx.array:
+    """The elements of any number of float arrays, end to end, as one vector."""
+    dtype = mx.result_type(*arrays)
+    result: mx.array = define(
+        lambda *arrays: backend().concatenate(*arrays),
+        [array.astype(dtype) for array in arrays],
+        again=lambda *arrays: concatenate(arrays),
+        vjp=lambda grad, _output, *arrays: cut_like(grad, arrays),
+        jvp=jvp_of(portable.concatenate),
+    )
+    return result
+
+
+def cut_like(vector: mx.array, arrays: Sequence[mx.array]) -> list[mx.array]:
+    """The inverse of ``concatenate``, as views that copy nothing."""
+    offsets = accumulate((array.size for array in arrays), initial=0)
+    return [
+        mx.as_strided(vector, array.shape, offset=offset).astype(array.dtype)
+        for array, offset in zip(arrays, offsets)
+    ]
 
 
 def join_rows(

@@ -5,21 +5,56 @@ from typing import Any
 import mlx.core as mx
 
 from .autodiff import Operands, define, product_rule
-from .channel import channel_sums
+from .channel import channel_sums, with_epilogue
 from .dispatch import backend
+from .operands import NO_EPILOGUE, Epilogue, Filters, PackedWeight
 from .tables import Table
 
 
 def gather_gemm(
-    x: mx.array, weight: mx.array, bias: mx.array | None, table: Table, groups: int = 1
+    x: mx.array, weight: Filters, table: Table, groups: int = 1, epilogue: Epilogue = NO_EPILOGUE
 ) -> mx.array:
-    """``out[o] = bias + sum_k weight[:, k, :] @ x[table[k, o]]`` over the taps that ``o`` has.
+    """``out[o] = epilogue(sum_k weight[:, k, :] @ x[table[k, o]])`` over the taps that ``o`` has.
 
-    ``weight`` is ``(O, K, I / groups)`` in the type of ``x``, and ``bias`` is float32.
+    ``weight`` is ``(O, K, I / groups)``. It is rounded to the type of ``x``, but its gradient is
+    not.
     """
     if x.shape[0] != table.sources:
         raise ValueError(f"expected features with {table.sources} rows, got shape {x.shape}")
+    if isinstance(weight, PackedWeight):
+        return _packed(x, weight, table, groups, epilogue)
+    if epilogue.only_bias:
+        return _plain(x, weight, epilogue.bias, table, groups)
+    return with_epilogue(
+        lambda x, weight, epilogue: backend().gather_gemm(
+            x, weight.astype(x.dtype), table, groups, epilogue, False
+        ),
+        lambda x, weight: _plain(x, weight, None, table, groups),
+        [x, weight],
+        epilogue,
+    )
 
+
+def _packed(
+    x: mx.array, weight: PackedWeight, table: Table, groups: int, epilogue: Epilogue
+) -> mx.array:
+    def forward(x: mx.array, *rest: Any) -> mx.array:
+        return backend().gather_gemm(x, like(*rest[:3]), table, groups, rest[3], False)
+
+    def like(words: mx.array, scales: mx.array, biases: mx.array) -> PackedWeight:
+        return weight._replace(words=words, scales=scales, biases=biases)
+
+    return with_epilogue(
+        forward,
+        lambda x, *arrays: _plain(x, like(*arrays).unpacked(), None, table, groups),
+        [x, mx.stop_gradient(weight.words), weight.scales, weight.biases],
+        epilogue,
+    )
+
+
+def _plain(
+    x: mx.array, weight: mx.array, bias: mx.array | None, table: Table, groups: int
+) -> mx.array:
     def vjp(grad: mx.array, _: mx.array, x: mx.array, weight: mx.array, bias: Any) -> list[Any]:
         return [
             _input_gradient(grad, weight, table, groups),
@@ -30,14 +65,16 @@ def gather_gemm(
     def jvp(tangents: Operands, x: mx.array, weight: mx.array, _bias: Any) -> Any:
         total = mx.zeros((table.outputs, weight.shape[0]), x.dtype)
         if tangents[0] is not None or tangents[1] is not None:
-            rule = product_rule(lambda x, weight: gather_gemm(x, weight, None, table, groups))
+            rule = product_rule(lambda x, weight: _plain(x, weight, None, table, groups))
             total = rule(tangents[:2], x, weight)
         return total if tangents[2] is None else total + tangents[2].astype(x.dtype)
 
     result: mx.array = define(
-        lambda x, weight, bias: backend().gather_gemm(x, weight, bias, table, groups),
+        lambda x, weight, bias: backend().gather_gemm(
+            x, weight.astype(x.dtype), table, groups, Epilogue(bias), False
+        ),
         [x, weight, bias],
-        again=lambda x, weight, bias: gather_gemm(x, weight, bias, table, groups),
+        again=lambda x, weight, bias: _plain(x, weight, bias, table, groups),
         vjp=vjp,
         jvp=jvp,
     )
@@ -45,15 +82,22 @@ def gather_gemm(
 
 
 def _input_gradient(grad: mx.array, weight: mx.array, table: Table, groups: int) -> mx.array:
-    outputs, taps, inputs = weight.shape
-    if groups == 1:
-        turned = weight.transpose(2, 1, 0)
-    else:
-        turned = weight.reshape(groups, outputs // groups, taps, inputs).transpose(0, 3, 2, 1)
-        turned = turned.reshape(groups * inputs, taps, outputs // groups)
-    if table.symmetric:
-        return gather_gemm(grad, turned[:, ::-1], None, table, groups)
-    return gather_gemm(grad, turned, None, table.inverse, groups)
+    def again(grad: mx.array, weight: mx.array) -> mx.array:
+        return _input_gradient(grad, weight, table, groups)
+
+    result: mx.array = define(
+        lambda grad, weight: backend().gather_gemm(
+            grad, weight.astype(grad.dtype), table, groups, NO_EPILOGUE, True
+        ),
+        [grad, weight],
+        again=again,
+        vjp=lambda cotangent, _output, grad, weight: [
+            _plain(cotangent, weight, None, table, groups),
+            gather_outer(cotangent, grad, table, groups),
+        ],
+        jvp=product_rule(again),
+    )
+    return result
 
 
 def gather_outer(x: mx.array, grad: mx.array, table: Table, groups: int) -> mx.array:
@@ -62,18 +106,14 @@ def gather_outer(x: mx.array, grad: mx.array, table: Table, groups: int) -> mx.a
     def again(x: mx.array, grad: mx.array) -> mx.array:
         return gather_outer(x, grad, table, groups)
 
-    def vjp(cotangent: mx.array, _output: mx.array, x: mx.array, grad: mx.array) -> list[mx.array]:
-        weight = cotangent.astype(x.dtype)
-        return [
-            _input_gradient(grad, weight, table, groups),
-            gather_gemm(x, weight, None, table, groups),
-        ]
-
     result: mx.array = define(
         lambda x, grad: backend().gather_outer(x, grad, table, groups),
         [x, grad],
         again=again,
-        vjp=vjp,
+        vjp=lambda cotangent, _output, x, grad: [
+            _input_gradient(grad, cotangent, table, groups),
+            _plain(x, cotangent, None, table, groups),
+        ],
         jvp=product_rule(again),
     )
     return result

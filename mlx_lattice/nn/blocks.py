@@ -4,13 +4,19 @@ from typing import Any
 
 from mlx import nn
 
+from ..core.observe import is_observed
 from ..core.tensor import SparseTensor
+from ..ops.conv import convolve
+from ..ops.norm import norm_epilogue
 from .conv import Convolution, SubmConv3d
 from .norm import BatchNorm
 
 
 class ConvBlock(nn.Module):
-    """``relu(norm(conv(x)) + residual)``. Further arguments go to the convolution."""
+    """``relu(norm(conv(x)) + residual)``. Further arguments go to the convolution.
+
+    In evaluation mode the whole block is one kernel.
+    """
 
     def __init__(self, conv: Convolution, *, relu: bool = True) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -19,7 +25,30 @@ class ConvBlock(nn.Module):
     def __call__(
         self, x: SparseTensor, *, residual: SparseTensor | None = None, **options: Any
     ) -> SparseTensor:
+        if (fused := self._fused(x, residual, **options)) is not None:
+            return fused
         return self.norm(self.conv(x, **options), residual=residual, relu=self.relu)
+
+    def _fused(self, x: SparseTensor, skip: Any, **options: Any) -> SparseTensor | None:
+        """None unless both layers are ours and the residual already lies on the output rows."""
+        conv, norm = self.conv, self.norm
+        ours = type(conv).__call__.__module__ == Convolution.__module__
+        if not ours or type(norm).__call__ is not BatchNorm.__call__ or is_observed():
+            return None
+        if norm.training or not norm.track_running_stats or conv.eps is not None:
+            return None
+        link = conv.link(x, **options)
+        if skip is not None and not (
+            isinstance(skip, SparseTensor)
+            and (skip._sites, skip.channels, skip.dtype) == (link.out, conv.out_channels, x.dtype)
+        ):
+            return None
+        stored = norm.get("weight"), norm.get("bias"), norm.running_mean, norm.running_var
+        residual = None if skip is None else skip._values
+        epilogue = norm_epilogue(conv.out_channels, *stored, norm.eps, residual, self.relu)
+        weight, bias, target = conv._kernel(), conv.get("bias"), options.get("coordinates")
+        y = convolve(x, link, weight, bias, conv.groups, target, epilogue=epilogue)
+        return y if skip is None else y._moved(link.out, y._values, skip)
 
 
 def _block(inputs: int, outputs: int, size: int, dilation: int = 1, relu: bool = True) -> ConvBlock:

@@ -10,10 +10,11 @@ from mlx import nn
 
 from .. import ops
 from ..core.quantized import Weight
-from ..core.tensor import SparseTensor
+from ..core.relation import Link, link_down, link_up
+from ..core.tensor import SparseTensor, sparse
 from ..core.types import TripleLike, choice, integer, positive
 from ..core.window import CONVENTIONS, KernelSpec
-from ..ops.targets import Target
+from ..ops.targets import Target, target_sites
 from .packed import Packed, check_quantize_options
 
 
@@ -41,6 +42,14 @@ class Convolution(nn.Module):
 
     def _kernel(self) -> Weight:
         return self.weight
+
+    def link(self, x: SparseTensor, coordinates: Target | None = None) -> Link:
+        """The output rows and the table that the layer uses for ``x``; both are cached."""
+        up = isinstance(self, _Transposed)
+        source, target = sparse(x)._sites, target_sites(x, coordinates, self.spec, up=up)
+        if up:
+            return link_up(source, self.spec, target)
+        return link_down(source, self.spec, target, getattr(self, "convention", "lattice"))
 
     def _apply(self, plain: Any, normalized: Any, x: SparseTensor, **options: Any) -> SparseTensor:
         op, extra = (plain, {}) if self.eps is None else (normalized, {"eps": self.eps})

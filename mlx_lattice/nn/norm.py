@@ -26,12 +26,19 @@ class BatchNorm(nn.BatchNorm):
             mean, var = self.running_mean, self.running_var
             return ops.batch_norm(x, weight=weight, bias=bias, mean=mean, var=var, **options)
         statistics, any_rows = self._statistics(x)
-        y, mean, var = batch_norm_with_statistics(x, weight, bias, statistics, **options)
-        if self.training and self.track_running_stats:
-            for name, value in (("running_mean", mean), ("running_var", var)):
-                moved = self[name] + self.momentum * (mx.stop_gradient(value) - self[name])
-                kept = moved if any_rows is True else mx.where(any_rows, moved, self[name])
-                self[name] = kept.astype(self[name].dtype)
+        running = None
+        if self.training and self.track_running_stats and any_rows is not False:
+            # Float32 whatever the model's type: in bfloat16 a small step would round to nothing.
+            mean, var = (v.astype(mx.float32) for v in (self.running_mean, self.running_var))
+            running = kernels.Running(mean, var, self.momentum)
+        y, mean, var = batch_norm_with_statistics(
+            x, weight, bias, statistics, running=running, **options
+        )
+        if running:
+            self["running_mean"] = (
+                mean if any_rows is True else mx.where(any_rows, mean, running.mean)
+            )
+            self["running_var"] = var if any_rows is True else mx.where(any_rows, var, running.var)
         return y
 
     def _statistics(self, x: SparseTensor) -> tuple[tuple[Any, Any], Any]:

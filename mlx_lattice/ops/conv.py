@@ -7,12 +7,12 @@ counts the channels of one group. Results keep the type of the features; sums ar
 import mlx.core as mx
 
 from ..core.observe import observed
-from ..core.quantized import QuantizedWeight, Weight, weight_by_tap
+from ..core.quantized import QuantizedWeight, Weight, filters_of
 from ..core.relation import Link, link_down, link_up
 from ..core.tensor import SparseTensor, sparse
 from ..core.types import ArrayLike, TripleLike, as_array, as_floats, integer, per_channel, positive
 from ..core.window import KernelSpec
-from ..kernels import Segments, gather_gemm, segment_sum
+from ..kernels import NO_EPILOGUE, Epilogue, Segments, dense, gather_gemm, segment_sum
 from .targets import Target, on_link, target_sites
 
 
@@ -43,7 +43,7 @@ def kernel_spec(
     return spec
 
 
-def _convolve(
+def convolve(
     x: SparseTensor,
     link: Link,
     weight: Weight,
@@ -51,8 +51,10 @@ def _convolve(
     groups: int,
     target: Target | None = None,
     eps: float | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> SparseTensor:
-    values, kernel, table = as_floats(x._values), weight_by_tap(weight), link.table
+    """The convolution on a link. With ``eps`` it is normalised, and takes no ``epilogue``."""
+    values, kernel, table = as_floats(x._values), filters_of(weight), link.table
     outputs, taps, inputs = kernel.shape
     groups = integer(groups, "groups", 1)
     if taps != table.taps:
@@ -65,13 +67,13 @@ def _convolve(
         raise ValueError(f"groups ({groups}) must divide the output channels ({outputs})")
     shift = None if bias is None else per_channel(bias, outputs, "bias")
     if eps is None:
-        feats = gather_gemm(values, kernel.astype(x.dtype), shift, table, groups)
+        feats = gather_gemm(values, kernel, table, groups, epilogue._replace(bias=shift))
         return on_link(x, link, feats, target)
-    kernel = kernel.astype(mx.float32)
+    kernel = dense(kernel, mx.float32)
     edges, edge_taps = table.edges
     present = table.plans.setdefault("taps", Segments(edges.offsets, edge_taps, taps))
     energy = segment_sum((kernel * kernel).sum(axis=2).T, present)
-    feats = gather_gemm(values.astype(mx.float32), kernel, None, table, groups) * mx.rsqrt(
+    feats = gather_gemm(values.astype(mx.float32), kernel, table, groups) * mx.rsqrt(
         energy + max(eps, 1e-37)
     )
     return on_link(x, link, (feats if shift is None else feats + shift).astype(x.dtype), target)
@@ -105,7 +107,7 @@ def conv3d(
     link = link_down(
         sparse(x)._sites, spec, target_sites(x, coordinates, spec, up=False), convention
     )
-    return _convolve(x, link, weight, bias, groups, coordinates)
+    return convolve(x, link, weight, bias, groups, coordinates)
 
 
 @observed
@@ -120,7 +122,7 @@ def subm_conv3d(
 ) -> SparseTensor:
     """A centred convolution with an odd kernel, on the input's own rows."""
     spec = kernel_spec(weight, kernel_size, dilation=dilation).require_submanifold()
-    return _convolve(x, link_down(sparse(x)._sites, spec), weight, bias, groups)
+    return convolve(x, link_down(sparse(x)._sites, spec), weight, bias, groups)
 
 
 @observed
@@ -141,7 +143,7 @@ def conv_transpose3d(
     The rows are every site reached, or ``coordinates``, such as a skip connection's tensor.
     """
     spec = kernel_spec(weight, kernel_size, stride, padding, dilation)
-    return _convolve(x, _up(x, spec, coordinates), weight, bias, groups, coordinates)
+    return convolve(x, _up(x, spec, coordinates), weight, bias, groups, coordinates)
 
 
 @observed
@@ -157,7 +159,7 @@ def generative_conv_transpose3d(
 ) -> SparseTensor:
     """``conv_transpose3d`` without padding or dilation."""
     link = _up(x, kernel_spec(weight, kernel_size, stride), coordinates)
-    return _convolve(x, link, weight, bias, groups, coordinates)
+    return convolve(x, link, weight, bias, groups, coordinates)
 
 
 @observed
@@ -178,7 +180,7 @@ def normalized_subm_conv3d(
     """
     spec = kernel_spec(weight, kernel_size, dilation=dilation).require_submanifold()
     link, eps = link_down(sparse(x)._sites, spec), positive(eps, "eps")
-    return _convolve(x, link, weight, bias, groups, eps=None if spec.is_pointwise else eps)
+    return convolve(x, link, weight, bias, groups, eps=None if spec.is_pointwise else eps)
 
 
 @observed
@@ -197,7 +199,7 @@ def normalized_conv_transpose3d(
 ) -> SparseTensor:
     """``conv_transpose3d``, normalised like ``normalized_subm_conv3d`` for every kernel size."""
     link = _up(x, kernel_spec(weight, kernel_size, stride, padding, dilation), coordinates)
-    return _convolve(x, link, weight, bias, groups, coordinates, positive(eps, "eps"))
+    return convolve(x, link, weight, bias, groups, coordinates, positive(eps, "eps"))
 
 
 @observed
@@ -214,4 +216,4 @@ def normalized_generative_conv_transpose3d(
 ) -> SparseTensor:
     """``normalized_conv_transpose3d`` without padding or dilation."""
     link = _up(x, kernel_spec(weight, kernel_size, stride), coordinates)
-    return _convolve(x, link, weight, bias, groups, coordinates, positive(eps, "eps"))
+    return convolve(x, link, weight, bias, groups, coordinates, positive(eps, "eps"))

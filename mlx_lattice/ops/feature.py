@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from .. import kernels
 from ..core.observe import observed
-from ..core.quantized import Weight, weight_by_tap
+from ..core.quantized import Weight, filters_of
 from ..core.tensor import SparseTensor, sparse
 from ..core.types import ArrayLike, as_array, as_floats, choice, per_channel, positive
 
@@ -25,14 +25,15 @@ def _rowwise(x: SparseTensor, function: Callable[[mx.array], mx.array]) -> Spars
 @observed
 def linear_features(x: ArrayLike, weight: Weight, bias: ArrayLike | None = None) -> mx.array:
     """``x @ weight.T + bias`` on a matrix, for an ``(O, I)`` or packed weight."""
-    x, kernel = as_floats(x, "x"), weight_by_tap(weight)
+    x, kernel = as_floats(x, "x"), filters_of(weight)
     if kernel.shape[1:] != (1, x.shape[1]):
         raise ValueError(
             f"weight must be (O, {x.shape[1]}) to match the input channels, got "
             f"{kernel.shape[2]} input channels and {kernel.shape[1]} tap(s)"
         )
     shift = None if bias is None else per_channel(bias, kernel.shape[0], "bias")
-    return kernels.gather_gemm(x, kernel.astype(x.dtype), shift, kernels.Table.identity(x.shape[0]))
+    table = kernels.Table.identity(x.shape[0])
+    return kernels.gather_gemm(x, kernel, table, 1, kernels.Epilogue(shift))
 
 
 @observed

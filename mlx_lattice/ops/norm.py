@@ -10,23 +10,47 @@ from . import feature
 
 
 def _parameter(value: ArrayLike | None, default: float, channels: int, name: str) -> mx.array:
-    return mx.full(channels, default) if value is None else per_channel(value, channels, name)
+    return (
+        kernels.constant(channels, default) if value is None else per_channel(value, channels, name)
+    )
+
+
+def norm_epilogue(
+    channels: int,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    mean: ArrayLike,
+    var: ArrayLike,
+    eps: float,
+    residual: mx.array | None = None,
+    relu: bool = False,
+) -> kernels.Epilogue:
+    """Batch normalisation by stored statistics, as what follows a product."""
+    return kernels.Epilogue(
+        mean=per_channel(mean, channels, "mean"),
+        var=per_channel(var, channels, "var"),
+        scale=_parameter(scale, 1.0, channels, "scale"),
+        shift=_parameter(bias, 0.0, channels, "bias"),
+        residual=residual,
+        eps=positive(eps, "eps"),
+        relu=bool(relu),
+    )
 
 
 def stored_norm(
     x: ArrayLike,
-    *parameters: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    mean: ArrayLike,
+    var: ArrayLike,
+    *,
     eps: float,
     residual: mx.array | None = None,
     relu: bool = False,
 ) -> mx.array:
     """Batch normalisation of a matrix by a given scale, bias, mean and variance."""
-    x, names = as_floats(x, "x"), ("scale", "bias", "mean", "var")
-    scale, bias, mean, var = (
-        per_channel(v, x.shape[1], name) for v, name in zip(parameters, names)
-    )
-    gain = scale * mx.rsqrt(var + positive(eps, "eps"))
-    return kernels.affine(x, centre=mean, scale=gain, shift=bias, residual=residual, relu=relu)
+    x = as_floats(x, "x")
+    return kernels.finish(x, norm_epilogue(x.shape[1], scale, bias, mean, var, eps, residual, relu))
 
 
 def batch_norm_with_statistics(
@@ -37,27 +61,35 @@ def batch_norm_with_statistics(
     eps: float,
     residual: SparseTensor | None,
     relu: bool,
+    running: kernels.Running | None = None,
 ) -> tuple[SparseTensor, mx.array, mx.array]:
-    """``batch_norm``, with the mean and variance that it used."""
+    """``batch_norm``, and the ``running`` statistics moved towards those that it used."""
     values, channels, eps = as_floats(sparse(x)._values), x.channels, positive(eps, "eps")
     if residual is not None and not (
         x.same_coords(sparse(residual, "residual"))
         and (x.shape, x.dtype) == (residual.shape, residual.dtype)
     ):
-        y, mean, var = batch_norm_with_statistics(x, weight, bias, statistics, eps, None, False)
+        y, mean, var = batch_norm_with_statistics(
+            x, weight, bias, statistics, eps, None, False, running
+        )
         y = sparse_binary(y, residual, "add")
         return feature.relu(y) if relu else y, mean, var
     scale = _parameter(weight, 1.0, channels, "weight")
     shift = _parameter(bias, 0.0, channels, "bias")
     skip = None if residual is None else residual._values
     if statistics[0] is None and statistics[1] is None:
-        feats, mean, var = kernels.normalize(values, scale, shift, skip, eps, relu)
+        zeros = kernels.constant(channels, 0.0)
+        running = running or kernels.Running(zeros, zeros, 0.0)
+        feats, _, mean, var = kernels.normalize(
+            values, scale, shift, skip, running, eps, bool(relu)
+        )
     else:
         mean, var = (
             kernels.moments(values)[i] if given is None else per_channel(given, channels, name)
             for i, (given, name) in enumerate(zip(statistics, ("mean", "var")))
         )
         feats = stored_norm(values, scale, shift, mean, var, eps=eps, residual=skip, relu=relu)
+        mean, var = kernels.moved(running, mean, var) if running else (mean, var)
     return x._with(feats) if residual is None else x._moved(x._sites, feats, residual), mean, var
 
 

@@ -120,21 +120,63 @@ void expect_groups(int groups, int inputs, int outputs) {
           "expected groups to divide both channel counts");
 }
 
+// What follows the bias: a norm's mean, variance, scale and shift, the residual, eps and ReLU.
+using Tail = std::tuple<Optional, Optional, Optional, Optional, Optional, float, bool>;
+
+// Checks an epilogue against its result, and puts its six arrays after the other inputs.
+std::vector<Optional> with_epilogue(std::vector<Optional> inputs, const Optional& bias,
+                                    const Tail& tail, const mx::Shape& shape, mx::Dtype dtype) {
+  const auto& [mean, var, scale, shift, residual, eps, relu] = tail;
+  require(!mean || (var && scale && shift), "expected all four vectors of a norm");
+  for (const Optional& vector : {bias, mean, var, scale, shift}) {
+    expect(vector, {shape[1]}, mx::float32);
+    inputs.push_back(vector);
+  }
+  expect(residual, shape, dtype);
+  inputs.push_back(residual);
+  return inputs;
+}
+
+Epilogue epilogue_of(const View* v, float eps, bool relu) {
+  return {v[0], v[1], v[2], v[3], v[4], v[5], eps, relu};
+}
+
 array gather_gemm(const array& x, const array& weight, const Optional& bias, const Optional& table,
-                  int groups) {
+                  int groups, const std::optional<Tail>& given) {
   const Type type = matrix_type(x);
   const auto shape = table_shape(table, x);
-  const int outputs = weight.shape(0);
-  expect_groups(groups, x.shape(1), outputs);
-  expect(weight, {outputs, shape[0], x.shape(1) / groups}, x.dtype());
-  expect(bias, {outputs}, mx::float32);
+  const mx::Shape result{shape[1], weight.shape(0)};
+  expect_groups(groups, x.shape(1), result[1]);
+  expect(weight, {result[1], shape[0], x.shape(1) / groups}, x.dtype());
+  const Tail tail = given.value_or(Tail{});
+  const float eps = std::get<float>(tail);
+  const bool relu = std::get<bool>(tail);
+  // Packing reads the weight through its strides, so transposed and mirrored views cost nothing.
   const Body body = [=](const KernelSet& k, const Views& v) {
     const int64_t* s = v[0].strides;
-    k.gather_gemm({type, v[1], {v[2], shape[0]}, groups, v[0], {s[0], s[1], s[2]}, v[3], v[4]});
+    k.gather_gemm({.type = type,
+                   .x = v[1],
+                   .table = {v[2], shape[0]},
+                   .groups = groups,
+                   .weight = v[0],
+                   .weight_strides = {s[0], s[1], s[2]},
+                   .epilogue = epilogue_of(&v[3], eps, relu),
+                   .out = v.back()});
   };
-  // Packing reads the weight through its strides, so transposed and mirrored views cost nothing.
-  return launch("GatherGemm", {weight, x, table, bias}, {{shape[1], outputs}}, {x.dtype()},
-                body)[0];
+  return launch("GatherGemm", with_epilogue({weight, x, table}, bias, tail, result, x.dtype()),
+                {result}, {x.dtype()}, body)[0];
+}
+
+array finish(const array& x, const Optional& bias, const Tail& tail) {
+  const Type type = matrix_type(x);
+  const float eps = std::get<float>(tail);
+  const bool relu = std::get<bool>(tail);
+  return launch(
+      "Finish", with_epilogue({x}, bias, tail, x.shape(), x.dtype()), {x.shape()}, {x.dtype()},
+      [=](const KernelSet& k, const Views& v) {
+        k.finish(
+            {.type = type, .x = v[0], .epilogue = epilogue_of(&v[1], eps, relu), .out = v.back()});
+      })[0];
 }
 
 array gather_outer(const array& x, const array& grad, const Optional& table, int groups) {
@@ -169,29 +211,54 @@ array channel_sums(const array& a, const array& b, const array& centres) {
 }
 
 Arrays normalize(const array& x, const array& scale, const array& shift, const Optional& residual,
-                 float eps, bool relu) {
+                 const array& running_mean, const array& running_var, float eps, float momentum,
+                 bool relu) {
   const Type type = matrix_type(x);
   const mx::Shape channels{x.shape(1)};
-  for (const array& vector : {scale, shift}) expect(vector, channels, mx::float32);
+  for (const array& vector : {scale, shift, running_mean, running_var})
+    expect(vector, channels, mx::float32);
   expect(residual, x.shape(), x.dtype());
-  return launch("Normalize", {x, scale, shift, residual}, {x.shape(), channels, channels},
-                {x.dtype(), mx::float32, mx::float32}, [=](const KernelSet& k, const Views& v) {
-                  k.normalize({type, v[0], v[1], v[2], v[3], eps, relu, v[4], v[5], v[6]});
-                });
+  const Body body = [=](const KernelSet& k, const Views& v) {
+    k.normalize({.type = type,
+                 .x = v[0],
+                 .scale = v[1],
+                 .shift = v[2],
+                 .residual = v[3],
+                 .running_mean = v[4],
+                 .running_var = v[5],
+                 .eps = eps,
+                 .momentum = momentum,
+                 .relu = relu,
+                 .out = v[6],
+                 .moments = v[7],
+                 .moved_mean = v[8],
+                 .moved_var = v[9]});
+  };
+  return launch("Normalize", {x, scale, shift, residual, running_mean, running_var},
+                {x.shape(), {2, x.shape(1)}, channels, channels},
+                {x.dtype(), mx::float32, mx::float32, mx::float32}, body);
 }
 
-Arrays normalize_gradient(const array& x, const array& scale, const array& mean, const array& var,
-                          const array& grad, const array& by_mean, const array& by_var, float eps) {
+Arrays normalize_gradient(const array& x, const array& scale, const array& moments,
+                          const array& grad, float eps) {
   const Type type = matrix_type(x);
   const mx::Shape channels{x.shape(1)};
-  for (const array& vector : {scale, mean, var, by_mean, by_var})
-    expect(vector, channels, mx::float32);
+  expect(scale, channels, mx::float32);
+  expect(moments, {2, x.shape(1)}, mx::float32);
   expect(grad, x.shape(), x.dtype());
   const Body body = [=](const KernelSet& k, const Views& v) {
-    k.normalize_gradient({type, v[0], v[1], v[2], v[3], v[4], v[5], v[6], eps, v[7], v[8], v[9]});
+    k.normalize_gradient({.type = type,
+                          .x = v[0],
+                          .scale = v[1],
+                          .moments = v[2],
+                          .grad = v[3],
+                          .eps = eps,
+                          .by_x = v[4],
+                          .by_scale = v[5],
+                          .by_shift = v[6]});
   };
-  return launch("NormalizeGradient", {x, scale, mean, var, grad, by_mean, by_var},
-                {x.shape(), channels, channels}, {x.dtype(), mx::float32, mx::float32}, body);
+  return launch("NormalizeGradient", {x, scale, moments, grad}, {x.shape(), channels, channels},
+                {x.dtype(), mx::float32, mx::float32}, body);
 }
 
 Events describe_events(const array& x, bool binary, bool batch_major) {
@@ -304,7 +371,9 @@ void bind_kernels(nb::module_& m) {
   m.def("segment_max", segment_max);
   m.def("segment_route", segment_route);
   m.def("sampled_dot", sampled_dot);
-  m.def("gather_gemm", gather_gemm);
+  m.def("gather_gemm", gather_gemm, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
+        nb::arg(), nb::arg("tail") = nb::none());
+  m.def("finish", finish);
   m.def("gather_outer", gather_outer);
   m.def("affine", affine);
   m.def("channel_sums", channel_sums);

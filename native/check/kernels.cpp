@@ -83,20 +83,35 @@ void check_convolution(const KernelSet& set, Type type, int rows, int taps, int 
       return y(r, o) * x(table[filter % taps * rows + r], o / out * in + i);
     });
   });
-  set.gather_gemm({type,
-                   x,
-                   {table.data(), taps},
-                   groups,
-                   weight.data(),
-                   {taps * in, in, 1},
-                   bias.wide.data(),
-                   y});
-  y.expect([&](int r, int o) {
+  GatherGemm product{type,
+                     x,
+                     {table.data(), taps},
+                     groups,
+                     weight.data(),
+                     {taps * in, in, 1},
+                     {.bias = bias.wide.data()},
+                     y};
+  const auto biased = [&](int r, int o) {
     return bias(0, o) + sum(0, taps * in, [&](int k) {
              return weight(o * taps + k / in, k % in) *
                     x(table[k / in * rows + r], o / out * in + k % in);
            });
-  });
+  };
+  set.gather_gemm(product);
+  y.expect(biased);
+
+  Values norm(Type::f32, 3, y.cols), skip(type, rows, y.cols);
+  const std::vector<float> var(y.cols, 3.5f);
+  const float* mean = norm.wide.data();
+  product.epilogue = {bias.wide.data(),  mean,        var.data(), mean + y.cols,
+                      mean + 2 * y.cols, skip.data(), 0.5f,       true};
+  const auto finished = [&](float value, int r, int o) {
+    return std::max((value - norm(0, o)) * norm(1, o) / 2 + norm(2, o) + skip(r, o), 0.0f);
+  };
+  set.gather_gemm(product);
+  y.expect([&](int r, int o) { return finished(biased(r, o), r, o); });
+  set.finish({type, skip, product.epilogue, y});
+  y.expect([&](int r, int o) { return finished(skip(r, o) + bias(0, o), r, o); });
 }
 
 void check_rows(const KernelSet& set, Type type, int channels) {
@@ -132,8 +147,9 @@ void check_norm(const KernelSet& set, Type type, int channels) {
     const auto unit = [&](int r, int c) {
       return (x(r, c) - moments(0, c)) / std::sqrt(moments(1, c) + 0.5f);
     };
-    set.normalize(
-        {type, x, given, given + channels, grad.data(), 0.5f, false, y, mean, mean + channels});
+    set.normalize({type, x, given, given + channels, grad.data(), given, given + channels, 0.5f,
+                   0.25f, false, y, mean, sums, sums + channels});
+    out.expect([&](int i, int c) { return 0.75f * by(i, c) + 0.25f * moments(i, c); }, 1e-5f);
     moments.expect(
         [&](int second, int c) {
           return sum(0, n,
@@ -142,8 +158,7 @@ void check_norm(const KernelSet& set, Type type, int channels) {
         },
         1e-4f);
     y.expect([&](int r, int c) { return unit(r, c) * by(0, c) + by(1, c) + grad(r, c); }, 1e-4f);
-    set.normalize_gradient({type, x, given, mean, mean + channels, grad, given + channels, given,
-                            0.5f, y, sums, sums + channels});
+    set.normalize_gradient({type, x, given, mean, grad, 0.5f, y, sums, sums + channels});
     out.expect(
         [&](int shift, int c) {
           return sum(0, n, [&](int r) { return grad(r, c) * (shift ? 1 : unit(r, c)); });
@@ -152,8 +167,7 @@ void check_norm(const KernelSet& set, Type type, int channels) {
     y.expect(
         [&](int r, int c) {
           const float through = grad(r, c) - (out(1, c) + unit(r, c) * out(0, c)) / count;
-          return through * by(0, c) / std::sqrt(moments(1, c) + 0.5f) +
-                 (by(1, c) + 2 * by(0, c) * (x(r, c) - mean[c])) / count;
+          return through * by(0, c) / std::sqrt(moments(1, c) + 0.5f);
         },
         1e-4f);
   }

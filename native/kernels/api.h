@@ -73,6 +73,23 @@ struct Table {  // neighbours[tap][output row]; null is the one-tap identity
   int64_t taps;
 };
 
+// relu((sum + bias - mean) * scale / sqrt(var + eps) + shift + residual). The bias, the four
+// vectors of the norm together, and the residual may each be null.
+struct Epilogue {
+  const float* bias = nullptr;
+  const float *mean = nullptr, *var = nullptr, *scale = nullptr, *shift = nullptr;
+  const void* residual = nullptr;
+  float eps = 0;
+  bool relu = false;
+};
+
+struct Finish {  // an epilogue on its own
+  Type type;
+  Matrix x;
+  Epilogue epilogue;
+  Matrix out;
+};
+
 struct GatherGemm {
   Type type;
   Matrix x;
@@ -80,7 +97,7 @@ struct GatherGemm {
   int64_t groups;
   const void* weight;  // [out channel][tap][in channel of the group]
   int64_t weight_strides[3];
-  const float* bias;  // or null
+  Epilogue epilogue;
   Matrix out;
 };
 
@@ -108,23 +125,24 @@ struct ChannelSums {  // sum(a - centres[0]) and sum((a - centres[0]) * (b - cen
   float* out;
 };
 
-struct Normalize {  // by the rows' own mean and variance, which are results too
+struct Normalize {  // by the rows' own mean and variance, towards which the running ones move
   Type type;
   Matrix x;
   const float *scale, *shift;
   const void* residual;  // or null
-  float eps;
+  const float *running_mean, *running_var;
+  float eps, momentum;
   bool relu;
   Matrix out;
-  float *mean, *var;
+  float* moments;  // [2][channels]: the mean, then the variance
+  float *moved_mean, *moved_var;
 };
 
-struct NormalizeGradient {  // from the gradients of the three results, before any ReLU
+struct NormalizeGradient {  // from the result's gradient before any ReLU
   Type type;
   Matrix x;
-  const float *scale, *mean, *var;
+  const float *scale, *moments;
   Matrix grad;
-  const float *by_mean, *by_var;
   float eps;
   Matrix by_x;
   float *by_scale, *by_shift;
@@ -183,6 +201,7 @@ struct KernelSet {
   void (*sampled_dot)(const SampledDot&);
   void (*gather_gemm)(const GatherGemm&);
   void (*gather_outer)(const GatherOuter&);
+  void (*finish)(const Finish&);
   void (*affine)(const Affine&);
   void (*channel_sums)(const ChannelSums&);
   void (*normalize)(const Normalize&);

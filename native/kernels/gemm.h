@@ -1,9 +1,10 @@
-// Gather-GEMM: out[o] = bias + sum over taps k of weight[:, k, :] x[neighbours[k][o]].
+// Gather-GEMM: out[o] = epilogue(sum over taps k of weight[:, k, :] x[neighbours[k][o]]).
 //
 // A task owns a block of output rows, kept in float32 in the L2 cache. For each tap it lists the
 // rows that have that neighbour and multiplies them a tile at a time, reading the input in place.
 #pragma once
 
+#include "kernels/epilogue.h"
 #include "kernels/tile.h"
 #include "runtime/memory.h"
 #include "runtime/pool.h"
@@ -19,7 +20,8 @@ class GemmPlan {
         depth(a.x.cols / a.groups),
         width(a.out.cols / a.groups),
         padded(round_up(width, kLanes)),
-        packed(a.groups * a.table.taps * depth * padded * sizeof(float)) {
+        packed(a.groups * a.table.taps * depth * padded * sizeof(float)),
+        finisher(a.epilogue, a.out) {
     const int64_t matrices = a.groups * a.table.taps;
     parallel_ranges(matrices, row_grain(depth * padded), [&](int64_t begin, int64_t end) {
       for (int64_t m = begin; m < end; ++m) pack(m / a.table.taps, m % a.table.taps);
@@ -47,7 +49,7 @@ class GemmPlan {
         if (p < pairs.count)
           with_count<kRows - 1>(pairs.count - p, [&]<int R>() { multiply<R>(step, p); });
       }
-      finish(sums, rows, group * width);
+      finisher.store_rows(sums, padded, rows, group * width, width);
     }
   }
 
@@ -108,19 +110,10 @@ class GemmPlan {
       });
   }
 
-  void finish(const float* sums, Range rows, int64_t column) const {
-    const float* bias = a.bias ? a.bias + column : nullptr;
-    for (int64_t r = rows.begin; r < rows.end; ++r, sums += padded) {
-      T* out = row_of<T>(a.out, r) + column;
-      for_lanes(width, [&]<int N>(int64_t c) {
-        store<N>(out + c, bias ? load<N>(sums + c) + load<N>(bias + c) : load<N>(sums + c));
-      });
-    }
-  }
-
   const GatherGemm a;
   const int64_t depth, width, padded;
   const Buffer packed;
+  const Finisher<T> finisher;
 };
 
 // One channel per group: the vectors run across the groups.
@@ -132,6 +125,7 @@ void depthwise(const GatherGemm& a) {
     for (int64_t c = 0; c < channels; ++c)
       packed.as<float>()[tap * channels + c] = scalar(
           static_cast<const T*>(a.weight) + c * a.weight_strides[0] + tap * a.weight_strides[1]);
+  const Finisher<T> finisher(a.epilogue, a.out);
   const int64_t grain = greater(8, lesser(512, 4096 / channels));
   parallel_ranges(a.out.rows, grain, [&](int64_t begin, int64_t end) {
     float* sums = scratch((end - begin) * channels);
@@ -147,11 +141,7 @@ void depthwise(const GatherGemm& a) {
         });
       }
     }
-    for (int64_t r = begin; r < end; ++r, sums += channels)
-      for_lanes(channels, [&]<int N>(int64_t c) {
-        const Vec<N> bias = a.bias ? load<N>(a.bias + c) : Vec<N>{};
-        store<N>(row_of<T>(a.out, r) + c, load<N>(sums + c) + bias);
-      });
+    finisher.store_rows(sums, channels, {begin, end}, 0, channels);
   });
 }
 

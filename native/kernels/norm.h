@@ -41,10 +41,12 @@ void normalize(const Normalize& a) {
   channel_sums({a.type, a.x, a.x, near, sums});
   for (int64_t c = 0; c < channels; ++c) {
     const float count = greater(rows, 1), first = sums[c] / count;
-    const float var = sums[channels + c] / count - first * first;
-    a.mean[c] = near[c] + first;
-    a.var[c] = var < 0 ? 0 : var;
-    by.set(c, a.mean[c], a.scale[c] / __builtin_sqrtf(a.var[c] + a.eps), a.shift[c], 1);
+    const float spread = sums[channels + c] / count - first * first;
+    const float mean = near[c] + first, var = spread < 0 ? 0 : spread;
+    a.moments[c] = mean, a.moments[channels + c] = var;
+    a.moved_mean[c] = a.running_mean[c] + a.momentum * (mean - a.running_mean[c]);
+    a.moved_var[c] = a.running_var[c] + a.momentum * (var - a.running_var[c]);
+    by.set(c, mean, a.scale[c] / __builtin_sqrtf(var + a.eps), a.shift[c], 1);
   }
   affine({a.type, a.x, a.residual, by.coefficients(), a.relu, a.out});
 }
@@ -52,15 +54,16 @@ void normalize(const Normalize& a) {
 void normalize_gradient(const NormalizeGradient& a) {
   const int64_t channels = a.x.cols;
   const Channels by(channels);
-  for (int64_t c = 0; c < channels; ++c) by.centres()[channels + c] = a.mean[c];
+  const float *mean = a.moments, *var = mean + channels;
+  for (int64_t c = 0; c < channels; ++c) by.centres()[channels + c] = mean[c];
   channel_sums({a.type, a.grad, a.x, by.centres(), by.sums()});
   for (int64_t c = 0; c < channels; ++c) {
-    const float count = greater(a.x.rows, 1), inverse = 1 / __builtin_sqrtf(a.var[c] + a.eps);
+    const float count = greater(a.x.rows, 1), inverse = 1 / __builtin_sqrtf(var[c] + a.eps);
     const float gain = a.scale[c] * inverse;
     a.by_shift[c] = by.sums()[c];
     a.by_scale[c] = by.sums()[channels + c] * inverse;
-    by.set(c, a.mean[c], (2 * a.by_var[c] - gain * inverse * a.by_scale[c]) / count,
-           (a.by_mean[c] - gain * a.by_shift[c]) / count, gain);
+    by.set(c, mean[c], -gain * inverse * a.by_scale[c] / count, -gain * a.by_shift[c] / count,
+           gain);
   }
   affine({a.type, a.x, a.grad.data, by.coefficients(), false, a.by_x});
 }

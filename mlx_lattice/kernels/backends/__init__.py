@@ -4,8 +4,9 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from ..operands import Epilogue, Filters, Running
 from ..tables import RandomStreams, RowMap, Segments, Table
-from .norm import Triple
+from .norm import Normalized, Triple
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 
@@ -25,6 +26,9 @@ class Backend(Protocol):
         self, lhs: mx.array, rhs: mx.array, op: str, rows: JoinMaps, fills: tuple[float, float]
     ) -> mx.array: ...
 
+    def concatenate(self, *arrays: mx.array) -> mx.array:
+        """The elements of arrays of one type, end to end, as a vector."""
+
     def segment_sum(
         self, x: mx.array, segments: Segments, weights: mx.array | None, mean: bool
     ) -> mx.array: ...
@@ -36,8 +40,17 @@ class Backend(Protocol):
     def sampled_dot(self, a: mx.array, b: mx.array, segments: Segments) -> mx.array: ...
 
     def gather_gemm(
-        self, x: mx.array, weight: mx.array, bias: mx.array | None, table: Table, groups: int
-    ) -> mx.array: ...
+        self,
+        x: mx.array,
+        weight: Filters,
+        table: Table,
+        groups: int,
+        epilogue: Epilogue,
+        transposed: bool,
+    ) -> mx.array:
+        """With ``transposed``, the input gradient, from the forward pass's weight and table."""
+
+    def finish(self, x: mx.array, epilogue: Epilogue) -> mx.array: ...
 
     def gather_outer(self, x: mx.array, grad: mx.array, table: Table, groups: int) -> mx.array: ...
 
@@ -53,21 +66,21 @@ class Backend(Protocol):
         scale: mx.array,
         shift: mx.array,
         residual: mx.array | None,
+        running: Running,
         eps: float,
         relu: bool,
-    ) -> Triple: ...
+    ) -> Normalized: ...
 
     def normalize_gradient(
         self,
         x: mx.array,
         scale: mx.array,
-        mean: mx.array,
-        var: mx.array,
+        moments: mx.array,
         grad: mx.array,
-        by_mean: mx.array,
-        by_var: mx.array,
+        gate: mx.array | None,
         eps: float,
-    ) -> Triple: ...
+    ) -> Triple:
+        """``grad`` counts only where ``gate``, a ReLU's result, is positive."""
 
     def event_product(
         self,
@@ -80,3 +93,14 @@ class Backend(Protocol):
     ) -> mx.array: ...
 
     def random_product(self, x: mx.array, streams: RandomStreams, push: bool) -> mx.array: ...
+
+
+def turned(weight: mx.array, table: Table, groups: int) -> tuple[mx.array, Table]:
+    """The weight, as a view, and the table of the convolution that is the input gradient."""
+    outputs, taps, inputs = weight.shape
+    if groups == 1:
+        weight = weight.transpose(2, 1, 0)
+    else:
+        weight = weight.reshape(groups, outputs // groups, taps, inputs).transpose(0, 3, 2, 1)
+        weight = weight.reshape(groups * inputs, taps, outputs // groups)
+    return (weight[:, ::-1], table) if table.symmetric else (weight, table.inverse)

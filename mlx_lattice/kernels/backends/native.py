@@ -5,9 +5,10 @@ from typing import cast
 import mlx.core as mx
 
 from ..extension import native
+from ..operands import Epilogue, Filters, Running, dense
 from ..tables import RandomStreams, RowMap, Segments, Table
-from . import JOIN_OPS, JoinMaps, Weighted
-from .norm import Triple
+from . import JOIN_OPS, JoinMaps, Weighted, portable, turned
+from .norm import Normalized, Triple
 
 
 def gather_rows(x: mx.array, rows: RowMap, fill: float) -> mx.array:
@@ -19,6 +20,9 @@ def join_rows(
 ) -> mx.array:
     maps = [side and side.rows for side in rows]
     return cast(mx.array, native.join_rows(lhs, rhs, *maps, JOIN_OPS.index(op), *map(float, fills)))
+
+
+concatenate = portable.concatenate  # MLX's own costs a CPU no more than the copy
 
 
 def segment_sum(x: mx.array, segments: Segments, weights: mx.array | None, mean: bool) -> mx.array:
@@ -39,9 +43,17 @@ def sampled_dot(a: mx.array, b: mx.array, segments: Segments) -> mx.array:
 
 
 def gather_gemm(
-    x: mx.array, weight: mx.array, bias: mx.array | None, table: Table, groups: int
+    x: mx.array, weight: Filters, table: Table, groups: int, epilogue: Epilogue, transposed: bool
 ) -> mx.array:
-    return cast(mx.array, native.gather_gemm(x, weight, bias, table.neighbours, groups))
+    weight = dense(weight, x.dtype)
+    if transposed:
+        weight, table = turned(weight, table, groups)
+    result = native.gather_gemm(x, weight, epilogue.bias, table.neighbours, groups, epilogue[1:])
+    return cast(mx.array, result)
+
+
+def finish(x: mx.array, epilogue: Epilogue) -> mx.array:
+    return cast(mx.array, native.finish(x, epilogue.bias, epilogue[1:]))
 
 
 def gather_outer(x: mx.array, grad: mx.array, table: Table, groups: int) -> mx.array:
@@ -57,22 +69,28 @@ def channel_sums(a: mx.array, b: mx.array, centres: mx.array) -> mx.array:
 
 
 def normalize(
-    x: mx.array, scale: mx.array, shift: mx.array, residual: mx.array | None, eps: float, relu: bool
-) -> Triple:
-    return tuple(native.normalize(x, scale, shift, residual, eps, bool(relu)))
+    x: mx.array,
+    scale: mx.array,
+    shift: mx.array,
+    residual: mx.array | None,
+    running: Running,
+    eps: float,
+    relu: bool,
+) -> Normalized:
+    mean, var, momentum = running
+    return tuple(native.normalize(x, scale, shift, residual, mean, var, eps, momentum, bool(relu)))
 
 
 def normalize_gradient(
     x: mx.array,
     scale: mx.array,
-    mean: mx.array,
-    var: mx.array,
+    moments: mx.array,
     grad: mx.array,
-    by_mean: mx.array,
-    by_var: mx.array,
+    gate: mx.array | None,
     eps: float,
 ) -> Triple:
-    return tuple(native.normalize_gradient(x, scale, mean, var, grad, by_mean, by_var, eps))
+    grad = grad if gate is None else join_rows(grad, gate, "gate", (None, None), (0, 0))
+    return tuple(native.normalize_gradient(x, scale, moments, grad, eps))
 
 
 def event_product(

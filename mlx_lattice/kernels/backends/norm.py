@@ -1,16 +1,20 @@
 """Batch normalisation and its gradient, out of whichever ``channel_sums`` and ``affine`` are given.
 
-Metal and the portable back end run these, and the derivative rules differentiate them. The native
-back end does the same arithmetic in one primitive each, because on the CPU the fifty small ops
-between the passes would cost more than the passes.
+The portable back end runs these, and the derivative rules differentiate them. The other two do the
+same arithmetic inside their kernels, because the fifty small ops between the passes would cost more
+than the passes.
 """
 
 from collections.abc import Callable
 
 import mlx.core as mx
 
+from ..operands import Running
+
 type Pass = Callable[..., mx.array]
 type Triple = tuple[mx.array, mx.array, mx.array]
+type Normalized = tuple[mx.array, mx.array, mx.array, mx.array]
+"""The result, its ``(2, C)`` mean and variance, and the running ones moved towards them."""
 
 
 def moments(channel_sums: Pass, x: mx.array) -> tuple[mx.array, mx.array]:
@@ -24,6 +28,13 @@ def moments(channel_sums: Pass, x: mx.array) -> tuple[mx.array, mx.array]:
     return near + first, mx.where(var < 0, 0, var)  # mx.maximum has no derivative at 0
 
 
+def moved(running: Running, mean: mx.array, var: mx.array) -> tuple[mx.array, mx.array]:
+    return (
+        running.mean + running.momentum * (mx.stop_gradient(mean) - running.mean),
+        running.var + running.momentum * (mx.stop_gradient(var) - running.var),
+    )
+
+
 def normalize(
     channel_sums: Pass,
     affine: Pass,
@@ -31,13 +42,14 @@ def normalize(
     scale: mx.array,
     shift: mx.array,
     residual: mx.array | None,
+    running: Running,
     eps: float,
     relu: bool,
-) -> Triple:
-    """The result, the mean and the variance."""
+) -> Normalized:
     mean, var = moments(channel_sums, x)
     coefficients = mx.stack([mean, scale * mx.rsqrt(var + eps), shift, mx.ones_like(mean)])
-    return affine(x, coefficients, residual, relu), mean, var
+    y = affine(x, coefficients, residual, relu)
+    return y, mx.stack([mean, var]), *moved(running, mean, var)
 
 
 def normalize_gradient(
@@ -48,15 +60,12 @@ def normalize_gradient(
     mean: mx.array,
     var: mx.array,
     grad: mx.array,
-    by_mean: mx.array,
-    by_var: mx.array,
     eps: float,
 ) -> Triple:
-    """The gradients of x, scale and shift, from those of the three results before any ReLU."""
+    """The gradients of x, scale and shift, from that of the result before any ReLU."""
     rows = max(x.shape[0], 1)
     by_shift, product = channel_sums(grad, x, mx.stack([mx.zeros_like(mean), mean]))
     inverse = mx.rsqrt(var + eps)
     gain, by_scale = scale * inverse, product * inverse
-    slope = (2 * by_var - gain * inverse * by_scale) / rows
-    offset = (by_mean - gain * by_shift) / rows
+    slope, offset = -gain * inverse * by_scale / rows, -gain * by_shift / rows
     return affine(x, mx.stack([mean, slope, offset, gain]), grad, False), by_scale, by_shift

@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from ..extension import native
 from ..tables import Array, Segments, Table, int32
 
-TILE = 32  # these two repeat metal/common.h
-LONG_SEGMENT = 64
+FRAGMENT = 8  # rows that visit a tap together, as in native/geometry/plans.h
+LONG_SEGMENT = 64  # as in metal/segments.h
 LONGEST_SEGMENT = 8192
 
 
@@ -50,48 +51,77 @@ def two_levels(segments: Segments) -> tuple[Segments, Segments] | None:
     return Segments(offsets, segments.indices, segments.sources), grouping
 
 
-class Tiles(NamedTuple):
-    """Output rows sorted by neighbour mask, and the taps that each tile of them needs."""
-
-    order: mx.array
-    offsets: mx.array
-    taps: mx.array
+@_kept
+def neighbours(table: Table) -> mx.array:
+    return int32(table.host()) if table.neighbours is None else table.neighbours
 
 
 @_kept
-def tiles(table: Table) -> Tiles:
-    present = table.host() >= 0
-    # The commonest taps decide last: a rare one, kept to few tiles, is skipped by all the others.
-    by_rarity = present[np.argsort(np.count_nonzero(present, axis=1), kind="stable")]
-    order = np.lexsort(np.packbits(by_rarity, axis=0)[::-1])
-    needed = np.logical_or.reduceat(present[:, order], np.arange(0, len(order), TILE), axis=1).T
-    offsets = np.concatenate([[0], np.cumsum(np.count_nonzero(needed, axis=1))])
-    return Tiles(int32(order), int32(offsets), int32(np.nonzero(needed)[1]))
+def _tap_masks(table: Table) -> Any:
+    return native.TapMasks(table.host())
+
+
+@_kept
+def tap_starts(table: Table) -> list[int]:
+    """Where each tap's pairs start among all pairs, and then their number."""
+    return list(_tap_masks(table).tap_starts())
+
+
+class Fragments(NamedTuple):
+    """Output rows sorted by their taps, and for each eight of them a mask of those taps."""
+
+    order: mx.array
+    masks: mx.array
+
+
+@_kept
+def fragments(table: Table) -> Fragments:
+    return Fragments(*_tap_masks(table).sort_rows())
+
+
+@_kept
+def pair_rows(table: Table) -> mx.array:
+    """The output row of each pair, by tap."""
+    rows: mx.array = _tap_masks(table).list_pairs()
+    return rows
 
 
 class Parts(NamedTuple):
-    """Each tap's pairs, cut into a bounded number of parts, and the parts of each tap."""
+    """Each tap's pairs, cut into a bounded number of parts; each part's tap, and the reverse."""
 
-    sources: mx.array
-    rows: mx.array
     offsets: mx.array
+    taps: mx.array
     by_tap: Segments
 
 
 def _parts(table: Table, least: int, about: int) -> Parts:
-    starts, sources, rows = table.pairs
-    size = max(least, -(-len(rows) // (about * TILE)) * TILE)
-    return Parts(int32(sources), int32(rows), *_split(starts, size))
+    starts = tap_starts(table)
+    offsets, by_tap = _split(np.array(starts), max(least, -(-starts[-1] // (about * 128)) * 128))
+    return Parts(offsets, int32(by_tap.owners()), by_tap)
 
 
 @_kept
 def gemm_parts(table: Table) -> Parts:
-    return _parts(table, 1024, 256)
+    return _parts(table, 512, 256)
 
 
 @_kept
 def depthwise_parts(table: Table) -> Parts:
     return _parts(table, 256, 65536)
+
+
+@_kept
+def pairs(table: Table) -> tuple[mx.array, mx.array, Segments]:
+    """By tap, each pair's source and tap; and the pairs of each output row."""
+    rows = np.asarray(pair_rows(table))
+    taps = np.repeat(np.arange(table.taps, dtype=np.uint32), np.diff(tap_starts(table)))
+    return int32(table.host()[taps, rows]), mx.array(taps), Segments.grouping(rows, table.outputs)
+
+
+def for_convolution(table: Table) -> None:
+    """Build what a convolution on the table, and its weight gradient, would on first use."""
+    for plan in (fragments, pair_rows, gemm_parts):
+        plan(table)
 
 
 @_kept

@@ -7,8 +7,10 @@ from itertools import count, pairwise
 import mlx.core as mx
 
 from ..extension import native
+from ..operands import Epilogue, Filters, dense
 from ..tables import RandomStreams, RowMap, Segments, Table, int32
-from . import JoinMaps, Weighted, norm, plans
+from . import JoinMaps, Weighted, norm, plans, turned
+from .norm import Triple
 
 COMBINE: dict[str, Callable[[mx.array, mx.array], mx.array]] = {
     "add": mx.add,
@@ -64,6 +66,10 @@ def join_rows(
     return COMBINE[op](left, right).astype(lhs.dtype)
 
 
+def concatenate(*arrays: mx.array) -> mx.array:
+    return mx.concatenate([array.reshape(-1) for array in arrays])
+
+
 def segment_sum(x: mx.array, segments: Segments, weights: mx.array | None, mean: bool) -> mx.array:
     terms = _wide(x[segments.indices])
     terms = terms if weights is None else terms * weights[:, None]
@@ -115,9 +121,27 @@ def _grouped(x: mx.array, groups: int) -> mx.array:
     return _wide(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups).swapaxes(-3, -2)
 
 
+def _finished(total: mx.array, epilogue: Epilogue) -> mx.array:
+    bias, mean, var, scale, shift, residual, eps, relu = epilogue
+    total = total if bias is None else total + bias
+    if not (mean is None or var is None or scale is None or shift is None):
+        total = (total - mean) * (scale * mx.rsqrt(var + eps)) + shift
+    total = total if residual is None else total + _wide(residual)
+    return mx.where(total <= 0, 0, total) if relu else total
+
+
+def finish(x: mx.array, epilogue: Epilogue) -> mx.array:
+    return _finished(_wide(x), epilogue).astype(x.dtype)
+
+
 def gather_gemm(
-    x: mx.array, weight: mx.array, bias: mx.array | None, table: Table, groups: int
+    x: mx.array, weight: Filters, table: Table, groups: int, epilogue: Epilogue, transposed: bool
 ) -> mx.array:
+    weight = dense(weight, x.dtype)
+    if transposed:
+        weight, table = turned(weight, table, groups)
+    if table.neighbours is None and groups == 1:
+        return _finished(_wide(x) @ _wide(weight).squeeze(1).T, epilogue).astype(x.dtype)
     outputs, taps, inputs = weight.shape
     matrices = _wide(weight).reshape(groups, outputs // groups, taps, inputs).transpose(2, 0, 3, 1)
     total = mx.zeros((table.outputs, outputs))
@@ -125,7 +149,7 @@ def gather_gemm(
         if rows.size * weight.size:
             terms = (_grouped(x[sources], groups) @ matrices[tap]).transpose(1, 0, 2)
             total = total.at[rows].add(terms.reshape(rows.size, outputs))
-    return (total if bias is None else total + bias).astype(x.dtype)
+    return _finished(total, epilogue).astype(x.dtype)
 
 
 def gather_outer(x: mx.array, grad: mx.array, table: Table, groups: int) -> mx.array:
@@ -149,7 +173,20 @@ def channel_sums(a: mx.array, b: mx.array, centres: mx.array) -> mx.array:
 
 
 normalize = partial(norm.normalize, channel_sums, affine)
-normalize_gradient = partial(norm.normalize_gradient, channel_sums, affine)
+
+
+def normalize_gradient(
+    x: mx.array,
+    scale: mx.array,
+    moments: mx.array,
+    grad: mx.array,
+    gate: mx.array | None,
+    eps: float,
+) -> Triple:
+    grad = grad if gate is None else join_rows(grad, gate, "gate", (None, None), (0, 0))
+    return norm.normalize_gradient(
+        channel_sums, affine, x, scale, moments[0], moments[1], grad, eps
+    )
 
 
 def event_product(

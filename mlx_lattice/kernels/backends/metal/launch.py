@@ -1,7 +1,9 @@
 """Turns a file of ``metal/`` into a launch of ``mx.fast.metal_kernel``."""
 
 import math
+import re
 from collections.abc import Mapping
+from ctypes import c_float, c_int32
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -10,10 +12,15 @@ import mlx.core as mx
 
 type Outputs = Mapping[str, tuple[tuple[int, ...], mx.Dtype]]
 type Grid = tuple[int, int, int]
+type Constants = tuple[tuple[str, int], ...]
 
 # MLX puts a smaller input in the constant address space, which is another variant to compile, and
 # binds an empty one to nothing.
 _LEAST_ELEMENTS = 8
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+
+# For a buffer that a launch does not read.
+UNUSED_ROWS, UNUSED_FLOATS = mx.array([0] * _LEAST_ELEMENTS), mx.array([0.0] * _LEAST_ELEMENTS)
 
 
 def source(name: str) -> str:
@@ -23,34 +30,50 @@ def source(name: str) -> str:
 @cache
 def compiled(
     name: str,
+    constants: Constants,
     inputs: tuple[str, ...],
     outputs: tuple[str, ...],
     sizes: tuple[str, ...],
     atomic: bool,
 ) -> Any:
-    # Sizes travel in a buffer, not in the template: a new row count must not mean a new
-    # compilation.
+    body = source(f"{name}.metal")
+    header = [f"#define {constant} {value}" for constant, value in constants]
+    header += map(source, ["common.h", *_INCLUDE.findall(body)])
+    # Sizes travel in a buffer, not in the source: a new row count must not mean a new compilation.
     locals_ = "".join(f"const int {size} = sizes[{i}]; " for i, size in enumerate(sizes))
     return mx.fast.metal_kernel(
-        name=f"lattice_{name}",
+        name="_".join(["lattice", name, *(str(value) for _, value in constants)]),
         input_names=[*inputs, "sizes"],
         output_names=list(outputs),
-        source=locals_ + source(f"{name}.metal"),
-        header=source("common.h"),
+        source=locals_ + _INCLUDE.sub("", body),
+        header="\n".join(header),
         atomic_outputs=atomic,
     )
 
 
 def _padded(array: mx.array) -> mx.array:
-    if array.size >= _LEAST_ELEMENTS:
-        return array
-    return mx.concatenate([array.reshape(-1), mx.zeros(_LEAST_ELEMENTS - array.size, array.dtype)])
+    filler = mx.array([0] * (_LEAST_ELEMENTS - array.size), array.dtype)
+    return mx.concatenate([array.reshape(-1), filler])
+
+
+def float_bits(value: float) -> int:
+    """A float32 as one of a launch's sizes, which the kernel reads with ``as_type<float>``."""
+    return c_int32.from_buffer(c_float(value)).value
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
 
 
 def per_element(rows: int, columns: int) -> tuple[Grid, Grid]:
     """A thread per element, with neighbouring threads on neighbouring columns."""
     across = min(max(columns, 1), 32)
     return (columns, rows, 1), (across, 128 // across, 1)
+
+
+def per_four(rows: int, columns: int) -> tuple[Grid, Grid]:
+    """A thread per four neighbouring elements of a row."""
+    return per_element(rows, blocks(columns, 4))
 
 
 def launch(
@@ -61,19 +84,21 @@ def launch(
     outputs: Outputs,
     shape: tuple[Grid, Grid],
     *,
+    constants: Constants = (),
     zeroed: bool = False,
     atomic: bool = False,
 ) -> list[mx.array]:
     """Run ``name.metal`` with ``T = dtype`` on ``shape``, a grid of threads and a threadgroup."""
-    grid, threadgroup = shape
-    if math.prod(grid) == 0 or any(math.prod(extent) == 0 for extent, _ in outputs.values()):
+    (grid, threadgroup), (extents, kinds) = shape, zip(*outputs.values())
+    if 0 in grid or not all(map(math.prod, extents)):
         return [mx.zeros(extent, kind) for extent, kind in outputs.values()]
-    numbers = mx.array([*map(int, sizes.values()), *[0] * _LEAST_ELEMENTS], mx.int32)
-    results: list[mx.array] = compiled(name, tuple(inputs), tuple(outputs), tuple(sizes), atomic)(
-        inputs=[*map(_padded, inputs.values()), numbers],
+    buffers = [a if a.size >= _LEAST_ELEMENTS else _padded(a) for a in inputs.values()]
+    kernel = compiled(name, constants, tuple(inputs), tuple(outputs), tuple(sizes), atomic)
+    results: list[mx.array] = kernel(
+        inputs=[*buffers, mx.array(list(map(int, sizes.values())), mx.int32)],
         template=[("T", dtype)],
-        output_shapes=[extent for extent, _ in outputs.values()],
-        output_dtypes=[kind for _, kind in outputs.values()],
+        output_shapes=extents,
+        output_dtypes=kinds,
         grid=grid,
         threadgroup=threadgroup,
         init_value=0 if zeroed else None,

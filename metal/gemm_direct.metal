@@ -1,0 +1,65 @@
+// Convolution for narrow layers and deep levels, with no staging of its operands.
+// A SIMD-group owns a block of output rows, taken in `order` so that they have similar taps, and of
+// one group's output channels. Each fragment of eight rows visits only the taps in its mask.
+// With SHARES of 4, the threadgroup's SIMD-groups own one block together and deal out its taps.
+// buffers: x, weight, table, order, masks, the epilogue's; with BITS, scales and biases -> out
+// sizes: rows, sources, taps, groups, inputs, outputs (both per group), steps; with BITS, run
+#include "epilogue.h"
+#include "matrix.h"
+#include "filters.h"
+const int lane = thread_index_in_simdgroup, share = int(simdgroup_index_in_threadgroup) % SHARES;
+const int block = int(threadgroup_position_in_grid.y * 4 + simdgroup_index_in_threadgroup) / SHARES;
+const int group = threadgroup_position_in_grid.z, words = (taps + 31) / 32;
+const int first = int(threadgroup_position_in_grid.x) * 8 * COLUMN_FRAGMENTS;
+const Place place = place_of(lane);
+
+int own_rows[ROW_FRAGMENTS];
+UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r)
+  own_rows[r] = order[(block * ROW_FRAGMENTS + r) * 8 + place.row];
+float sums[SUMS];
+UNROLL for (int i = 0; i < SUMS; ++i) sums[i] = 0.0f;
+
+for (int word = 0, turn = 0; word < words; ++word) {
+  uint own_masks[ROW_FRAGMENTS], left_over = 0;
+  UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r) {
+    own_masks[r] = masks[at(block * ROW_FRAGMENTS + r, words, word)];
+    left_over |= own_masks[r];
+  }
+  for (; left_over != 0; left_over &= left_over - 1) {
+    if (turn++ % SHARES != share) continue;
+    const uint bit = ctz(left_over), wanted = wanted_fragments(own_masks, bit);
+    const int tap = 32 * word + int(bit);
+    Line<T> features[ROW_FRAGMENTS];
+    UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r) {
+      const bool reads = own_rows[r] >= 0 && (wanted >> r & 1) != 0;
+      const int source = reads ? table[at(tap, rows, own_rows[r])] : -1;
+      features[r] = line_of(x, source, sources, groups * inputs, group * inputs, inputs);
+    }
+#if BITS
+    const PackedFilters filters =
+        packed_filters_of(weight, scales, biases, run, group, groups, tap, inputs, outputs);
+#else
+    const Filters<T> filters =
+        filters_of(weight, group, steps & MIRRORED ? taps - 1 - tap : tap, taps, inputs, outputs);
+#endif
+    // The longest vectors first, so that the depth is padded only to a multiple of eight.
+    int depth = 0;
+    for (; inputs - depth > 24; depth += 32)
+      multiply_rows<4>(sums, features, wanted, filters, depth, first, outputs, place);
+    if (inputs - depth > 8) {
+      multiply_rows<2>(sums, features, wanted, filters, depth, first, outputs, place);
+      depth += 16;
+    }
+    if (inputs > depth)
+      multiply_rows<1>(sums, features, wanted, filters, depth, first, outputs, place);
+  }
+}
+
+#if SHARES > 1
+threadgroup float others[(SHARES - 1) * SUMS * 32];
+add_shares<SHARES>(sums, others, share, lane);
+if (share > 0) return;
+#endif
+UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r)
+  finish_row(out, sums + r * SLOTS, BOUND_EPILOGUE, own_rows[r], groups * outputs,
+             group * outputs + first, (group + 1) * outputs, place);

@@ -1,0 +1,118 @@
+"""The Metal back end behind a first-use check, because Apple's compiler may disagree with ours.
+
+Each variant is compiled and compared with the CPU on a tiny case, once per process. The case is
+made of constants, which MLX evaluates even inside ``mx.grad`` and ``mx.compile``.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import mlx.core as mx
+import numpy as np
+
+from .. import Backend, native, portable
+from . import tuning
+from .probes import probes
+from .variants import Problem, Variant, candidates, problem_of, runner
+
+_TOLERANCE = {mx.float32: 1e-4, mx.float16: 4e-3, mx.bfloat16: 3e-2}
+
+
+class Call(NamedTuple):
+    """A convolution kernel that ran. Its ``problem`` is None if there is nothing to tune."""
+
+    problem: Problem | None
+    variant: Variant
+    operands: tuple[Any, ...]
+
+
+_lock = threading.RLock()
+_passed: set[Variant] = set()
+_failed: dict[Variant, str] = {}
+_warned: set[Variant] = set()
+_watcher: ContextVar[Callable[[Call], None] | None] = ContextVar("watcher", default=None)
+
+
+def failures() -> dict[str, str]:
+    """The variants that failed their check, with the cause."""
+    return {str(variant): cause for variant, cause in _failed.items()}
+
+
+@contextmanager
+def watching(watcher: Callable[[Call], None]) -> Iterator[None]:
+    """Report each convolution kernel that this thread runs on Metal inside the block."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def compare(variant: Variant) -> None:
+    """Raise whatever the variant does on its tiny cases, or ArithmeticError for a wrong result."""
+    for operands in probes(variant):
+        results = runner(variant)(*operands), getattr(native, variant.kernel)(*operands)
+        for pair in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
+            mx.eval(*pair)  # here a compiler error is an exception
+            got, want = (np.array(side.astype(mx.float32)) for side in pair)
+            error = np.abs(got - want) / (1 + np.abs(want))
+            if got.shape != want.shape or not (error <= _TOLERANCE[variant.dtype]).all():
+                raise ArithmeticError(f"it differs from the CPU by {error.max():.3g}")
+
+
+def passes(variant: Variant) -> bool:
+    with _lock:
+        if variant not in _passed and variant not in _failed:
+            try:
+                compare(variant)
+            except Exception as error:  # whatever went wrong, the variant is not to be trusted
+                _failed[variant] = f"with {variant.dtype}: {type(error).__name__}: {error}"
+            else:
+                _passed.add(variant)
+        return variant in _passed
+
+
+def _first_sound(variants: tuple[Variant, ...], strict: bool) -> Variant | None:
+    """The first variant that passes. Each failure before it is reported once."""
+    sound = next(filter(passes, variants), None)
+    failed = variants[: variants.index(sound)] if sound else variants
+    if not failed:
+        return sound
+    message = f"the Metal kernel {str(failed[0])!r} failed its self-check {_failed[failed[0]]}"
+    if strict and not sound:
+        raise RuntimeError(message)
+    if not _warned.issuperset(failed):
+        _warned.update(failed)
+        heir = f"The variant {sound.name!r}" if sound else "The slower portable path"
+        advice = f"{heir} takes over. Please report `mlx-lattice doctor --json`."
+        warnings.warn(f"{message}. {advice}", RuntimeWarning, stacklevel=2)
+    return sound
+
+
+def _run(strict: bool, kernel: str, *operands: Any) -> Any:
+    variants, problem, watcher = candidates(kernel, *operands), None, None
+    if variants[0].name and ((watcher := _watcher.get()) or tuning.winners()):
+        problem = problem_of(kernel, *operands)
+        if problem and (winner := tuning.winners().get(str(problem))):
+            variants = tuple(sorted(variants, key=lambda variant: variant.name != winner))
+    variant = variants[0] if variants[0] in _passed else _first_sound(variants, strict)
+    if variant is None:
+        return getattr(portable, kernel)(*operands)
+    if watcher:
+        watcher(Call(problem, variant, operands))
+    return runner(variant)(*operands)
+
+
+class _Checked:
+    def __init__(self, strict: bool) -> None:
+        for kernel in vars(Backend):
+            if not kernel.startswith("_"):
+                setattr(self, kernel, partial(_run, strict, kernel))
+
+
+STRICT, FORGIVING = cast(Backend, _Checked(True)), cast(Backend, _Checked(False))

@@ -1,0 +1,72 @@
+"""The kernels' operands that are more than one array."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+
+
+class Epilogue(NamedTuple):
+    """What follows a product, in float32, before it is rounded to the features' type.
+
+    ``relu((sum + bias - mean) * scale / sqrt(var + eps) + shift + residual)``. The bias, the
+    norm's four vectors together, and the residual may each be None. The vectors are float32, and
+    the residual is shaped and typed like the result.
+    """
+
+    bias: mx.array | None = None
+    mean: mx.array | None = None
+    var: mx.array | None = None
+    scale: mx.array | None = None
+    shift: mx.array | None = None
+    residual: mx.array | None = None
+    eps: float = 0.0
+    relu: bool = False
+
+    @property
+    def arrays(self) -> tuple[mx.array | None, ...]:
+        return self[:6]
+
+    @property
+    def only_bias(self) -> bool:
+        return self.mean is None and self.residual is None and not self.relu
+
+
+NO_EPILOGUE = Epilogue()
+
+
+class Running(NamedTuple):
+    """A batch norm's float32 running statistics, and how far each batch moves them."""
+
+    mean: mx.array
+    var: mx.array
+    momentum: float
+
+
+class PackedWeight(NamedTuple):
+    """An ``(O, K, I)`` weight as ``code * scale + bias``, laid out as in ``QuantizedWeight``."""
+
+    words: mx.array
+    scales: mx.array
+    biases: mx.array
+    group_size: int
+    bits: int
+    shape: tuple[int, int, int]
+
+    def unpacked(self) -> mx.array:
+        """The float32 weight."""
+        (outputs, taps, inputs), size = self.shape, self.group_size
+        stored = self.words, self.scales.astype(mx.float32), self.biases.astype(mx.float32)
+        words, scales, biases = (a.swapaxes(1, 2) if taps == 1 else a for a in stored)
+        groups = scales.shape[1]
+        shifts = mx.arange(0, 32, self.bits, dtype=mx.uint32)[:, None]
+        codes = (mx.stop_gradient(words)[:, :, None] >> shifts) & (2**self.bits - 1)
+        codes = codes.reshape(taps, -1, outputs)[:, : groups * size].astype(mx.float32)
+        values = codes.reshape(taps, groups, -1, outputs) * scales[:, :, None] + biases[:, :, None]
+        return mx.transpose(values.reshape(taps, -1, outputs)[:, :inputs], (2, 0, 1))
+
+
+type Filters = mx.array | PackedWeight
+
+
+def dense(weight: Filters, dtype: mx.Dtype) -> mx.array:
+    return (weight.unpacked() if isinstance(weight, PackedWeight) else weight).astype(dtype)
