@@ -6,8 +6,10 @@ from itertools import pairwise
 from mlx.nn import Module, Sequential
 
 from .. import nn, ops
+from ..core.relation import link_down
 from ..core.tensor import SparseTensor
 from ..core.types import integer
+from ..kernels import plan_ahead
 
 
 def _stage(inputs: int, width: int, depth: int) -> Sequential:
@@ -63,6 +65,18 @@ class MinkUNet(Module):
         self.encoder = [_Down(fine, coarse, depth) for fine, coarse, depth in stages]
         self.decoder = [_Up(coarse, fine, depth) for fine, coarse, depth in reversed(stages)]
         self.head = nn.Linear(widths[0], out_channels)
+
+    def prepare(self, x: SparseTensor) -> None:
+        """Build the coordinate sets, tables and launch plans that a training step on ``x`` needs.
+
+        They are kept with ``x``. The work is all on the CPU, so a loader thread can do it.
+        """
+        sites = x._sites
+        for stage in self.encoder:
+            plan_ahead(link_down(sites, self.stem.conv.spec).table)
+            sites, table = link_down(sites, stage.down.conv.spec)
+            plan_ahead(table)
+        plan_ahead(link_down(sites, self.stem.conv.spec).table)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
         x, skips = self.stem(x), []

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -11,7 +12,7 @@ import numpy as np
 from .. import ops
 from ..core.points import Vector
 from ..core.tensor import SparseTensor
-from ..kernels import Array
+from ..kernels import Array, use_backend
 from .metrics import IGNORE
 
 
@@ -63,7 +64,7 @@ class Batch:
 def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batch:
     """Voxelize samples into one batch, with mean features.
 
-    It is evaluated, so any thread may use it.
+    It is made on the CPU and evaluated, so a loader thread can build it without touching the GPU.
     """
     xyz, features, labels = (
         np.concatenate([getattr(s, part) for s in samples])
@@ -73,7 +74,8 @@ def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batc
         raise ValueError(f"expected one label per point, from 0 to {classes - 1} or IGNORE")
     batches = np.repeat(np.arange(len(samples)), [len(sample.xyz) for sample in samples])
     cells = ops.sparse_quantize(xyz, voxel_size, batch_indices=batches)
-    x = ops.voxelize_with_quantization(cells, features)
+    with use_backend("native"):
+        x = ops.voxelize_with_quantization(cells, features)
     slots = (np.asarray(cells.inverse_rows).astype(np.int64) * classes + labels)[labels != IGNORE]
     counts = np.bincount(slots, minlength=x.capacity * classes).reshape(-1, classes)
     mx.eval(x.feats)
@@ -92,7 +94,7 @@ def prefetch[K, T](make: Callable[[K], T], keys: Iterable[K], ahead: int = 2) ->
     worker = ThreadPoolExecutor(1)
     try:
         for key in keys:
-            pending.append(worker.submit(make, key))
+            pending.append(worker.submit(copy_context().run, make, key))
             if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:

@@ -14,6 +14,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from ..core.points import float_triple
 from ..core.types import choice, integer, positive
 from ..io.storage import PathLike, encode_tensors, load_tensors, write_bytes
+from ..kernels import backend_info, tuning
 from ..models import MinkUNet
 from .dataset import Schema, several
 from .units import VoxelSize
@@ -124,6 +125,16 @@ class Run:
         write_json(
             self.folder / CONFIG, {"settings": asdict(self.settings), "schema": asdict(self.schema)}
         )
+
+    def record_kernels(self, variants: dict[str, str]) -> None:
+        """Add to ``run.json`` the back end in use, and the Metal variant that ran each problem."""
+        with _read_json(self.folder / CONFIG) as record:
+            info, earlier = backend_info(), record.get("kernels", {}).get("variants", {})
+        kernels = {key: info[key] for key in ("backend", "instruction_set", "fallbacks")}
+        if info["backend"] == "metal":
+            kernels |= {"device": tuning.device(), "tuned": bool(tuning.winners())}
+        kernels["variants"] = dict(sorted((earlier | variants).items()))
+        write_json(self.folder / CONFIG, record | {"kernels": kernels})
 
     def new_model(self) -> MinkUNet:
         schema, settings = self.schema, self.settings

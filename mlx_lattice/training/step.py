@@ -1,15 +1,15 @@
 """One optimizer step, on one machine or summed over several."""
 
 import math
-from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 from mlx.optimizers import Optimizer
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_flatten, tree_map
 
+from ..kernels import concatenate, cut_like, native
 from .batches import Batch, cross_entropy
 
 _OVERLAP_WEIGHT = 1.5
@@ -25,8 +25,40 @@ def _overlaps(logits: mx.array, label_counts: mx.array) -> mx.array:
     )
 
 
-def _joined(arrays: Sequence[mx.array]) -> mx.array:
-    return mx.concatenate([array.reshape(-1) for array in arrays])
+def _snapshot(tree: Any) -> Any:
+    return tree_map(lambda leaf: native.alias(leaf) if isinstance(leaf, mx.array) else leaf, tree)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that the model and the optimizer already hold, but whose loss is not yet known."""
+
+    model: nn.Module
+    optimizer: Optimizer
+    dtype: mx.Dtype
+    loss: mx.array
+    changed: Any
+    earlier: tuple[Any, Any]
+
+    def start(self) -> "Step":
+        # Apart, so that the loss can be read while the update still runs.
+        mx.async_eval(self.loss)
+        mx.async_eval(self.changed)
+        return self
+
+    def undo(self) -> None:
+        self.model.update(self.earlier[0])
+        self.optimizer.state = self.earlier[1]
+
+    def finish(self) -> float:
+        """Wait for the loss. If it is not finite, undo this step and any later one, and raise."""
+        if not math.isnan(value := float(self.loss)):
+            return value
+        self.undo()
+        advice = "use --dtype bfloat16 or float32, or " if self.dtype == mx.float16 else ""
+        raise FloatingPointError(
+            f"the loss or its gradient is NaN or infinite; {advice}lower --learning-rate"
+        )
 
 
 def train_step(
@@ -42,9 +74,22 @@ def train_step(
 
     With an ``mx.distributed`` group, the mean is over every rank's points, so a rank counts by
     how many labelled points it has. A loss or gradient that is not finite raises
-    FloatingPointError before any weight changes. The optimizer sees all parameters as one vector,
-    so it must be an elementwise one, such as SGD or Adam.
+    FloatingPointError, and leaves the weights, the running statistics and the optimizer as they
+    were. The optimizer sees all parameters as one vector, so it must be an elementwise one, such
+    as SGD or Adam.
     """
+    return build_step(model, optimizer, batch, weights, dtype, group).start().finish()
+
+
+def build_step(
+    model: nn.Module,
+    optimizer: Optimizer,
+    batch: Batch,
+    weights: mx.array,
+    dtype: mx.Dtype = mx.float32,
+    group: Any = None,
+) -> Step:
+    """The graph of ``train_step``, with nothing evaluated."""
 
     def total(value: mx.array) -> mx.array:
         return value if group is None else mx.distributed.all_sum(value, group=group, stream=mx.cpu)
@@ -64,26 +109,17 @@ def train_step(
         repeated = 0 if group is None or group.rank() == 0 else mx.stop_gradient(overlap)
         return (entropy + overlap - repeated) * scale
 
+    earlier = _snapshot(model.parameters()), _snapshot(optimizer.state)
     loss, tree = nn.value_and_grad(model, scaled_loss)()
-    names, grads = zip(*dict(tree_flatten(tree)).items())
-    flat = total(_joined([loss, *grads]))
+    names, grads = zip(*tree_flatten(tree))
+    flat = total(concatenate([loss, *grads]))
     flat = flat if scale == 1 else flat / scale
-    value = float(mx.where(mx.isfinite(flat.sum()), flat[0], math.nan))
-    if math.isnan(value):
-        advice = "use --dtype bfloat16 or float32, or " if dtype == mx.float16 else ""
-        raise FloatingPointError(
-            f"the loss or its gradient is NaN or infinite; {advice}lower --learning-rate"
-        )
     # One vector for the optimizer too: MLX's cost per op would otherwise exceed the arithmetic.
-    parameters = dict(tree_flatten(model.trainable_parameters()))
-    before = {"all": _joined([parameters[name] for name in names])}
-    after = optimizer.apply_gradients({"all": flat[1:]}, before)["all"]
-    parts = mx.split(after, list(accumulate(grad.size for grad in grads))[:-1])
-    model.update(
-        tree_unflatten(
-            [(n, p.reshape(g.shape).astype(g.dtype)) for n, p, g in zip(names, parts, grads)]
-        )
-    )
-    # MLX updates on one thread, which leaves the others to build the next step's graph.
-    mx.async_eval(model.parameters(), optimizer.state)
-    return value
+    parameters = dict(tree_flatten(earlier[0]))
+    before = concatenate([parameters[name] for name in names])
+    after = optimizer.apply_gradients({"all": flat[1:]}, {"all": before})["all"]
+    pieces = iter(cut_like(after, grads))
+    model.update(tree_map(lambda _: next(pieces), tree))
+    checked = mx.where(mx.isfinite(flat.sum()), flat[0], math.nan)
+    changed = model.parameters(), _snapshot(optimizer.state)
+    return Step(model, optimizer, dtype, checked, changed, earlier)

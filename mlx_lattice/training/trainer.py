@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -18,6 +19,7 @@ from tqdm import tqdm
 
 from ..io import find_scans, read_points
 from ..io.storage import PathLike
+from ..kernels import Call, watching
 from ..models import MinkUNet
 from ..nn import SyncBatchNorm
 from . import pictures
@@ -28,7 +30,7 @@ from .fields import labels_of
 from .inference import bounded_cache, predict
 from .metrics import ConfusionMatrix, class_weights
 from .run import CHECKPOINT, CONFIG, DTYPES, METRICS, PICTURES, WEIGHTS, Run, Settings, write_json
-from .step import train_step
+from .step import Step, build_step
 
 _RUN_FILES = (CHECKPOINT, WEIGHTS, METRICS, *PICTURES, CONFIG)
 
@@ -56,10 +58,17 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
         restore()
 
 
+def _poll_ranks(flag: bool, group: Any) -> mx.array:
+    """How many ranks raise the flag. The sum is started, and is waited for when it is read."""
+    count = mx.array(int(flag))
+    if group is not None:
+        count = mx.distributed.all_sum(count, group=group, stream=mx.cpu)
+        mx.async_eval(count)
+    return count
+
+
 def _any_rank(flag: bool, group: Any) -> bool:
-    if group is None:
-        return flag
-    return bool(mx.distributed.all_sum(mx.array(int(flag)), group=group, stream=mx.cpu))
+    return bool(_poll_ranks(flag, group))
 
 
 def _learning_rate(settings: Settings, step: int) -> float:
@@ -132,7 +141,9 @@ def _fit(
         crops = range(rank * settings.crops, (rank + 1) * settings.crops)
         generators = [np.random.default_rng([settings.seed, step, crop]) for crop in crops]
         samples = [augment(dataset.sample(rng, radius), rng) for rng in generators]
-        return collate(samples, schema.voxel_size, len(schema.classes))
+        batch = collate(samples, schema.voxel_size, len(schema.classes))
+        model.prepare(batch.x)
+        return batch
 
     begun = bool(losses)
     bar = tqdm(
@@ -143,25 +154,33 @@ def _fit(
         mininterval=0.5,
         disable=not progress,
     )
-    with bar, _deferred_interrupt() as interrupt, bounded_cache():
-        for batch in prefetch(batch_for, range(len(losses), settings.steps)):
-            optimizer.learning_rate = _learning_rate(settings, len(losses))
-            losses.append(
-                train_step(
-                    model, optimizer, batch, weights, dtype=DTYPES[settings.dtype], group=group
-                )
-            )
-            bar.set_postfix_str(f"loss {np.mean(losses[-20:]):.3f}", refresh=False)
-            bar.update()
-            stop = _any_rank(interrupt.is_set(), group)
-            due = stop or len(losses) % every == 0 or len(losses) == settings.steps
+    running: deque[Step] = deque()
+    steps, dtype, used = range(len(losses), settings.steps), DTYPES[settings.dtype], {}
+
+    def note(call: Call) -> None:
+        if call.problem:
+            used[call.problem] = call.variant.name
+
+    with bar, _deferred_interrupt() as interrupt, bounded_cache(), watching(note):
+        for step, batch in zip(steps, prefetch(batch_for, steps)):
+            optimizer.learning_rate = _learning_rate(settings, step)
+            asked = _poll_ranks(interrupt.is_set(), group)
+            running.append(build_step(model, optimizer, batch, weights, dtype, group).start())
+            stop = bool(asked)
+            due = stop or (step + 1) % every == 0 or step + 1 == settings.steps
+            # The newest step runs on while the next is built, unless its result is to be saved.
+            while len(running) > (not due):
+                losses.append(running.popleft().finish())
+                bar.set_postfix_str(f"loss {np.mean(losses[-20:]):.3f}", refresh=False)
+                bar.update()
             # An earlier run stays whole until this one has a checkpoint to put in its place.
-            if rank == 0 and not begun and (due or not (run.folder / CONFIG).exists()):
+            if rank == 0 and losses and not begun and (due or not (run.folder / CONFIG).exists()):
                 for name in _RUN_FILES:
                     (run.folder / name).unlink(missing_ok=True)
                 run.save()
                 begun = True
             if rank == 0 and due:
+                run.record_kernels({str(problem): name for problem, name in used.items()})
                 run.save_checkpoint(model, optimizer, losses)
             if stop:
                 raise KeyboardInterrupt(

@@ -1,0 +1,56 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.optimizers import AdamW
+from mlx.utils import tree_flatten
+
+from mlx_lattice import io, kernels, training
+from mlx_lattice.models import MinkUNet
+from mlx_lattice.training import step, trainer
+
+from support import assert_gradient, randn
+
+
+def batch_of(first):
+    rng = np.random.default_rng(0)
+    feats = rng.normal(size=(60, 1))
+    feats[0] = first
+    return training.collate(
+        [training.Sample(rng.random((60, 3)), feats, np.arange(60) % 2)], 0.3, 2
+    )
+
+
+def state(model, optimizer):
+    return {k: v.tolist() for k, v in tree_flatten([model.parameters(), optimizer.state])}
+
+
+@pytest.mark.parametrize("good_steps", [0, 1])
+def test_a_step_that_is_not_finite_changes_nothing(backend, good_steps):
+    model, optimizer, weights = MinkUNet(1, 2, (4, 4)), AdamW(1e-2), mx.ones(2)
+    for _ in range(good_steps):
+        training.train_step(model, optimizer, batch_of(0), weights)
+    before = state(model, optimizer)
+    bad = step.build_step(model, optimizer, batch_of(np.nan), weights).start()
+    step.build_step(model, optimizer, batch_of(0), weights).start()
+    with pytest.raises(FloatingPointError):
+        bad.finish()
+    assert state(model, optimizer) == before
+    assert np.isfinite(training.train_step(model, optimizer, batch_of(0), weights))
+
+
+def test_the_loop_builds_a_step_before_it_waits_for_the_last(tmp_path, monkeypatch):
+    events, build, finish = [], trainer.build_step, step.Step.finish
+    monkeypatch.setattr(trainer, "build_step", lambda *a: events.append("b") or build(*a))
+    monkeypatch.setattr(step.Step, "finish", lambda self: events.append("w") or finish(self))
+    io.write_points(tmp_path / "a.npz", training.synthetic_town(60, 1))
+    settings = training.Settings(tmp_path / "a.npz", steps=5, widths=(4, 4), crop_voxels=100)
+    training.train(settings, tmp_path / "run", checkpoint_every=3)
+    assert "".join(events) == "bbwbww" + "bbww"
+
+
+def test_concatenation_and_its_gradient(backend, dtype):
+    rng = np.random.default_rng(0)
+    arrays = [randn(rng, size % 7, 3, dtype=dtype) for size in range(30)]
+    assert_gradient(
+        lambda *a: kernels.concatenate(a), lambda *a: np.concatenate(a).ravel(), arrays, rng, dtype
+    )
