@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import artifacts, doctor, scans, train
+from . import artifacts, doctor, measure, scans, train
 
 __all__ = ["main"]
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (train, scans, artifacts, doctor):
+    for module in (train, scans, artifacts, doctor, measure):
         module.register(commands)
     arguments = parser.parse_args(argv)
     try:
