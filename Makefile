@@ -4,7 +4,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 NATIVE := $(shell find native metal tests/emulator -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-metal test-native test-sanitized test-install stress lint format reference bench bench-events peers setup
+.PHONY: demo test test-metal test-native test-sanitized test-install stress lint format reference bench bench-metal bench-events peers setup
 
 demo: setup
 	$(BIN)/mlx-lattice demo --out runs/demo
@@ -43,6 +43,9 @@ reference: setup
 
 bench: setup
 	$(BENCH) -m benchmarks.convolution $(ARGS)
+
+bench-metal: setup
+	PYTHONPATH=tests $(BENCH) -m benchmarks.metal $(ARGS)
 
 bench-events: setup
 	$(BENCH) -m benchmarks.events $(ARGS)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -13,8 +14,11 @@ from mlx.utils import tree_flatten
 from mlx_lattice import SparseTensor, ops, quantize_weight
 from mlx_lattice.core.relation import link_down
 from mlx_lattice.core.window import KernelSpec
+from mlx_lattice.io import read_points
 from mlx_lattice.kernels import Array, Table
 from mlx_lattice.models import MinkUNet
+from mlx_lattice.training import synthetic_town
+from mlx_lattice.training.units import point_spacing, voxel_size_for
 
 type Work = Callable[[], Any]
 
@@ -42,6 +46,20 @@ class Scan:
     name: str
     xyz: Array
     voxel_size: float
+
+    @classmethod
+    def read(cls, argument: str) -> "Scan":
+        """From ``FILE`` or ``FILE@VOXEL_SIZE``."""
+        path, _, size = argument.rpartition("@") if "@" in argument else (argument, "", "")
+        cloud = read_points(path)
+        xyz = cloud.xyz[cloud.finite]
+        return cls(
+            Path(path).stem, xyz, float(size) if size else voxel_size_for(point_spacing(xyz))[0]
+        )
+
+    @classmethod
+    def generated(cls) -> "Scan":
+        return cls("synthetic", synthetic_town(128).xyz, 0.5)
 
     @cached_property
     def coords(self) -> Array:

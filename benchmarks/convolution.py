@@ -16,10 +16,7 @@ import numpy as np
 
 import mlx_lattice
 from mlx_lattice import SparseTensor, ops
-from mlx_lattice.io import read_points
 from mlx_lattice.kernels.backends import plans
-from mlx_lattice.training import synthetic_town
-from mlx_lattice.training.units import point_spacing, voxel_size_for
 
 from . import cases
 from .cases import Scan, Work
@@ -136,8 +133,9 @@ class Bench:
         elif group == "scaling":
             yield from self.scaling(scan)
         else:
-            executed = plans.TILE * plans.tiles(table).taps.size
-            yield "Metal launch plan", {}, {"useful share": table.pair_count() / executed}
+            visits = np.bitwise_count(np.asarray(plans.fragments(table).masks)).sum()
+            share = table.pair_count() / float(plans.FRAGMENT * visits)
+            yield "Metal launch plan", {}, {"useful share": share}
 
     def scaling(self, scan: Scan) -> Iterator[Row]:
         """Table and convolution at 64 channels, on the scan and on ten copies side by side."""
@@ -171,15 +169,6 @@ class Bench:
         )
 
 
-def _scan(argument: str) -> Scan:
-    path, _, size = argument.rpartition("@") if "@" in argument else (argument, "", "")
-    cloud = read_points(path)
-    xyz = cloud.xyz[cloud.finite]
-    return Scan(
-        Path(path).stem, xyz, float(size) if size else voxel_size_for(point_spacing(xyz))[0]
-    )
-
-
 def _shown(ratios: dict[str, float]) -> str:
     return ", ".join(f"{value:.2f} {label}" for label, value in ratios.items())
 
@@ -199,9 +188,7 @@ def main() -> None:
     )
     parser.add_argument("--json", type=Path, default=ROOT / "build/bench.json")
     arguments = parser.parse_args()
-    scans = [_scan(name) for name in arguments.scans] or [
-        Scan("synthetic", synthetic_town(128).xyz, 0.5)
-    ]
+    scans = [Scan.read(name) for name in arguments.scans] or [Scan.generated()]
     peer = Peer(arguments.peer, "benchmarks.peer_spconv") if arguments.peer.exists() else None
     print(
         mlx_lattice.backend_info(), "" if peer else "\nspconv is left out; `make peers` installs it"
