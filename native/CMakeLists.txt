@@ -13,7 +13,8 @@ target_compile_options(lattice_options INTERFACE -fno-trapping-math -Wno-psabi)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 add_library(lattice_core STATIC
-  runtime/pool.cpp runtime/memory.cpp geometry/tables.cpp geometry/nearest.cpp
+  runtime/pool.cpp runtime/memory.cpp runtime/interrupt.cpp
+  geometry/tables.cpp geometry/nearest.cpp
   geometry/plans.cpp kernels/choose.cpp)
 target_link_libraries(lattice_core PUBLIC lattice_options Threads::Threads)
 target_compile_options(lattice_core PRIVATE -Wall -Wextra)

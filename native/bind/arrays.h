@@ -8,6 +8,7 @@
 
 #include "mlx/allocator.h"
 #include "mlx/array.h"
+#include "runtime/interrupt.h"
 #include "runtime/memory.h"
 
 namespace lattice {
@@ -17,6 +18,18 @@ namespace nb = nanobind;
 
 void bind_geometry(nb::module_& m);
 void bind_kernels(nb::module_& m);
+
+// For a call that runs at once: it gives up the GIL, and ends if a signal handler raises.
+class Eager {
+  static bool signalled() {
+    const nb::gil_scoped_acquire locked;
+    return PyErr_CheckSignals() != 0;
+  }
+
+  const nb::gil_scoped_release unlocked_;
+  Interruptible interruptible_{signalled};
+};
+using Unlocked = nb::call_guard<Eager>;
 
 inline void require(bool holds, const char* expectation) {
   if (!holds) throw std::invalid_argument(expectation);

@@ -18,12 +18,12 @@ namespace {
 template <class T, int Columns>
 using Rows = nb::ndarray<const T, nb::shape<-1, Columns>, nb::c_contig, nb::device::cpu>;
 using Vector = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using WindowFields = std::array<Triple, 4>;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+template <size_t N>
+using WindowFields = std::array<Axes<N>, 4>;
 
-template <class T>
-const Coord<T>* coords_of(const Rows<T, 4>& rows) {
-  return reinterpret_cast<const Coord<T>*>(rows.data());
+template <size_t N, class T>
+const Coord<T, N>* coords_of(const T* rows) {
+  return reinterpret_cast<const Coord<T, N>*>(rows);
 }
 
 int32_t extent(int64_t size) {
@@ -31,7 +31,8 @@ int32_t extent(int64_t size) {
   return int32_t(size);
 }
 
-Window window_of(const WindowFields& fields) {
+template <size_t N>
+Window<N> window_of(const WindowFields<N>& fields) {
   return {fields[0], fields[1], fields[2], fields[3]};
 }
 
@@ -50,79 +51,90 @@ auto with_rows(int64_t count, F build) {
   return std::tuple{std::move(index), rows};
 }
 
-template <class T, class U>
-void bind_queries(nb::class_<Index<T>>& index) {
+template <class T, class U, size_t N>
+void bind_queries(nb::class_<Index<T, N>>& index) {
   index.def(
       "lookup",
-      [](const Index<T>& self, const Rows<U, 4>& queries) {
+      [](const Index<T, N>& self, const Rows<U, N>& queries) {
         mx::array rows = new_array({extent(queries.shape(0))});
-        lookup(self, coords_of(queries), queries.shape(0), rows.data<int32_t>());
+        lookup(self, coords_of<N>(queries.data()), queries.shape(0), rows.data<int32_t>());
         return rows;
       },
       nb::arg().noconvert(), Unlocked());
   index.def(
       "neighbours",
-      [](const Index<T>& self, const Rows<U, 4>& coarse, const WindowFields& fields,
+      [](const Index<T, N>& self, const Rows<U, N>& coarse, const WindowFields<N>& fields,
          bool symmetric) {
-        const Window window = window_of(fields);
+        const Window<N> window = window_of<N>(fields);
         const int64_t count = coarse.shape(0);
         require(!symmetric || count == self.size(), "a symmetric window links a set to itself");
         mx::array table = new_array({extent(window.taps()), extent(count)});
-        neighbour_table(self, coords_of(coarse), count, window, symmetric, table.data<int32_t>());
+        neighbour_table(self, coords_of<N>(coarse.data()), count, window, symmetric,
+                        table.data<int32_t>());
         return table;
       },
       nb::arg().noconvert(), nb::arg(), nb::arg(), Unlocked());
 }
 
-template <class T>
-void bind_index(nb::module_& m, const char* name) {
-  nb::class_<Index<T>> index(m, name);
-  index.def("__len__", &Index<T>::size);
+template <class T, size_t N>
+void bind_index(nb::module_& m) {
+  const std::string name = "Index" + std::to_string(8 * sizeof(T)) + "x" + std::to_string(N);
+  nb::class_<Index<T, N>> index(m, name.c_str());
+  index.def("__len__", &Index<T, N>::size);
   index.def(
       "coords",
-      [](const Index<T>& self) {
-        return nb::ndarray<nb::numpy, const T>(self.coords(), {size_t(self.size()), 4});
+      [](const Index<T, N>& self) {
+        return nb::ndarray<nb::numpy, const T>(self.coords(), {size_t(self.size()), N});
       },
       nb::rv_policy::reference_internal);
   bind_queries<T, int32_t>(index);
   bind_queries<T, int64_t>(index);
   m.def(
       "index_rows",
-      [](const Rows<T, 4>& c) {
-        return with_rows(c.shape(0),
-                         [&](int32_t* rows) { return index_rows(coords_of(c), c.shape(0), rows); });
+      [](const Rows<T, N>& c) {
+        return with_rows(c.shape(0), [&](int32_t* rows) {
+          return index_rows(coords_of<N>(c.data()), c.shape(0), rows);
+        });
       },
       nb::arg().noconvert(), Unlocked());
   m.def(
       "index_parents",
-      [](const Rows<T, 4>& c, Triple stride) {
+      [](const Rows<T, N>& c, Axes<N> stride) {
         return with_rows(c.shape(0), [&](int32_t* rows) {
-          return index_parents(coords_of(c), c.shape(0), stride, rows);
+          return index_parents(coords_of<N>(c.data()), c.shape(0), stride, rows);
         });
       },
       nb::arg().noconvert(), nb::arg(), Unlocked());
   m.def(
       "index_reach",
-      [](const Rows<T, 4>& c, const WindowFields& fields, bool to_fine) {
-        return index_reach(coords_of(c), c.shape(0), window_of(fields), to_fine);
+      [](const Rows<T, N>& c, const WindowFields<N>& fields, bool to_fine) {
+        return index_reach(coords_of<N>(c.data()), c.shape(0), window_of<N>(fields), to_fine);
       },
       nb::arg().noconvert(), nb::arg(), nb::arg(), Unlocked());
 }
 
-template <class F>
+template <class F, size_t N>
 void bind_cells(nb::module_& m) {
   m.def(
       "index_cells",
-      [](const Rows<F, 3>& points, const std::optional<Vector>& batches,
-         std::array<double, 3> origin, std::array<double, 3> size) {
+      [](const Rows<F, N - 1>& points, const std::optional<Vector>& batches,
+         std::array<double, N - 1> origin, std::array<double, N - 1> size) {
         require(!batches || batches->size() == points.shape(0),
                 "expected one batch index per point");
         return with_rows(points.shape(0), [&](int32_t* rows) {
-          return index_cells(points.data(), batches ? batches->data() : nullptr, points.shape(0),
-                             origin, size, rows);
+          return index_cells<N>(points.data(), batches ? batches->data() : nullptr, points.shape(0),
+                                origin, size, rows);
         });
       },
       nb::arg().noconvert(), nb::arg().none(), nb::arg(), nb::arg(), Unlocked());
+}
+
+template <size_t N>
+void bind_columns(nb::module_& m) {
+  bind_index<int32_t, N>(m);
+  bind_index<int64_t, N>(m);
+  bind_cells<float, N>(m);
+  bind_cells<double, N>(m);
 }
 
 mx::array inverse(const Rows<int32_t, -1>& table, int64_t sources) {
@@ -150,12 +162,14 @@ std::tuple<mx::array, mx::array, mx::array> edges(const Rows<int32_t, -1>& table
   return {offsets, sources, edge_taps};
 }
 
-std::tuple<mx::array, mx::array, mx::array> search(const Rows<int64_t, 4>& sources,
-                                                   const Rows<int64_t, 4>& queries, int32_t most,
+template <size_t N>
+std::tuple<mx::array, mx::array, mx::array> search(const Rows<int64_t, N>& sources,
+                                                   const Rows<int64_t, N>& queries, int32_t most,
                                                    double reach, int32_t edge_limit) {
   require(most > 0, "expected at least one neighbour");
-  const Neighbourhoods found = nearest(coords_of(sources), sources.shape(0), coords_of(queries),
-                                       queries.shape(0), most, reach, edge_limit);
+  const Neighbourhoods found =
+      nearest(coords_of<N>(sources.data()), sources.shape(0), coords_of<N>(queries.data()),
+              queries.shape(0), most, reach, edge_limit);
   return {copy_of(found.offsets), copy_of(found.rows), copy_of(found.distances)};
 }
 
@@ -194,14 +208,15 @@ void bind_plans(nb::module_& m) {
 
 void bind_geometry(nb::module_& m) {
   bind_plans(m);
-  bind_index<int32_t>(m, "Index32");
-  bind_index<int64_t>(m, "Index64");
-  bind_cells<float>(m);
-  bind_cells<double>(m);
+  bind_columns<4>(m);  // overloads are tried in this order
+  bind_columns<5>(m);
+  bind_columns<3>(m);
+  bind_columns<2>(m);
   m.def("invert_table", inverse, Unlocked());
   m.def("group_by", groups, Unlocked());
   m.def("table_edges", edges, Unlocked());
-  m.def("nearest", search, Unlocked());
+  m.def("nearest", search<4>, Unlocked());
+  m.def("nearest", search<5>, Unlocked());
 }
 
 }  // namespace lattice

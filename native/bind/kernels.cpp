@@ -381,7 +381,7 @@ void bind_kernels(nb::module_& m) {
   m.def("normalize_gradient", normalize_gradient);
   m.def("event_product", event_product);
   m.def("random_product", random_product);
-  m.def("random_rows", random_rows, nb::call_guard<nb::gil_scoped_release>());
+  m.def("random_rows", random_rows, Unlocked());
 }
 
 }  // namespace lattice

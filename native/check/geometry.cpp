@@ -24,7 +24,7 @@ void check_tables(T corner) {
   const int64_t n = index.size();
   CHECK(n == int64_t(model.size()));
   for (size_t i = 0; i < drawn.size(); ++i) CHECK(same(index.coords()[rows[i]], drawn[i]));
-  const Window window{{3, 1, 3}, {1, 1, 1}, {-1, 0, -2}, {1, 1, 2}};
+  const Window<> window{{3, 1, 3}, {1, 1, 1}, {-1, 0, -2}, {1, 1, 2}};
   for (const bool symmetric : {false, true}) {
     std::vector<int32_t> table(9 * n), inverse(9 * n), offsets(n + 1);
     neighbour_table(index, index.coords(), n, window, symmetric, table.data());
@@ -51,6 +51,22 @@ void check_tables(T corner) {
   }
   CHECK(refused == (corner > 100));
   CHECK(index_parents(index.coords(), n, {3, 2, 1}, nullptr).size() < n);
+}
+
+// A full block of side 3, in which a site's row is its number in base 3.
+template <size_t N>
+void check_dimension() {
+  Window<N> window;
+  window.size.fill(3), window.stride.fill(1), window.start.fill(-1), window.dilation.fill(1);
+  const int64_t n = window.taps();
+  std::vector<Coord<int32_t, N>> sites(n);
+  for (int64_t row = 0; row < n; ++row)
+    std::copy_n(window.position(row).begin(), N - 1, sites[row].begin() + 1);
+  std::vector<int32_t> table(n * n);
+  neighbour_table(index_rows(sites.data(), n, nullptr), sites.data(), n, window, true,
+                  table.data());
+  for (int64_t tap = 0; tap < n; ++tap) CHECK(table[tap * n + n / 2] == tap);
+  CHECK(index_reach(sites.data(), n, window, true).size() == std::pow(5, N - 1));
 }
 
 void check_plans(int taps, int rows) {
@@ -87,6 +103,7 @@ void check_points() {
 
   std::vector<Coord<int64_t>> sites(9000);
   for (auto& c : sites) c = {0, draw(-30, 30), draw(-30, 30), draw(0, 3)};
+  for (int i = 1; i < 9000; i += 5) sites[i] = sites[1];
   for (const int most : {3, 100}) {
     const Neighbourhoods found = nearest(sites.data(), 9000, sites.data(), 20, most, 1e9, 1 << 20);
     for (int q = 0; q < 20; ++q) {
@@ -110,5 +127,6 @@ void check_geometry() {
   check_tables<int64_t>(INT64_MAX - 1);
   for (const int rows : {0, 1, 2500}) check_plans(70, rows);
   check_plans(3, 50001);
+  check_dimension<2>(), check_dimension<3>(), check_dimension<5>();
   check_points();
 }

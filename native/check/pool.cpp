@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "check/check.h"
+#include "runtime/interrupt.h"
 
 using namespace lattice;
 
@@ -33,4 +34,15 @@ void check_pool() {
     });
   for (std::thread& caller : callers) caller.join();
   CHECK(std::accumulate(faults.begin(), faults.end(), 0) == 0);
+
+  bool ended = false;
+  try {
+    const Interruptible interruptible([] { return true; });
+    parallel_tasks(8, [](int64_t) {
+      for (;; std::this_thread::yield()) check_interrupt();
+    });
+  } catch (const Interrupted&) {
+    ended = true;
+  }
+  CHECK(ended);
 }

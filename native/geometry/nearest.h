@@ -20,9 +20,11 @@ struct Neighbourhoods {
 };
 
 // For each query, its `most` nearest sources at a squared distance of `reach` or less: nearest
-// first, ties to the lower row. More than `edge_limit` edges in all is an error.
-Neighbourhoods nearest(const Coord<int64_t>* sources, int64_t source_count,
-                       const Coord<int64_t>* queries, int64_t query_count, int64_t most,
+// first, ties to the lower row. More than `edge_limit` edges in all is an error, which is raised
+// before they are stored. N is 4 or 5.
+template <size_t N>
+Neighbourhoods nearest(const Coord<int64_t, N>* sources, int64_t source_count,
+                       const Coord<int64_t, N>* queries, int64_t query_count, int64_t most,
                        double reach, int64_t edge_limit);
 
 }  // namespace lattice

@@ -4,6 +4,7 @@
 #include <limits>
 #include <stdexcept>
 
+#include "runtime/interrupt.h"
 #include "runtime/pool.h"
 
 namespace lattice {
@@ -24,16 +25,20 @@ void invert_table(const int32_t* table, int64_t taps, int64_t outputs, int64_t s
 
 void count_groups(const int32_t* keys, int64_t count, int64_t groups, int32_t* offsets) {
   std::fill_n(offsets, groups + 1, 0);
-  for (int64_t i = 0; i < count; ++i)
+  for (int64_t i = 0; i < count; ++i) {
+    if (i % kInterruptStep == 0) check_interrupt();
     if (uint32_t(keys[i]) < groups) ++offsets[keys[i] + 1];
+  }
   for (int64_t g = 0; g < groups; ++g) offsets[g + 1] += offsets[g];
 }
 
 void fill_groups(const int32_t* keys, int64_t count, int64_t groups, int32_t* offsets,
                  int32_t* order) {
   // Each offset runs to the end of its group, which is the start of the next.
-  for (int64_t i = 0; i < count; ++i)
+  for (int64_t i = 0; i < count; ++i) {
+    if (i % kInterruptStep == 0) check_interrupt();
     if (uint32_t(keys[i]) < groups) order[offsets[keys[i]]++] = int32_t(i);
+  }
   std::copy_backward(offsets, offsets + groups, offsets + groups + 1);
   offsets[0] = 0;
 }

@@ -17,7 +17,7 @@ constexpr int64_t kCellStep = 64;  // points placed at once
 // Returns whether every value has a cell. Written without branches, to be vectorised.
 template <class F>
 bool floor_cells(const F* values, const F* shift, const F* scale, int count, int32_t* cells) {
-  F bounded[3 * kCellStep];
+  F bounded[4 * kCellStep];
   for (int i = 0; i < count; ++i) {
     const F u = (values[i] - shift[i]) / scale[i];
     bounded[i] = ((u > F(-0x1p31)) & (u < F(0x1p31))) ? u : F(-0x1p31);
@@ -44,29 +44,32 @@ bool floor_cells(const F* values, const F* shift, const F* scale, int count, int
 //
 // A scanner puts neighbouring points in one cell, so the threads first reduce each block of points
 // to its runs, and only those go through the index, in order.
-template <class F>
-Index<int32_t> index_cells(const F* points, const int32_t* batches, int64_t count,
-                           std::array<double, 3> origin, std::array<double, 3> size,
-                           int32_t* rows) {
+template <size_t N = 4, class F>
+Index<int32_t, N> index_cells(const F* points, const int32_t* batches, int64_t count,
+                              std::array<double, N - 1> origin, std::array<double, N - 1> size,
+                              int32_t* rows) {
   constexpr int64_t kBlock = 4096;
-  F shift[3 * kCellStep], scale[3 * kCellStep];
-  for (int i = 0; i < 3 * kCellStep; ++i) shift[i] = F(origin[i % 3]), scale[i] = F(size[i % 3]);
-  const Buffer storage(count * sizeof(Coord<int32_t>));
-  Coord<int32_t>* runs = storage.as<Coord<int32_t>>();
+  constexpr int kAxes = N - 1;
+  using Cell = Coord<int32_t, N>;
+  F shift[kAxes * kCellStep], scale[kAxes * kCellStep];
+  for (int i = 0; i < kAxes * kCellStep; ++i)
+    shift[i] = F(origin[i % kAxes]), scale[i] = F(size[i % kAxes]);
+  const Buffer storage(count * sizeof(Cell));
+  Cell* runs = storage.as<Cell>();
   std::vector<int64_t> starts((count + kBlock - 1) / kBlock + 1);
   parallel_ranges(count, kBlock, [&](int64_t begin, int64_t end) {
-    int32_t found = 0, cells[3 * kCellStep];
-    Coord<int32_t> previous{};
+    int32_t found = 0, cells[kAxes * kCellStep];
+    Cell previous{};
     for (int64_t first = begin; first < end; first += kCellStep) {
       const int n = std::min(kCellStep, end - first);
-      const F* xyz = points + 3 * first;
-      if (!floor_cells(xyz, shift, scale, 3 * n, cells)) [[unlikely]]
-        for (int i = 0; i < 3 * n; ++i)
+      const F* xyz = points + kAxes * first;
+      if (!floor_cells(xyz, shift, scale, kAxes * n, cells)) [[unlikely]]
+        for (int i = 0; i < kAxes * n; ++i)
           if (!floor_cells(xyz + i, shift + i, scale + i, 1, cells))
-            refuse_point(first + i / 3, xyz[i]);
+            refuse_point(first + i / kAxes, xyz[i]);
       for (int i = 0; i < n; ++i) {
-        const Coord<int32_t> cell{batches ? batches[first + i] : 0, cells[3 * i], cells[3 * i + 1],
-                                  cells[3 * i + 2]};
+        Cell cell{batches ? batches[first + i] : 0};
+        for (int axis = 0; axis < kAxes; ++axis) cell[axis + 1] = cells[kAxes * i + axis];
         runs[begin + found] = cell;
         found += (found == 0) | !same(cell, previous);
         rows[first + i] = found - 1, previous = cell;
@@ -77,11 +80,11 @@ Index<int32_t> index_cells(const F* points, const int32_t* batches, int64_t coun
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   const Buffer run_rows(starts.back() * sizeof(int32_t));
   int64_t block = 0;
-  Index<int32_t> index(starts.back(), starts.back(), run_rows.as<int32_t>(),
-                       [&](int64_t i, Coord<int32_t>& cell) {
-                         block += i == starts[block + 1];
-                         return cell = runs[block * kBlock + i - starts[block]], true;
-                       });
+  Index<int32_t, N> index(starts.back(), starts.back(), run_rows.as<int32_t>(),
+                          [&](int64_t i, Cell& cell) {
+                            block += i == starts[block + 1];
+                            return cell = runs[block * kBlock + i - starts[block]], true;
+                          });
   parallel_ranges(count, kBlock, [&](int64_t begin, int64_t end) {
     const int32_t* of_run = run_rows.as<int32_t>() + starts[begin / kBlock];
     for (int64_t i = begin; i < end; ++i) rows[i] = of_run[rows[i]];

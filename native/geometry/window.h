@@ -10,14 +10,25 @@
 
 namespace lattice {
 
-using Triple = std::array<int64_t, 3>;
+constexpr int64_t kMaxTableEntries = int64_t{1} << 31;
 
+// One number for each spatial axis of coordinates with N columns.
+template <size_t N>
+using Axes = std::array<int64_t, N - 1>;
+
+template <size_t N = 4>
 struct Window {
-  Triple size, stride, start, dilation;
+  Axes<N> size, stride, start, dilation;
 
-  int64_t taps() const { return size[0] * size[1] * size[2]; }
-  Triple position(int64_t tap) const {
-    return {tap / (size[1] * size[2]), tap / size[2] % size[1], tap % size[2]};
+  int64_t taps() const {
+    int64_t product = 1;
+    for (const int64_t extent : size) product *= extent;
+    return product;
+  }
+  Axes<N> position(int64_t tap) const {
+    Axes<N> j;
+    for (size_t axis = N - 1; axis-- > 0; tap /= size[axis]) j[axis] = tap % size[axis];
+    return j;
   }
   int64_t offset(int axis, int64_t j) const { return start[axis] + j * dilation[axis]; }
 };
@@ -37,53 +48,66 @@ inline int64_t floor_div(int64_t value, int64_t divisor) {
   return value / divisor - (value % divisor < 0);
 }
 
-template <class T>
-Index<T> index_rows(const Coord<T>* coords, int64_t count, int32_t* rows) {
-  return Index<T>(count, count, rows, [=](int64_t i, Coord<T>& c) { return c = coords[i], true; });
+template <class T, size_t N>
+Index<T, N> index_rows(const Coord<T, N>* coords, int64_t count, int32_t* rows) {
+  return Index<T, N>(count, count, rows,
+                     [=](int64_t i, Coord<T, N>& c) { return c = coords[i], true; });
 }
 
 // The distinct floor(c / stride).
-template <class T>
-Index<T> index_parents(const Coord<T>* coords, int64_t count, Triple stride, int32_t* rows) {
-  return Index<T>(count, count, rows, [=](int64_t i, Coord<T>& c) {
+template <class T, size_t N>
+Index<T, N> index_parents(const Coord<T, N>* coords, int64_t count, Axes<N> stride, int32_t* rows) {
+  return Index<T, N>(count, count, rows, [=](int64_t i, Coord<T, N>& c) {
     c[0] = coords[i][0];
-    for (int axis = 0; axis < 3; ++axis)
+    for (size_t axis = 0; axis < N - 1; ++axis)
       c[axis + 1] = T(floor_div(coords[i][axis + 1], stride[axis]));
     return true;
   });
 }
 
-// Every site that the window links to one of `coords`, row by row and then tap by tap.
-template <class T>
-Index<T> index_reach(const Coord<T>* coords, int64_t count, const Window& w, bool to_fine) {
-  std::vector<Triple> offsets(w.taps());
-  for (int64_t tap = 0; tap < w.taps(); ++tap)
-    for (int axis = 0; axis < 3; ++axis) offsets[tap][axis] = w.offset(axis, w.position(tap)[axis]);
-  const int64_t expected = count * (to_fine ? std::min<int64_t>(w.taps(), 8) : 1);
+// Every site that the window links to one of `coords`, row by row and then tap by tap. It stops as
+// soon as there are more of them than the window's table could hold.
+template <class T, size_t N>
+Index<T, N> index_reach(const Coord<T, N>* coords, int64_t count, const Window<N>& w,
+                        bool to_fine) {
+  const int64_t taps = w.taps(), most = std::min(kMaxTableEntries / taps, kMaxRows);
+  std::vector<Axes<N>> offsets(taps);
+  for (int64_t tap = 0; tap < taps; ++tap)
+    for (size_t axis = 0; axis < N - 1; ++axis)
+      offsets[tap][axis] = w.offset(axis, w.position(tap)[axis]);
+  const int64_t expected = std::min(count * (to_fine ? std::min<int64_t>(taps, 8) : 1), most);
   int64_t row = 0, tap = 0;
-  return Index<T>(count * w.taps(), expected, nullptr, [&](int64_t, Coord<T>& c) {
-    const Coord<T>& from = coords[row];
-    const Triple& offset = offsets[tap];
-    if (++tap == int64_t(offsets.size())) tap = 0, ++row;
+  const auto produce = [&](int64_t, Coord<T, N>& c) {
+    const Coord<T, N>& from = coords[row];
+    const Axes<N>& offset = offsets[tap];
+    if (++tap == taps) tap = 0, ++row;
     c[0] = from[0];
     if (to_fine) {
-      for (int axis = 0; axis < 3; ++axis)
+      for (size_t axis = 0; axis < N - 1; ++axis)
         c[axis + 1] = checked_site<T>(from[axis + 1], w.stride[axis], offset[axis]);
       return true;
     }
-    Triple coarse;
-    for (int axis = 0; axis < 3; ++axis) {
+    Axes<N> coarse;
+    for (size_t axis = 0; axis < N - 1; ++axis) {
       const int64_t scaled = checked_site<int64_t>(from[axis + 1], 1, -offset[axis]);
       coarse[axis] = floor_div(scaled, w.stride[axis]);
       if (uint64_t(coarse[axis]) * w.stride[axis] != uint64_t(scaled)) return false;
     }
-    for (int axis = 0; axis < 3; ++axis) c[axis + 1] = checked_site<T>(coarse[axis], 1, 0);
+    for (size_t axis = 0; axis < N - 1; ++axis) c[axis + 1] = checked_site<T>(coarse[axis], 1, 0);
     return true;
-  });
+  };
+  try {
+    return Index<T, N>(count * taps, expected, nullptr, produce, most);
+  } catch (const std::length_error&) {
+    throw std::length_error("more than " + std::to_string(most) + " rows times " +
+                            std::to_string(taps) +
+                            " taps is over the limit of 2^31 table entries; use a smaller kernel "
+                            "or split the cloud");
+  }
 }
 
-template <class T, class U>
-void lookup(const Index<T>& index, const Coord<U>* queries, int64_t count, int32_t* rows) {
+template <class T, class U, size_t N>
+void lookup(const Index<T, N>& index, const Coord<U, N>* queries, int64_t count, int32_t* rows) {
   constexpr int64_t kBlock = 128;
   parallel_ranges(count, 32 * kBlock, [&](int64_t begin, int64_t end) {
     uint64_t hashes[kBlock];
@@ -99,11 +123,12 @@ void lookup(const Index<T>& index, const Coord<U>* queries, int64_t count, int32
 // branch.
 class Filter {
  public:
-  template <class T>
-  explicit Filter(const Index<T>& index)
+  template <class T, size_t N>
+  explicit Filter(const Index<T, N>& index)
       : words_(std::bit_ceil(uint64_t(index.size() / 5 + 1))),
         shift_(58 - std::countr_zero(words_.size())) {
     for (int64_t row = 0; row < index.size(); ++row) {
+      if (row % kInterruptStep == 0) check_interrupt();
       const uint64_t bit = hash_of(index.coords()[row]) >> shift_;
       words_[bit / 64] |= uint64_t{1} << bit % 64;
     }
@@ -121,26 +146,28 @@ class Filter {
 
 // table[tap][coarse row] = fine row or -1. A `symmetric` window (centred, on the index's own rows)
 // probes half its taps: if b is a's neighbour by one tap, a is b's by the opposite one.
-template <class T, class U>
-void neighbour_table(const Index<T>& fine, const Coord<U>* coarse, int64_t count, const Window& w,
-                     bool symmetric, int32_t* table) {
+template <class T, class U, size_t N>
+void neighbour_table(const Index<T, N>& fine, const Coord<U, N>* coarse, int64_t count,
+                     const Window<N>& w, bool symmetric, int32_t* table) {
   constexpr int64_t kBlock = 256;
+  constexpr int kAxes = N - 1;
   const int64_t taps = w.taps(), probed = symmetric ? taps / 2 : taps;
   const Filter filter(fine);
   parallel_ranges((taps - probed) * count, 1 << 16, [&](int64_t begin, int64_t end) {
     std::fill(table + probed * count + begin, table + probed * count + end, -1);
   });
+  std::array<int64_t, N> first_term{};
+  for (int axis = 0; axis < kAxes; ++axis) first_term[axis + 1] = first_term[axis] + w.size[axis];
   parallel_ranges(count, 8 * kBlock, [&](int64_t begin, int64_t end) {
-    const Triple first_term{0, w.size[0], w.size[0] + w.size[1]};
-    std::vector<std::array<uint64_t, kBlock>> terms(first_term[2] + w.size[2]);
-    Coord<int64_t> corners[kBlock];
+    std::vector<std::array<uint64_t, kBlock>> terms(first_term[kAxes]);
+    Coord<int64_t, N> corners[kBlock];
     uint64_t hashes[kBlock];
     uint16_t candidates[kBlock];
     for (int64_t first = begin; first < end; first += kBlock) {
       const int64_t n = std::min(kBlock, end - first);
       for (int64_t i = 0; i < n; ++i) {
         corners[i][0] = coarse[first + i][0];
-        for (int axis = 0; axis < 3; ++axis) {
+        for (int axis = 0; axis < kAxes; ++axis) {
           const int64_t c = coarse[first + i][axis + 1];
           if constexpr (sizeof(U) == 4) {
             corners[i][axis + 1] = c * w.stride[axis] + w.start[axis];
@@ -150,29 +177,33 @@ void neighbour_table(const Index<T>& fine, const Coord<U>* coarse, int64_t count
           }
         }
       }
-      for (int axis = 0; axis < 3; ++axis)
+      for (int axis = 0; axis < kAxes; ++axis)
         for (int64_t j = 0; j < w.size[axis]; ++j)
           for (int64_t i = 0; i < n; ++i)
             terms[first_term[axis] + j][i] =
                 axis_hash(axis + 1, corners[i][axis + 1] + j * w.dilation[axis]) +
                 (axis == 0 ? axis_hash(0, corners[i][0]) : 0);
       for (int64_t tap = 0; tap < probed; ++tap) {
-        const Triple j = w.position(tap);
-        const auto &x = terms[j[0]], &y = terms[first_term[1] + j[1]],
-                   &z = terms[first_term[2] + j[2]];
+        Axes<N> step = w.position(tap);
+        const uint64_t* own_terms[kAxes];
+        for (int axis = 0; axis < kAxes; ++axis) {
+          own_terms[axis] = terms[first_term[axis] + step[axis]].data();
+          step[axis] *= w.dilation[axis];
+        }
         int64_t found = 0;
         for (int64_t i = 0; i < n; ++i) {
+          uint64_t sum = 0;
+          for (const uint64_t* term : own_terms) sum += term[i];
           candidates[found] = i;
-          found += filter.may_hold(hashes[i] = finish_hash(x[i] + y[i] + z[i]));
+          found += filter.may_hold(hashes[i] = finish_hash(sum));
         }
         for (int64_t k = 0; k < found; ++k) fine.prefetch(hashes[candidates[k]]);
         int32_t *out = table + tap * count + first, *opposite = table + (taps - 1 - tap) * count;
         std::fill_n(out, n, -1);
-        const Triple step{j[0] * w.dilation[0], j[1] * w.dilation[1], j[2] * w.dilation[2]};
         for (int64_t k = 0; k < found; ++k) {
           const int64_t i = candidates[k];
-          const Coord<int64_t>& c = corners[i];
-          const Coord<int64_t> site{c[0], c[1] + step[0], c[2] + step[1], c[3] + step[2]};
+          Coord<int64_t, N> site = corners[i];
+          for (int axis = 0; axis < kAxes; ++axis) site[axis + 1] += step[axis];
           out[i] = fine.find(site, hashes[i]);
           if (symmetric && out[i] >= 0) opposite[out[i]] = int32_t(first + i);
         }

@@ -21,6 +21,11 @@ class Finisher {
   template <class From>
   void store_rows(const From* sums, int64_t pitch, Range rows, int64_t first, int64_t width) const {
     const Epilogue by = e;  // a copy, which no store can change
+    if (!by.bias && !by.mean && !by.residual && !by.relu) {
+      for (int64_t r = rows.begin; r < rows.end; ++r, sums += pitch)
+        convert(sums, row_of<T>(out, r) + first, width);
+      return;
+    }
     const float* gain = gains.as<float>();
     for (int64_t r = rows.begin; r < rows.end; ++r, sums += pitch) {
       T* to = row_of<T>(out, r);

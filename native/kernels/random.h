@@ -80,7 +80,7 @@ void random_rows(const RandomRows& a) {
       int32_t* out = a.indices ? a.indices + a.offsets[stream] : nullptr;
       walk_stream(a.streams, stream, [&](int64_t position) {
         if (out) out[count] = position;
-        ++count;
+        if (++count % (1 << 20) == 0) check_interrupt();
       });
       if (a.counts) a.counts[stream] = count;
     }

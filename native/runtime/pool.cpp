@@ -9,6 +9,9 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
+
+#include "runtime/interrupt.h"
 
 namespace lattice {
 namespace {
@@ -24,14 +27,17 @@ struct Job {
   std::atomic<int64_t> next{0};
   std::atomic<bool> failed{false};
   std::exception_ptr error{};
+  Interruptible* interruptible = Interruptible::current;
 
   void work() {
+    Interruptible* const own = std::exchange(Interruptible::current, interruptible);
     try {
-      for (int64_t i; (i = next.fetch_add(1)) < count;) task(context, i);
+      for (int64_t i; (i = next.fetch_add(1)) < count;) check_interrupt(), task(context, i);
     } catch (...) {
       next = count;
       if (!failed.exchange(true)) error = std::current_exception();
     }
+    Interruptible::current = own;
   }
 };
 
@@ -49,7 +55,8 @@ class Pool {
     job.work();
     // The job lives on this stack: withdraw it, then wait for those who saw it.
     job_ = nullptr;
-    while (working_ > 0) std::this_thread::yield();
+    for (; working_ > 0; std::this_thread::yield())
+      if (job.interruptible) job.interruptible->poll();
     busy_ = false;
     return true;
   }
@@ -112,6 +119,7 @@ void set_thread_count(int count) { threads = count < 1 ? 1 : count; }
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
   Job job{count, task, context, threads - 1};
   if (count < 2 || job.helpers == 0 || !pool->try_run(job)) job.work();
+  if (Interruptible::current && Interruptible::current->raised()) throw Interrupted();
   if (job.error) std::rethrow_exception(job.error);
 }
 

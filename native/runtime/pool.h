@@ -13,6 +13,9 @@ void set_thread_count(int threads);
 // busy does its own work, so concurrent and nested calls never wait for each other.
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context);
 
+// Throws if the running call is to be given up; see interrupt.h. The pool checks between tasks.
+void check_interrupt();
+
 template <class F>
 void parallel_tasks(int64_t count, F task) {
   run_tasks(count, [](void* f, int64_t i) { (*static_cast<F*>(f))(i); }, &task);
