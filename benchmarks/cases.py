@@ -12,8 +12,7 @@ from mlx import nn, optimizers
 from mlx.utils import tree_flatten
 
 from mlx_lattice import SparseTensor, ops, quantize_weight
-from mlx_lattice.core.relation import link_down
-from mlx_lattice.core.window import KernelSpec
+from mlx_lattice.extend import KernelSpec, link_down
 from mlx_lattice.io import read_points
 from mlx_lattice.kernels import Array, Table
 from mlx_lattice.models import MinkUNet
@@ -38,7 +37,7 @@ def normal(*shape: int, scale: float = 1.0) -> Array:
 
 def neighbour_table(x: SparseTensor) -> Table:
     """What a 3x3x3 submanifold convolution builds first."""
-    return link_down(x._sites, KernelSpec()).table
+    return link_down(x.coordinates, KernelSpec()).table
 
 
 @dataclass(frozen=True)

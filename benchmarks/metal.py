@@ -188,7 +188,9 @@ def plan_time(scan: Scan, rounds: int) -> dict[str, float]:
                 lambda: cases.neighbour_table(mlx_lattice.SparseTensor(scan.coords, feats))
             ),
             "plan": timer(
-                lambda: plans.for_convolution(kernels.Table(built.neighbours, built.sources, True))
+                lambda: plans.for_convolution(
+                    kernels.Table.trusted(built.neighbours, built.sources, True)
+                )
             ),
         },
         rounds,
@@ -211,7 +213,7 @@ def _per_multiply_add(counts: Counter[str]) -> dict[str, float]:
 
 def against_steel(rows: int = 4096, channels: int = 128) -> dict[str, Any]:
     """The default convolution and its input gradient, on a table in which every row has its tap."""
-    table = kernels.Table(kernels.int32(np.arange(rows)[None]), rows)
+    table = kernels.Table.trusted(kernels.int32(np.arange(rows)[None]), rows)
     found: dict[str, dict[str, dict[str, float]]] = {}
     for name in ("float32", "float16"):
         x = mx.array(cases.normal(rows, channels)).astype(getattr(mx, name))

@@ -4,9 +4,10 @@ from typing import Any
 
 from lattice_contract import dialect
 
-from mlx_lattice import SparseTensor, ops
-from mlx_lattice.artifact.lowering import artifact_lowering, lattice_lowering
+import mlx_lattice.ops as ops
+from mlx_lattice.artifact.registry import artifact_lowering, lattice_lowering
 from mlx_lattice.artifact.weights import BoundWeight, fitted
+from mlx_lattice.core import SparseTensor
 
 
 def _convolve(

@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 from lattice_contract import dialect
 
-from mlx_lattice import ops
-from mlx_lattice.artifact.lowering import artifact_lowering, lattice_lowering
+import mlx_lattice.ops as ops
+from mlx_lattice.artifact.registry import artifact_lowering, lattice_lowering
 from mlx_lattice.artifact.weights import BoundWeight, fitted
 
 

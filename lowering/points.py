@@ -5,8 +5,9 @@ from typing import Any
 import mlx.core as mx
 from lattice_contract import dialect
 
-from mlx_lattice import SparseTensor, ops
-from mlx_lattice.artifact.lowering import artifact_lowering, lattice_lowering
+import mlx_lattice.ops as ops
+from mlx_lattice.artifact.registry import artifact_lowering, lattice_lowering
+from mlx_lattice.core import SparseTensor
 
 
 @artifact_lowering(op=lattice_lowering(op=dialect.voxelize)(ops.voxelize))

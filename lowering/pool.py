@@ -5,8 +5,9 @@ from typing import Any
 import mlx.core as mx
 from lattice_contract import dialect
 
-from mlx_lattice import SparseTensor, ops
-from mlx_lattice.artifact.lowering import artifact_lowering, lattice_lowering
+import mlx_lattice.ops as ops
+from mlx_lattice.artifact.registry import artifact_lowering, lattice_lowering
+from mlx_lattice.core import SparseTensor
 
 
 @artifact_lowering(op=lattice_lowering(op=dialect.pool3d)(ops.pool3d))
@@ -30,5 +31,5 @@ def trilinear_upsample3d(
 
 @artifact_lowering(op=lattice_lowering(op=dialect.global_pool)(ops.global_pool))
 def global_pool(x: SparseTensor, *, mode: str, batch_size: int) -> mx.array:
-    occupied = max(x._sites.batch_range[1], 0)
+    occupied = max(x.coordinates.batch_range[1], 0)
     return ops.global_pool(x, mode=mode, batch_size=occupied if batch_size < 0 else batch_size)

@@ -7,10 +7,11 @@ import mlx.core as mx
 import numpy as np
 from lattice_contract import Packing, dialect
 
-from mlx_lattice import SparseTensor, ops
+import mlx_lattice.ops as ops
 from mlx_lattice.artifact.arguments import physical_coords
-from mlx_lattice.artifact.lowering import artifact_lowering, lattice_lowering
+from mlx_lattice.artifact.registry import artifact_lowering, lattice_lowering
 from mlx_lattice.artifact.weights import BoundWeight, bind
+from mlx_lattice.core import SparseTensor
 from mlx_lattice.core.types import Triple, active, host_coords
 
 
@@ -36,13 +37,13 @@ def make(
             )
         rows = logical
     x = SparseTensor(rows, features, stride, active_rows=count)
-    x._sites.index  # noqa: B018  (finds repeated coordinates)
+    x.coordinates.index  # noqa: B018  (finds repeated coordinates)
     return x
 
 
 @artifact_lowering(op=dialect.sparse_decompose)
 def decompose(x: SparseTensor) -> tuple[mx.array, mx.array, mx.array]:
-    return physical_coords(x._sites), x.feats, x.active_rows
+    return physical_coords(x.coordinates), x.feats, x.active_rows
 
 
 @artifact_lowering(op=lattice_lowering(op=dialect.sparse_with_features)(ops.replace_feature))

@@ -10,11 +10,11 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from .core.types import TripleLike, as_array, choice
+from .core.types import AxesLike, as_array, choice
 from .core.window import KernelSpec
 from .io.storage import PathLike, load_tensors
-from .nn.conv import Convolution
-from .nn.packed import Packed
+from .nn.conv import Convolution, QuantizedConvolution
+from .nn.feature import QuantizedLinear
 
 __all__ = ["LoadReport", "convert_kernel", "convert_state_dict", "load_state_dict"]
 
@@ -43,15 +43,16 @@ def _library(source: str) -> str:
 
 
 def convert_kernel(
-    kernel: Any, source: str, *, kernel_size: TripleLike, stride: TripleLike = 1
+    kernel: Any, source: str, *, kernel_size: AxesLike, stride: AxesLike = 1, dimension: int = 3
 ) -> mx.array:
-    """One convolution's weight from a library's layout to ``(O, kx, ky, kz, I)``.
+    """One convolution's weight from a library's layout to ``(O, k1, ..., kD, I)``.
 
     ``source`` is ``'spconv'`` (2.x), ``'minkowski'`` or ``'torchsparse'``.
     """
     library = _library(source)
     stored = _array(kernel, "kernel")
-    spec = KernelSpec(kernel_size, stride)
+    spec = KernelSpec(kernel_size, stride, dimension=dimension)
+    axes = list(range(dimension))
     if library == "spconv":
         if stored.shape[1:-1] != spec.size:
             raise ValueError(
@@ -63,8 +64,8 @@ def convert_kernel(
     if stored.ndim not in (2, 3) or math.prod(stored.shape[:-2]) != spec.volume:
         raise ValueError(f"expected {library}'s ({spec.volume}, I, O), got {stored.shape}")
     if library == "torchsparse" and spec.volume % 2 == 0:
-        return stored.reshape(*spec.size, *stored.shape[-2:]).transpose(4, 0, 1, 2, 3)
-    return stored.reshape(*spec.size[::-1], *stored.shape[-2:]).transpose(4, 2, 1, 0, 3)
+        return stored.reshape(*spec.size, *stored.shape[-2:]).transpose(-1, *axes, -2)
+    return stored.reshape(*spec.size[::-1], *stored.shape[-2:]).transpose(-1, *axes[::-1], -2)
 
 
 def _renamed(key: str, rename: Rename) -> str:
@@ -110,14 +111,18 @@ def convert_state_dict(
         ours, array = _our_key(_renamed(key, rename), modules), _array(value, key)
         path, _, leaf = ours.rpartition(".")
         layer = modules.get(path)
-        if isinstance(layer, Packed):
+        if isinstance(layer, QuantizedConvolution | QuantizedLinear):
             raise ValueError(f"{path} is quantized; load the weights first and quantize afterwards")
         if isinstance(layer, Convolution) and leaf == "weight":
             if library == "minkowski" and array.ndim == 2 and layer.groups > 1:
                 array = array[:, None]  # a channelwise kernel is (K, C)
             try:
                 array = convert_kernel(
-                    array, library, kernel_size=layer.spec.size, stride=layer.spec.stride
+                    array,
+                    library,
+                    kernel_size=layer.spec.size,
+                    stride=layer.spec.stride,
+                    dimension=layer.spec.dimension,
                 )
             except ValueError as error:
                 raise ValueError(f"{key}: {error}") from None

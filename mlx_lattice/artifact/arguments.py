@@ -1,57 +1,70 @@
 """Matching a call to a graph's arguments."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
 
-from ..core.sites import Sites
+from ..core.compat.padding import capacity
+from ..core.coordinates import Coordinates
 from ..core.tensor import SparseTensor
 from ..core.types import INT32_MAX, as_array, host
 from ..kernels import native
 from .plan import DTYPES, PlanArgument, RuntimePlan, require
+from .rules import is_sparse_input
 
 
-def physical_coords(sites: Sites) -> mx.array:
+def physical_coords(coordinates: Coordinates) -> mx.array:
     """A set's int32 coordinates on the finest grid; padding rows are 0."""
 
+    coordinates.check_dimension(3, "an artifact")
+
     def build() -> mx.array:
-        if sites.count and (sites.stride != (1, 1, 1) or sites.rows.dtype != np.int32):
-            scale, low, high = max(sites.stride), int(sites.rows.min()), int(sites.rows.max())
+        if len(coordinates) and (
+            coordinates.stride != (1, 1, 1) or coordinates.rows.dtype != np.int32
+        ):
+            scale, low, high = (
+                max(coordinates.stride),
+                int(coordinates.rows.min()),
+                int(coordinates.rows.max()),
+            )
             if max(-low, high) * scale > INT32_MAX:
-                exact = sites.rows.astype(np.float64) * (1, *sites.stride)
+                exact = coordinates.rows.astype(np.float64) * (1, *coordinates.stride)
                 require(
                     exact.min() >= -INT32_MAX - 1 and exact.max() <= INT32_MAX,
                     "a physical coordinate is outside the range of int32",
                 )
-        rows = np.zeros((sites.capacity, 4), np.int32)
+        rows = np.zeros((capacity(coordinates), 4), np.int32)
         np.multiply(
-            sites.rows,
-            np.array((1, *sites.stride), np.int32),
-            out=rows[: sites.count],
+            coordinates.rows,
+            np.array((1, *coordinates.stride), np.int32),
+            out=rows[: len(coordinates)],
             casting="unsafe",
         )
         return mx.array(rows)
 
-    coords: mx.array = native.alias(sites.cached("physical", build))
+    coords: mx.array = native.alias(coordinates.cached("physical", build))
     return coords
 
 
 def input_groups(plan: RuntimePlan) -> Iterator[tuple[str, Sequence[PlanArgument]]]:
     """Each input's name, with its one argument or the three of a sparse input."""
-    for i, arg in enumerate(plan.args):
-        if arg.role == "tensor":
-            yield arg.abi_name, [arg]
-        elif arg.role == "sparse_coords":
-            yield (
-                "input" if arg.abi_name == "coords" else arg.abi_name.removesuffix("_coords"),
-                plan.args[i : i + 3],
-            )
+    rest = plan.args
+    while rest:
+        name, count = rest[0].abi_name, 3 if is_sparse_input(rest[:3]) else 1
+        if count == 3:
+            name = "input" if name == "coords" else name.removesuffix("_coords")
+        yield name, rest[:count]
+        rest = rest[count:]
 
 
-def _checked(arg: PlanArgument, value: Any) -> mx.array:
+def _checked(arg: PlanArgument, value: Any) -> mx.array | SparseTensor:
     name, dtype = arg.abi_name, DTYPES[arg.type.dtype]
+    if arg.type.kind == "sparse_tensor":
+        fits = isinstance(value, SparseTensor) and (value.dimension, value.dtype) == (3, dtype)
+        require(fits, f"{name!r} takes a SparseTensor of three dimensions and {dtype}")
+        return cast(SparseTensor, value)
     require(
         not isinstance(value, SparseTensor), f"{name!r} takes a plain tensor, got a SparseTensor"
     )
@@ -87,7 +100,7 @@ def bind_arguments(
                 not mixed, f"{name!r} is given both as a SparseTensor and as {', '.join(mixed)}"
             )
             tensors[group[0].name, group[2].name] = whole
-            given = [physical_coords(whole._sites), whole.feats, whole.active_rows]
+            given = [physical_coords(whole.coordinates), whole.feats, whole.active_rows]
         else:
             given = []
             for arg in group:

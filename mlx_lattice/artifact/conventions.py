@@ -5,8 +5,29 @@ from dataclasses import replace
 
 from lattice_contract import LATTICE_DIALECT
 
+from ..core.records import Form
+from ..core.types import Axes
+from ..core.window import KernelSpec
 from .plan import PlanOperation, RuntimePlan
 from .rules import kernel_of
+
+
+def padding_under(form: Form, convention: str) -> Axes | None:
+    """The padding that gives the same window to a graph read by ``convention``, if any does."""
+    spec = form.spec
+    if form.kind != "forward" or form.convention == convention:
+        return spec.padding
+    unpadded = KernelSpec(spec.size, dilation=spec.dilation).window(convention).start
+    padding = tuple(
+        base - start for base, start in zip(unpadded, spec.window(form.convention).start)
+    )
+    return padding if min(padding) >= 0 else None
+
+
+def lists_the_same_rows(form: Form, convention: str) -> bool:
+    """Whether an op without a target has the same output rows in a graph read by ``convention``."""
+    same = form.kind != "forward" or form.convention == convention
+    return same or form.spec.window(form.convention).tiles
 
 
 def _returns(plan: RuntimePlan) -> dict[str, PlanOperation]:
@@ -38,6 +59,12 @@ def _returns(plan: RuntimePlan) -> dict[str, PlanOperation]:
                     break
         trails.update(dict.fromkeys(op.results, trail))
     return undone
+
+
+def first_returning(plan: RuntimePlan) -> PlanOperation | None:
+    """The first transposed op that the CUDA runtime would send back to earlier rows."""
+    returns = _returns(plan)
+    return next((op for op in plan.ops if op.results[0] in returns), None)
 
 
 def disputed(plan: RuntimePlan) -> Iterator[PlanOperation]:

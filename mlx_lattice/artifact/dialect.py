@@ -6,7 +6,7 @@ from typing import Any
 
 from lattice_contract import LATTICE_DIALECT
 from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin, BytesAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import Builtin, BytesAttr, LocationAttr, ModuleOp, StringAttr, UnknownLoc
 from xdsl.dialects.func import Func
 from xdsl.ir import Data, Dialect, Operation, TypeAttribute
 from xdsl.irdl import (
@@ -19,6 +19,7 @@ from xdsl.irdl import (
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError
+from xdsl.utils.mlir_lexer import MLIRTokenKind
 
 from .plan import require
 
@@ -120,6 +121,12 @@ class _Parser(Parser):
         op = super().parse_operation()
         self.lines[op] = line
         return op
+
+    def _parse_location(self) -> LocationAttr:
+        """MLIR prints the aliases of locations after their uses. They mean nothing here."""
+        if self._parse_optional_token(MLIRTokenKind.HASH_IDENT):
+            return UnknownLoc()
+        return super()._parse_location()
 
     def _parse_alias_def(self) -> None:
         start = self.pos

@@ -1,9 +1,8 @@
 """From an MLX model to a bundle."""
 
 import inspect
-import sys
+import warnings
 from collections.abc import Mapping
-from types import FrameType
 from typing import Any
 
 import mlx.core as mx
@@ -12,24 +11,27 @@ from lattice_contract import SparseTensorType
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from ..core.observe import observing
-from ..core.tensor import SparseTensor
+from ..core import records
+from ..core.coordinates import Coordinates
+from ..core.tensor import SparseTensor, value_of
 from ..core.types import as_array, host
 from ..io.storage import PathLike
 from ..kernels import native
 from ..nn.inspection import LayerNames, evaluating
 from ..ops import prune_mask
-from .bundle import LatticeArtifact, save_lattice_artifact
+from .bundle import LatticeArtifact, save_lattice_artifact, verified_plan
+from .conventions import first_returning, lists_the_same_rows, padding_under
+from .emission import write
 from .plan import require
 from .program import compile_lattice_artifact
-from .tracing import Tracer, UntracedValue
+from .tracing import Tracer, UntracedValue, check_three_dimensions
 from .writer import dtype_name, tensor_type
 
 type Value = SparseTensor | mx.array
 
 
 def _features(value: Value) -> mx.array:
-    return value.feats if isinstance(value, SparseTensor) else value
+    return value.values if isinstance(value, SparseTensor) else value
 
 
 def _named_inputs(model: nn.Module, example: Any) -> dict[str, Value]:
@@ -50,7 +52,8 @@ def _named_inputs(model: nn.Module, example: Any) -> dict[str, Value]:
         )
         # Copies, so that two inputs that happen to share coordinates or values are told apart.
         if isinstance(value, SparseTensor):
-            inputs[name] = SparseTensor(value._sites.rows, mx.array(value._values), value.stride)
+            rows = Coordinates(value.coordinates.rows, value.stride, dimension=value.dimension)
+            inputs[name] = SparseTensor.on(rows, mx.array(value.values), value.declared_batches)
         else:
             array = as_array(value, name)
             inputs[name] = mx.array(array.astype(mx.int32) if array.dtype == mx.int64 else array)
@@ -61,20 +64,23 @@ def _declare(tracer: Tracer, name: str, value: Value) -> None:
     builder = tracer.writer.builder
     if not isinstance(value, SparseTensor):
         is_count = value.shape == (1,) and value.dtype == mx.int32
-        tracer.define(value, builder.argument(name, tensor_type(value, 1 if is_count else "?")))
+        tracer.define(
+            value_of(value), builder.argument(name, tensor_type(value, 1 if is_count else "?"))
+        )
         return
+    check_three_dimensions(value_of(value))
     made = tracer.writer.emit(
         "sparse.make",
         coords=builder.argument(f"{name}_coords", "tensor<?x4xi32>", role="sparse_coords"),
         features=builder.argument(
-            f"{name}_features", tensor_type(value.feats), role="sparse_features"
+            f"{name}_features", tensor_type(value.values), role="sparse_features"
         ),
         active=builder.argument(f"{name}_active", "tensor<1xi32>", role="sparse_active"),
         stride=value.stride,
         coord_order="batch_x_y_z",
         result_type=SparseTensorType(dtype_name(value.dtype)),
     )
-    tracer.define(value, made)
+    tracer.define(value_of(value), made)
 
 
 def _named_outputs(result: Any) -> dict[str, Value]:
@@ -90,71 +96,77 @@ def _named_outputs(result: Any) -> dict[str, Value]:
     return outputs
 
 
-def _trace(model: nn.Module, inputs: dict[str, Value], by_keyword: bool) -> LatticeArtifact:
-    tracer, layers = Tracer(dict(tree_flatten(model.parameters()))), LayerNames(model)
+def _needs_torch(record: records.Record) -> bool:
+    if (
+        not isinstance(record, records.Convolution | records.Pooling)
+        or record.form.spec.dimension != 3
+    ):
+        return False
+    rows = record.targeted or lists_the_same_rows(record.form, "lattice")
+    return not rows or padding_under(record.form, "lattice") is None
+
+
+def _trace(model: nn.Module, inputs: dict[str, Value], by_keyword: bool) -> Tracer:
+    layers = LayerNames(model)
+    calls: list[tuple[str, records.Record]] = []
     makers: dict[int, tuple[str, mx.array]] = {}
 
-    def note_maker(frame: FrameType, event: str, returned: Any) -> None:
+    def note_maker(layer: str, returned: Any) -> None:
         """The innermost layer to return a value is the one to name if it cannot be followed."""
-        if (
-            event == "return"
-            and isinstance(returned, SparseTensor | mx.array)
-            and (layer := layers.of(frame))
-        ):
-            makers.setdefault(
-                native.value_id(_features(returned)), (layer, native.alias(_features(returned)))
-            )
+        if isinstance(returned, SparseTensor | mx.array):
+            array = native.alias(_features(returned))
+            makers.setdefault(native.value_id(array), (layer, array))
 
-    earlier = sys.getprofile()
+    def note(record: records.Record) -> None:
+        calls.append((layers.current(), records.frozen(record)))
 
-    def record(name: str, arguments: dict[str, Any], result: Any) -> None:
-        try:
-            tracer(name, arguments, result)
-        except ValueError as error:
-            raise refusal(error, layers.current()) from None
-
-    def refusal(error: ValueError, layer: str) -> ValueError:
-        if isinstance(error, UntracedValue):
-            layer = (
-                makers[error.value_id][0] if error.value_id in makers else f"the input of {layer}"
-            )
-        return ValueError(f"cannot export {layer}: {error}")
-
-    for name, value in inputs.items():
-        _declare(tracer, name, value)
-    sys.setprofile(note_maker)
+    given = {
+        name: v if isinstance(v, SparseTensor) else native.alias(v) for name, v in inputs.items()
+    }
+    with layers.followed(note_maker), records.recording(note):
+        outputs = _named_outputs(model(**given) if by_keyword else model(*given.values()))
+    convention = "torch" if any(_needs_torch(record) for _, record in calls) else "lattice"
+    tracer, layer = Tracer(dict(tree_flatten(model.parameters())), convention), layers.root
     try:
-        with observing(record):
-            outputs = _named_outputs(model(**inputs) if by_keyword else model(*inputs.values()))
-    finally:
-        sys.setprofile(earlier)
-    try:
-        results = [
-            tracer.sparse(v) if isinstance(v, SparseTensor) else tracer.dense(v)
-            for v in outputs.values()
-        ]
+        for name, value in inputs.items():
+            _declare(tracer, name, value)
+        for layer, record in calls:  # noqa: B007  (the refusal names it)
+            check_three_dimensions(record.result)
+            write(record, tracer)
+        layer, values = layers.root, map(value_of, outputs.values())
+        results = [tracer.sparse(v) if v.coordinates else tracer.dense(v.array) for v in values]
+    except UntracedValue as error:
+        maker = makers[error.value_id][0] if error.value_id in makers else f"the input of {layer}"
+        raise ValueError(f"cannot export {maker}: {error}") from None
     except ValueError as error:
-        raise refusal(error, layers.root) from None
+        raise ValueError(f"cannot export {layer}: {error}") from None
     tracer.writer.builder.return_(*results, names=list(outputs))
-    return LatticeArtifact(tracer.writer.text(), tracer.writer.weights)
+    return tracer
 
 
 def _check_replay(
-    model: nn.Module, artifact: LatticeArtifact, inputs: dict[str, Value], by_keyword: bool
+    model: nn.Module,
+    artifact: LatticeArtifact,
+    inputs: dict[str, Value],
+    by_keyword: bool,
+    convention: str,
 ) -> None:
     """Replay on other rows and features, to expose anything frozen as a constant."""
     rng, varied = np.random.default_rng(0), dict(inputs)
     dense_rows = {value.shape[0] for value in inputs.values() if isinstance(value, mx.array)}
     for name, value in inputs.items():
-        if isinstance(value, SparseTensor) and value.capacity not in dense_rows:
-            kept = np.arange(value.capacity) % 2 == 0
-            kept[np.unique(value._sites.rows[:, 0], return_index=True)[1]] = True  # in every batch
+        if isinstance(value, SparseTensor) and len(value.coordinates) not in dense_rows:
+            kept = np.arange(len(value.coordinates)) % 2 == 0
+            kept[np.unique(value.coordinates.rows[:, 0], return_index=True)[1]] = (
+                True  # in every batch
+            )
             value = prune_mask(value, kept)
+            value = SparseTensor.on(value.coordinates, value.values)  # with no empty last batch
         if mx.issubdtype((feats := _features(value)).dtype, mx.floating):
             feats = feats * mx.array(rng.uniform(0.25, 0.75, feats.shape)).astype(feats.dtype)
-            varied[name] = value.replace(feats=feats) if isinstance(value, SparseTensor) else feats
+            varied[name] = value.with_values(feats) if isinstance(value, SparseTensor) else feats
     wanted = _named_outputs(model(**varied) if by_keyword else model(*varied.values()))
-    replayed = compile_lattice_artifact(artifact, convention="lattice")(*varied.values())
+    replayed = compile_lattice_artifact(artifact, convention=convention)(*varied.values())
     for (name, want), got in zip(wanted.items(), _named_outputs(replayed).values()):
         a, b = (host(_features(side), name).astype(np.float64) for side in (got, want))
         tolerance = (1e-2 if want.dtype == mx.float16 else 1e-4) * np.abs(b[np.isfinite(b)]).max(
@@ -175,11 +187,25 @@ def export_lattice_artifact(
 
     ``example_inputs`` is a ``SparseTensor`` or an array, a tuple of them, or a dict of keyword
     arguments. Whatever the dialect cannot express is a ValueError that names the layer. Python's
-    own branches are recorded as the example takes them.
+    own branches are recorded as the example takes them. Where the program may differ from the
+    model, there is a warning.
     """
     inputs, by_keyword = _named_inputs(model, example_inputs), isinstance(example_inputs, Mapping)
     with evaluating(model):
-        artifact = _trace(model, inputs, by_keyword)
-        _check_replay(model, artifact, inputs, by_keyword)
+        tracer = _trace(model, inputs, by_keyword)
+        artifact = LatticeArtifact(tracer.writer.text(tracer.convention), tracer.writer.weights)
+        if tracer.convention == "torch":
+            require(
+                not first_returning(verified_plan(artifact.graph)),
+                f"cannot export {type(model).__name__}: beside layers of convention='torch', a "
+                "padded or dilated transposed convolution needs a target",
+            )
+            tracer.warnings.append(
+                "the graph is written for convention='torch'. This package and torch-lattice read "
+                "it so; a runtime that knows only the 'lattice' convention gives other results"
+            )
+        _check_replay(model, artifact, inputs, by_keyword, tracer.convention)
+    for message in dict.fromkeys(tracer.warnings):
+        warnings.warn(message, stacklevel=2)
     save_lattice_artifact(path, artifact.graph, artifact.weights, verify=False)
     return artifact

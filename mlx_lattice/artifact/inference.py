@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 
 from ..core.quantized import weight_by_tap
-from ..core.types import Triple
+from ..core.types import Axes
 from ..core.window import coarser, finer
 from ..ops.conv import kernel_spec
 from .plan import DTYPES, PlanOperation, RuntimePlan, ValueType, located, require
@@ -21,7 +21,7 @@ class Known:
     """What is known of a value before the run."""
 
     channels: int | None = None
-    stride: Triple | None = None
+    stride: Axes | None = None
 
 
 def _declared(value_type: ValueType) -> int | None:
@@ -41,13 +41,15 @@ def _check_stored(op: PlanOperation, weight: BoundWeight) -> None:
         )
 
 
-def _stride(op: PlanOperation, inputs: dict[str, Known]) -> Triple | None:
+def _stride(op: PlanOperation, inputs: dict[str, Known]) -> Axes | None:
     name, step = op.definition.name, kernel_of(op).stride
     if op.result_types[0].kind != "sparse_tensor":
         return None
     strides = [known.stride for known in inputs.values() if known.stride]
-    if not strides:
-        return step
+    if not strides:  # a sparse argument's is not known before the call
+        return step if name in ("sparse.make", "voxelize") else None
+    if "input" in inputs and not inputs["input"].stride:
+        return None
     first, *others = strides
     stride = (finer if "transpose" in name or "upsample" in name else coarser)(first, step)
     for other in others:

@@ -9,6 +9,8 @@ import mlx.core as mx
 from lattice_contract import OpDef
 
 DTYPES = {"f32": mx.float32, "f16": mx.float16, "i32": mx.int32, "i64": mx.int64, "i1": mx.bool_}
+# A module attribute of our own, which other readers of the format pass over.
+CONVENTION_ATTRIBUTE = "mlx_lattice.convention"
 
 
 class ValueType(str):
@@ -69,7 +71,10 @@ class PlanOperation:
 
 @dataclass(frozen=True)
 class RuntimePlan:
-    """The verified graph. ``returns`` holds the labels of its results."""
+    """The verified graph. ``returns`` holds the labels of its results.
+
+    ``convention`` is the reading that the graph says it was written for, if it says.
+    """
 
     ir_version: int
     schema_digest: str
@@ -79,6 +84,7 @@ class RuntimePlan:
     ops: tuple[PlanOperation, ...]
     returns: tuple[str, ...]
     outputs: tuple[PlanOutput, ...]
+    convention: str | None = None
 
 
 def require(holds: object, cause: str) -> None:

@@ -17,8 +17,9 @@ from .bundle import LatticeArtifact, load_lattice_artifact, verified_plan
 from .conventions import disputed, returning_to_earlier_rows
 from .fusion import Step, fuse
 from .inference import infer
-from .lowering import CONTEXT, lowerings
+from .lowering import lowerings
 from .plan import DTYPES, PlanOperation, RuntimePlan, ValueType, located, require
+from .registry import CONTEXT
 
 
 def _as_declared(value: Any, declared: ValueType) -> Any:
@@ -43,6 +44,12 @@ class LatticeProgram:
         self, plan: RuntimePlan, weights: Mapping[str, mx.array], convention: str | None = None
     ) -> None:
         self.plan, self.weights = plan, dict(weights)
+        if plan.convention and convention in CONVENTIONS and convention != plan.convention:
+            message = (
+                f"the graph was written for convention={plan.convention!r}, not {convention!r}"
+            )
+            warnings.warn(message, stacklevel=3)
+        convention = plan.convention if convention is None else convention
         self.convention = (
             "lattice" if convention is None else choice(convention, CONVENTIONS, "convention")
         )
@@ -66,7 +73,9 @@ class LatticeProgram:
         replaced = {
             name for name, f in adapters.items() if not f.__module__.startswith("mlx_lattice.")
         }
-        self._steps = [(*step, list[str]()) for step in fuse(steps, plan.returns, replaced)]
+        self._steps = [
+            (*step, list[str]()) for step in fuse(steps, plan.returns, replaced, self.convention)
+        ]
         needed = set(plan.returns)
         for op, _, finished in reversed(self._steps):
             finished += {*op.operands, *op.results} - needed
@@ -110,7 +119,7 @@ class LatticeProgram:
         """The caller's own coordinate set, with whatever geometry it has cached."""
         stride = op.attrs["stride"]
         require(given.stride == stride, f"the input must have stride {stride}, got {given.stride}")
-        given._sites.index  # noqa: B018  (finds repeated coordinates)
+        given.coordinates.index  # noqa: B018  (finds repeated coordinates)
         return given.replace(feats=features)
 
 
@@ -125,7 +134,8 @@ def load_lattice_program(path: PathLike, convention: str | None = None) -> Latti
     """Read and verify a bundle. Loading runs no code and reads nothing outside it.
 
     ``'torch'`` reads strided and transposed ops as torch-lattice does, for models trained on CUDA.
-    Unset means ``'lattice'``, with a warning if the graph has an op on which the two differ.
+    Unset means what the graph says of itself, or else ``'lattice'``, with a warning if the graph
+    has an op on which the two differ.
     """
     artifact = load_lattice_artifact(path)
     return LatticeProgram(verified_plan(artifact.graph), artifact.weights, convention)

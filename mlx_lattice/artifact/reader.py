@@ -10,8 +10,11 @@ from lattice_contract import LATTICE_DIALECT, OpDef, Packing
 from xdsl.dialects import builtin, func
 from xdsl.ir import Operation, SSAValue
 
+from ..core.types import choice
+from ..core.window import CONVENTIONS
 from .dialect import Parameters, parse, text_of
 from .plan import (
+    CONVENTION_ATTRIBUTE,
     DTYPES,
     PlanArgument,
     PlanOperation,
@@ -36,7 +39,8 @@ def _type(declared: Any) -> ValueType:
         isinstance(declared, Parameters), f"{declared.name} is not a tensor, sparse or weight type"
     )
     kind, (*described, (_, dtype)) = declared.name.partition(".")[2], declared.data or ((None, ""),)
-    require(dtype in ("f16", "f32"), f"the dtype of {declared} must be f16 or f32")
+    packed = kind == "weight" and dtype in ("i4", "i8")
+    require(packed or dtype in ("f16", "f32"), f"the dtype of {declared} must be f16 or f32")
     if kind == "weight":
         require(len(described) == 1, f"{declared} must name a family and a dtype")
         return ValueType.of(str(declared), kind, dtype, family=described[0][1])
@@ -154,7 +158,6 @@ class _Values:
 
     def __init__(self) -> None:
         self.labels: dict[SSAValue, str] = {}
-        self.symbols: set[str] = set()
 
     def define(self, values: Any) -> tuple[tuple[str, ...], tuple[ValueType, ...]]:
         for value in values:
@@ -174,9 +177,7 @@ class _Values:
         definition, given = LATTICE_DIALECT.resolve_op(op.name), {**op.attributes, **op.properties}
         for operand in definition.operands:
             if operand.kind == "symbol":
-                symbol = text_of(given.pop(operand.name, None), operand.name)
-                require(symbol not in self.symbols, f"the symbol @{symbol} is repeated")
-                self.symbols.add(symbol)
+                text_of(given.pop(operand.name, None), operand.name)  # it has no meaning
         (operands, inputs), (results, outputs) = self.use(op.operands), self.define(op.results)
         planned = PlanOperation(
             op.name,
@@ -225,9 +226,14 @@ def read_plan(text: str) -> RuntimePlan:
         )
         outputs = tuple(map(PlanOutput, labels, names, types, roles))
         check_roles(args, outputs)
+        convention = None
+        if (said := module.attributes.get(CONVENTION_ATTRIBUTE)) is not None:
+            convention = choice(
+                text_of(said, CONVENTION_ATTRIBUTE), CONVENTIONS, CONVENTION_ATTRIBUTE
+            )
     header = (
         contract.CURRENT_DIALECT_VERSION,
         contract.DIALECT_SCHEMA_DIGEST,
         contract.ARTIFACT_WEIGHT_FILE,
     )
-    return RuntimePlan(*header, "forward", args, tuple(ops), labels, outputs)
+    return RuntimePlan(*header, "forward", args, tuple(ops), labels, outputs, convention)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from ..core.records import Form
 from ..core.window import KernelSpec
 from .plan import PlanArgument, PlanOperation, ValueType, require
 
@@ -116,6 +117,8 @@ def _check_weight(op: PlanOperation) -> None:
     require(
         layout == LAYOUTS[family], f"family {family} has layout {LAYOUTS[family]}, got {layout}"
     )
+    dtype = op.result_types[0].dtype
+    require(packing.kind != "dense" or dtype in _FLOATS, f"only a packed weight may be {dtype}")
     if packing.kind != "dense":
         require(family in ("conv3d", "linear"), f"a weight of family {family} cannot be packed")
         require(
@@ -137,6 +140,18 @@ def kernel_of(op: PlanOperation) -> KernelSpec:
             for name, usual in (("kernel_size", 1), ("stride", 1), ("padding", 0), ("dilation", 1))
         )
     )
+
+
+def form_of(op: PlanOperation, convention: str) -> Form | None:
+    """How one of the plain convolutions meets the grid; None for any other op."""
+    match op.definition.name.removeprefix("target_"):
+        case "conv3d":
+            return Form("forward", kernel_of(op), convention)
+        case "subm_conv3d":
+            return Form("submanifold", kernel_of(op))
+        case "conv_transpose3d" | "generative_conv_transpose3d":
+            return Form("transposed", kernel_of(op))
+    return None
 
 
 def check_operation(op: PlanOperation) -> None:
@@ -180,17 +195,12 @@ def check_roles(args: Sequence[PlanArgument], outputs: Sequence[PlanArgument]) -
                 f"the role of {value.abi_name!r} must be one of {', '.join(roles)}, got "
                 f"{value.role!r}",
             )
-            kind = "sparse_tensor" if value.role == "sparse_tensor" else "tensor"
-            require(
-                value.type.kind == kind,
-                f"{value.abi_name!r} has role {value.role} but type {value.type}",
-            )
-    sparse = [i for i, arg in enumerate(args) if arg.role != "tensor"]
-    for first in sparse[::3]:
-        group = args[first : first + 3]
-        require(
-            tuple(arg.role for arg in group) == SPARSE_ROLES,
-            f"a sparse input needs the consecutive roles {', '.join(SPARSE_ROLES)}",
-        )
-        for arg, expected in zip(group, (_COORDS, _FEATURES, _COUNT)):
-            _check_tensor(f"{arg.abi_name!r}, with role {arg.role},", arg.type, *expected)
+            require(value.type.kind != "weight", f"{value.abi_name!r} cannot be a weight")
+
+
+def is_sparse_input(args: Sequence[PlanArgument]) -> bool:
+    """Whether one ``SparseTensor`` can stand for these arguments. Roles are not held to types."""
+    return tuple(arg.role for arg in args) == SPARSE_ROLES and all(
+        arg.type.kind == "tensor" and arg.type.admits(shape) and arg.type.dtype in dtypes
+        for arg, (shape, dtypes) in zip(args, (_COORDS, _FEATURES, _COUNT))
+    )

@@ -7,7 +7,7 @@ import mlx.core as mx
 from lattice_contract import Packing
 
 from ..core.quantized import QuantizedWeight
-from ..core.types import Triple, as_array
+from ..core.types import Axes, as_array
 from ..kernels import native
 from .plan import DTYPES, require
 
@@ -26,7 +26,7 @@ class PackedWeight:
         scales = self.parts[1]
         return scales.shape[2 if scales.shape[0] == 1 else 1] * self.packing.group_size
 
-    def fit(self, inputs: int, kernel_size: Triple) -> QuantizedWeight:
+    def fit(self, inputs: int, kernel_size: Axes) -> QuantizedWeight:
         words, bits = self.parts[0], int(self.packing.kind.removeprefix("int"))
         outputs = words.shape[1 if words.shape[0] == 1 else 2]
         return QuantizedWeight(
@@ -38,7 +38,7 @@ type BoundWeight = mx.array | PackedWeight
 
 
 def fitted(
-    weight: BoundWeight, inputs: int, kernel_size: Triple = (1, 1, 1)
+    weight: BoundWeight, inputs: int, kernel_size: Axes = (1, 1, 1)
 ) -> mx.array | QuantizedWeight:
     """A bound weight as the public ops take it."""
     return weight.fit(inputs, kernel_size) if isinstance(weight, PackedWeight) else weight

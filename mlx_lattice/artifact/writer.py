@@ -11,7 +11,7 @@ import numpy as np
 from lattice_contract import LATTICE_DIALECT, SSAValue
 
 from ..core.quantized import QuantizedWeight
-from .plan import DTYPES, require
+from .plan import CONVENTION_ATTRIBUTE, DTYPES, require
 from .rules import LAYOUTS
 from .weights import PACKED_PARTS
 
@@ -85,10 +85,13 @@ class GraphWriter:
         )
         return bound
 
-    def text(self) -> str:
+    def text(self, convention: str) -> str:
         def restore(match: re.Match[str]) -> str:
             return re.sub(
                 r"(\d+)\.0", lambda number: _float_text(self._floats[int(number[1])]), match[0]
             )
 
-        return re.sub(r"= \d+\.0 : f32|array<f64: [^>]*>", restore, self.builder.to_mlir())
+        text = re.sub(r"= \d+\.0 : f32|array<f64: [^>]*>", restore, self.builder.to_mlir())
+        if convention == "lattice":
+            return text
+        return text.replace("{", f'{{{CONVENTION_ATTRIBUTE} = "{convention}",', 1)

@@ -100,8 +100,8 @@ def _run(arguments: argparse.Namespace) -> None:
     ):
         if isinstance(value, SparseTensor):
             parts = {
-                "coords": physical_coords(value._sites)[: value._sites.count],
-                "features": value._values,
+                "coords": physical_coords(value.coordinates)[: len(value.coordinates)],
+                "features": value.values,
                 "active": value.active_rows,
             }
             written |= {f"{output.abi_name}.{part}": array for part, array in parts.items()}

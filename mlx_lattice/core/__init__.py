@@ -1,7 +1,9 @@
 """Geometry and the sparse tensor."""
 
+from .compat.manager import CoordinateManager, CoordinateMapKey
+from .compat.relations import KernelRelation
+from .coordinates import Coordinates
 from .joins import SparseAlignment, build_sparse_alignment
-from .manager import CoordinateManager
 from .neighbors import NeighborRelation
 from .octree import (
     CoordinateOrdering,
@@ -18,9 +20,7 @@ from .points import (
     interpolate_point_features,
 )
 from .quantized import QuantizedWeight, QuantizedWeightLayout, dequantize_weight, quantize_weight
-from .relation import KernelRelation
 from .setops import CoordinateSet
-from .sites import CoordinateMapKey
 from .tensor import SparseTensor, SparseTensorComponents
 from .types import Triple, triple
 from .window import KernelSpec
@@ -30,6 +30,7 @@ __all__ = [
     "CoordinateMapKey",
     "CoordinateOrdering",
     "CoordinateSet",
+    "Coordinates",
     "KernelRelation",
     "KernelSpec",
     "NeighborRelation",

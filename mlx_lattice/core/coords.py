@@ -1,7 +1,7 @@
 """Coordinate sets, their manager, and the functions on coordinate arrays."""
 
+from .compat.manager import CoordinateManager, CoordinateMapKey
 from .joins import SparseAlignment, build_sparse_alignment
-from .manager import CoordinateManager
 from .octree import (
     CoordinateOrdering,
     OccupancyExpansion,
@@ -22,7 +22,6 @@ from .setops import (
     lookup_coords,
     union_coords,
 )
-from .sites import CoordinateMapKey
 from .window import kernel_offsets
 
 __all__ = [

@@ -1,35 +1,47 @@
 """The geometry of a join: its rows, and where each side's rows land."""
 
+import weakref
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import RowMap, int32
-from .manager import CoordinateManager
+from ..kernels import Array, RowMap, int32
+from .compat.padding import without_padding
+from .coordinates import Coordinates
 from .setops import CoordinateSet
-from .sites import Sites
-from .types import ArrayLike, Count, choice, count_array
+from .types import ArrayLike, Count, check_dimension, choice, count_array
 
 JOINS = ("inner", "left", "right", "outer")
 
 
 class Joined(NamedTuple):
-    """The result's rows, and each one's row on either side. No map is the identity."""
+    """A join's ``out`` coordinates, and their rows in ``lhs`` and ``rhs``; None is all of them."""
 
-    sites: Sites
+    out: Coordinates
     lhs: RowMap | None
     rhs: RowMap | None
 
 
-def same_stride(lhs: Sites, rhs: Sites) -> None:
+def same_stride(lhs: Coordinates, rhs: Coordinates) -> None:
+    if lhs.dimension != rhs.dimension:
+        raise ValueError(
+            f"both tensors must have one dimension, got {lhs.dimension} and {rhs.dimension}"
+        )
     if lhs.stride != rhs.stride:
         raise ValueError(f"both tensors must have one stride, got {lhs.stride} and {rhs.stride}")
 
 
-def join_sites(lhs: Sites, rhs: Sites, join: str) -> Joined:
-    """Where the join keeps exactly one side's rows, the result is that side's set."""
+def join_coordinates(lhs: Coordinates, rhs: Coordinates, join: str) -> Joined:
+    """The geometry of a join. Where it keeps exactly one side's rows, ``out`` is that side's set.
+
+    Args:
+        lhs: The left set.
+        rhs: The right set, of the same stride.
+        join: ``'inner'`` keeps the left rows that the right has too, ``'left'`` and ``'right'``
+            one side's rows, and ``'outer'`` the left rows and then the rest of the right.
+    """
     choice(join, JOINS, "join")
     same_stride(lhs, rhs)
     if join == "right":
@@ -37,30 +49,43 @@ def join_sites(lhs: Sites, rhs: Sites, join: str) -> Joined:
     matches = lhs.rows_in(rhs)
     if matches is None or join == "left":
         return Joined(lhs, None, matches)
-    build = _inner if join == "inner" else _outer
-    return lhs.cached(join, lambda: build(lhs, rhs, matches), rhs) or Joined(lhs, None, matches)
+    # Only weakly: in a chain of joins, each result would keep the next one alive.
+    kept: list[weakref.ref[Coordinates] | None] = lhs.cached(join, list, rhs)
+    if kept == [None]:
+        return Joined(lhs, None, matches)
+    if not (kept and kept[0] and (out := kept[0]())):
+        if not (built := (_inner if join == "inner" else _outer)(lhs, rhs, matches)):
+            kept[:] = [None]
+            return Joined(lhs, None, matches)
+        rows, left, right = built
+        out = Coordinates.trusted(rows, lhs.stride, lhs.lineage)
+        sides = (
+            RowMap.trusted(int32(left), len(lhs), True),
+            RowMap.trusted(int32(right), len(rhs), True),
+        )
+        out.cached("sides", lambda: sides)
+        kept[:] = [weakref.ref(out)]
+    return Joined(out, *out.cached("sides", lambda: (None, None)))
 
 
-def _inner(lhs: Sites, rhs: Sites, matches: RowMap) -> Joined | None:
+def _inner(
+    lhs: Coordinates, rhs: Coordinates, matches: RowMap
+) -> tuple[Array, Array, Array] | None:
     found = np.asarray(matches.rows)
     kept = np.flatnonzero(found >= 0)
-    if len(kept) == lhs.count:
-        return None
-    maps = RowMap(int32(kept), lhs.count, True), RowMap(int32(found.take(kept)), rhs.count, True)
-    return Joined(lhs.subset(kept), *maps)
+    return None if len(kept) == len(lhs) else (lhs.rows.take(kept, axis=0), kept, found.take(kept))
 
 
-def _outer(lhs: Sites, rhs: Sites, matches: RowMap) -> Joined | None:
+def _outer(
+    lhs: Coordinates, rhs: Coordinates, matches: RowMap
+) -> tuple[Array, Array, Array] | None:
     extra = np.flatnonzero(np.asarray(matches.inverse.rows) < 0).astype(np.int32)
     if not len(extra):
         return None
-    left = np.arange(lhs.count + len(extra), dtype=np.int32)
-    left[lhs.count :] = -1
+    left = np.arange(len(lhs) + len(extra), dtype=np.int32)
+    left[len(lhs) :] = -1
     right = np.concatenate([np.asarray(matches.rows), extra])
-    sites = Sites(lhs.manager, np.concatenate([lhs.rows, rhs.rows.take(extra, axis=0)]), lhs.stride)
-    return Joined(
-        sites, RowMap(int32(left), lhs.count, True), RowMap(int32(right), rhs.count, True)
-    )
+    return np.concatenate([lhs.rows, rhs.rows.take(extra, axis=0)]), left, right
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,10 +96,10 @@ class SparseAlignment(CoordinateSet):
     rhs_rows: mx.array
 
 
-def alignment(lhs: Sites, rhs: Sites, join: str) -> SparseAlignment:
-    sites, *maps = join_sites(lhs, rhs, join)
-    rows = (np.arange(sites.count) if side is None else np.asarray(side.rows) for side in maps)
-    return SparseAlignment(mx.array(sites.rows), count_array(sites.count), *map(int32, rows))
+def alignment(lhs: Coordinates, rhs: Coordinates, join: str) -> SparseAlignment:
+    out, *maps = join_coordinates(lhs, rhs, join)
+    rows = (np.arange(len(out)) if side is None else np.asarray(side.rows) for side in maps)
+    return SparseAlignment(mx.array(out.rows), count_array(len(out)), *map(int32, rows))
 
 
 def build_sparse_alignment(
@@ -84,8 +109,9 @@ def build_sparse_alignment(
     rhs_active_rows: Count | None,
     *,
     join: str = "inner",
+    dimension: int = 3,
 ) -> SparseAlignment:
     """``align_sparse`` for bare coordinate arrays."""
-    manager = CoordinateManager()
-    lhs = manager._insert(lhs_coords, 1, lhs_active_rows)
-    return alignment(lhs, manager._insert(rhs_coords, 1, rhs_active_rows), join)
+    stride = (1,) * check_dimension(dimension)
+    lhs = without_padding(lhs_coords, stride, lhs_active_rows)
+    return alignment(lhs, without_padding(rhs_coords, stride, rhs_active_rows), join)

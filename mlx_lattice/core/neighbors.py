@@ -8,7 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 from ..kernels import Segments, int32, native
-from .sites import Sites
+from .compat.padding import capacity
+from .coordinates import Coordinates
+from .joins import same_stride
 from .types import ArrayLike, as_array, count_array, integer
 
 MAX_NEIGHBOR_EDGES = 2**29
@@ -79,31 +81,29 @@ class NeighborRelation:
         return self.edges.capacity
 
 
-def search(source: Sites, query: Sites, most: int | None, radius: float) -> NeighborRelation:
+def search(
+    source: Coordinates, query: Coordinates, most: int | None, radius: float
+) -> NeighborRelation:
     """Each query's ``most`` nearest sources of its batch within ``radius``."""
     if not isinstance(radius, numbers.Real) or not float(radius) >= 0:
         raise ValueError(f"radius must be a number that is not negative, got {radius!r}")
-    if source.stride != query.stride:
-        raise ValueError(f"both tensors must have one stride, got {source.stride}, {query.stride}")
-    limit = max(source.count, 1) if most is None else integer(most, "the neighbour count", 1)
-    if radius == math.inf and source.batch_range[1] - source.batch_range[0] == 1:
-        queries = np.count_nonzero(query.rows[:, 0] == source.batch_range[0])
-        if queries * min(limit, source.count) > MAX_NEIGHBOR_EDGES:
-            raise ValueError(f"the search finds more than {MAX_NEIGHBOR_EDGES} edges; lower k")
-    wide = [sites.rows.astype(np.int64) for sites in (source, query)]
+    same_stride(source, query)
+    limit = max(len(source), 1) if most is None else integer(most, "the neighbour count", 1)
+    spare = (0, 0), (0, max(3 - source.dimension, 0))
+    wide = [np.pad(side.rows.astype(np.int64), spare) for side in (source, query)]
     reach = float(radius) * float(radius)
     if reach < 2**52 and math.sqrt(math.ceil(reach)) <= radius:  # sqrt(3) ** 2 falls short of 3
         reach = math.ceil(reach)
     offsets, rows, distances = native.nearest(*wide, limit, reach, MAX_NEIGHBOR_EDGES)
-    owners, starts = Segments(offsets, rows, source.count).owners(), np.asarray(offsets)
+    owners, starts = Segments.trusted(offsets, rows, len(source)).owners(), np.asarray(offsets)
     return NeighborRelation(
         int32(owners),
         rows,
         int32(np.arange(len(owners), dtype=np.int32) - starts.take(owners)),
         distances,
-        row_offsets=int32(np.pad(starts, (0, query.capacity - query.count), mode="edge")),
-        counts=count_array(len(owners), query.count),
-        n_query_capacity=query.capacity,
-        n_source_capacity=source.capacity,
+        row_offsets=int32(np.pad(starts, (0, capacity(query) - len(query)), mode="edge")),
+        counts=count_array(len(owners), len(query)),
+        n_query_capacity=capacity(query),
+        n_source_capacity=capacity(source),
         max_neighbors=most,
     )

@@ -1,44 +1,52 @@
-"""Lets export and ``summary`` watch the ops that a model calls."""
+"""Makes a function that computes with kernels or raw MLX ops visible to ``summary`` and export."""
 
 import functools
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable
 
-type Observer = Callable[[str, dict[str, Any], Any], None]
-"""Receives an op's name, its arguments by name with defaults filled in, and its result."""
+import mlx.core as mx
+from mlx.utils import tree_flatten
 
-_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+from ..kernels import native
+from .records import Opaque, Record, current_listener, recording
+from .tensor import SparseTensor, value_of
 
 
-def is_observed() -> bool:
-    return _observer.get() is not None
+def _leaves(tree: object) -> list[SparseTensor | mx.array]:
+    leaves = (leaf for _, leaf in tree_flatten(tree))  # type: ignore[str-unpack]
+    return [leaf for leaf in leaves if isinstance(leaf, SparseTensor | mx.array)]
 
 
-@contextmanager
-def observing(observer: Observer | None) -> Iterator[None]:
-    token = _observer.set(observer)
-    try:
-        yield
-    finally:
-        _observer.reset(token)
+def primitive[**P, R](op: Callable[P, R]) -> Callable[P, R]:
+    """A decorator that lists an op of your own in ``summary``, under the function's name.
 
-
-def observed[**P, R](op: Callable[P, R]) -> Callable[P, R]:
-    """Report calls of ``op``, but not of the ops that it calls in turn."""
+    Export then refuses the op by that name, since the artifact dialect lacks it. A function whose
+    result comes straight from other ops needs no decorator, and is not changed by one: its parts
+    are listed and exported.
+    """
 
     @functools.wraps(op)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        observer = _observer.get()
-        if observer is None:
+    def marked(*args: P.args, **kwargs: P.kwargs) -> R:
+        if (listener := current_listener()) is None:
             return op(*args, **kwargs)
-        with observing(None):
+        given = _leaves([args, kwargs])
+        known = [value_of(leaf).array for leaf in given]
+
+        def forward(record: Record) -> None:
+            known.append(record.result.array)
+            listener(record)
+
+        with recording(forward):
             result = op(*args, **kwargs)
-            bound = inspect.signature(op).bind(*args, **kwargs)
-            bound.apply_defaults()
-            observer(op.__name__, bound.arguments, result)
+        accounted = set(map(native.value_id, known))
+        fresh = (leaf for leaf in _leaves(result) if not any(leaf is other for other in given))
+        for value in map(value_of, fresh):
+            if native.value_id(value.array) not in accounted:
+                arrays = tuple(leaf for leaf in given if isinstance(leaf, mx.array))
+                listener(Opaque(op.__name__, value, arrays))
+                break
         return result
 
-    return wrapper
+    return marked
+
+
+observed = primitive  # its name in the first manual

@@ -9,24 +9,24 @@ import mlx.core as mx
 import numpy as np
 
 from ..kernels import Array, Segments, int32, native, segment_sum
-from .manager import CoordinateManager
+from .compat.padding import without_padding
+from .coordinates import Coordinates
 from .setops import CoordinateSet, index_arrays
-from .sites import Sites
 from .types import (
+    COUNTED,
     INT32_MAX,
     ArrayLike,
     Count,
     active,
     as_array,
     as_floats,
+    check_dimension,
     choice,
     host,
     host_integers,
 )
 
 type Vector = float | Sequence[float]
-
-_CORNERS = np.array([[0, n & 1, n >> 1 & 1, n >> 2] for n in range(8)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class SparseQuantization(CoordinateSet):
 
 @dataclass(frozen=True, eq=False)
 class PointVoxelMap:
-    """Per point, ``(P, 8)`` voxel rows (-1 is none) and weights, for corner ``x + 2y + 4z``."""
+    """Per point, ``(P, 2^D)`` voxel rows (-1 is none) and weights, for corner ``x + 2y + 4z``."""
 
     rows: mx.array
     weights: mx.array
@@ -49,11 +49,15 @@ class PointVoxelMap:
         return self.rows.shape[0]
 
 
-def float_triple(value: Vector, name: str) -> tuple[float, float, float]:
+def float_axes(value: Vector, name: str, dimension: int) -> tuple[float, ...]:
     array = host(value, name).astype(np.float64)
-    if array.shape not in ((), (3,)) or not np.isfinite(array).all():
-        raise ValueError(f"{name} must be a finite number or three, got {value!r}")
-    x, y, z = np.broadcast_to(array, 3).tolist()
+    if array.shape not in ((), (dimension,)) or not np.isfinite(array).all():
+        raise ValueError(f"{name} must be a finite number or {COUNTED[dimension]}, got {value!r}")
+    return tuple(np.broadcast_to(array, dimension).tolist())
+
+
+def float_triple(value: Vector, name: str) -> tuple[float, float, float]:
+    x, y, z = float_axes(value, name, 3)
     return x, y, z
 
 
@@ -70,16 +74,17 @@ class Points:
         origin: Vector,
         batch_indices: ArrayLike | None,
         count: Count | None,
+        dimension: int = 3,
     ) -> None:
-        xyz = host(points, "points")
-        if xyz.ndim != 2 or xyz.shape[1] != 3:
-            raise ValueError(f"points must have shape (P, 3), got {xyz.shape}")
+        xyz, dimension = host(points, "points"), check_dimension(dimension)
+        if xyz.ndim != 2 or xyz.shape[1] != dimension:
+            raise ValueError(f"points must have shape (P, {dimension}), got {xyz.shape}")
         dtype = np.float32 if xyz.dtype.kind == "f" and xyz.itemsize <= 4 else np.float64
         self.given = points
         self.capacity = len(xyz)
         self.xyz = np.ascontiguousarray(xyz[: active(count, len(xyz))], dtype)
-        self.size = float_triple(voxel_size, "voxel_size")
-        self.origin = float_triple(origin, "origin")
+        self.size = float_axes(voxel_size, "voxel_size", dimension)
+        self.origin = float_axes(origin, "origin", dimension)
         with np.errstate(over="ignore"):
             if not all(0 < dtype(size) < math.inf for size in self.size):
                 raise ValueError(f"voxel_size must be positive, got {voxel_size!r}")
@@ -97,22 +102,23 @@ class Points:
         index, rows = native.index_cells(self.xyz, self.batches, self.origin, self.size)
         return index, rows
 
-    def map_to(self, voxels: Sites, interpolation: str) -> PointVoxelMap:
+    def map_to(self, voxels: Coordinates, interpolation: str) -> PointVoxelMap:
         linear = choice(interpolation, ("nearest", "linear"), "interpolation") == "linear"
-        count, real = len(self.xyz), self.xyz.dtype.type
+        (count, dimension), real = self.xyz.shape, self.xyz.dtype.type
         with np.errstate(all="ignore"):
             u = (self.xyz - np.array(self.origin, real)) / np.array(self.size, real)
         if not (placed := (np.abs(u) < 2.0**62).all(axis=1)).all():
             raise ValueError(f"point {int(np.argmin(placed))} is not finite, or is out of range")
         base = np.floor(u if linear else u + real(0.5))
-        cells = np.zeros((count, 4), np.int64)
+        cells = np.zeros((count, 1 + dimension), np.int64)
         cells[:, 0], cells[:, 1:] = 0 if self.batches is None else self.batches, base
-        rows = np.full((self.capacity, 8), -1, np.int32)
-        for corner in range(8 if linear else 1):
-            rows[:count, corner] = np.asarray(voxels.index.lookup(cells + _CORNERS[corner]))
+        rows = np.full((self.capacity, 2**dimension), -1, np.int32)
+        for corner in range(2**dimension if linear else 1):
+            step = [0, *(corner >> axis & 1 for axis in range(dimension))]
+            rows[:count, corner] = np.asarray(voxels.index.lookup(cells + step))
         if not linear:
             return PointVoxelMap(mx.array(rows), mx.array((rows >= 0).astype(np.float32)))
-        fraction = np.zeros((self.capacity, 3), np.float32)
+        fraction = np.zeros((self.capacity, dimension), np.float32)
         fraction[:count] = u - base
         if isinstance(self.given, mx.array) and native.is_traced(self.given):
             given = mx.where(mx.arange(self.capacity)[:, None] < count, self.given, 0)
@@ -124,8 +130,10 @@ class Points:
 
 
 def _corner_weights(fraction: Any, library: Any) -> Any:
-    x, y, z = ((1 - fraction[:, axis], fraction[:, axis]) for axis in range(3))
-    return library.stack([x[n & 1] * y[n >> 1 & 1] * z[n >> 2] for n in range(8)], axis=1)
+    weights = [1]
+    for axis in range(fraction.shape[1]):
+        weights = [w * side for side in (1 - fraction[:, axis], fraction[:, axis]) for w in weights]
+    return library.stack(weights, axis=1)
 
 
 def sparse_quantize(
@@ -135,9 +143,14 @@ def sparse_quantize(
     batch_indices: ArrayLike | None = None,
     origin: Vector = 0.0,
     active_rows: Count | None = None,
+    dimension: int = 3,
 ) -> SparseQuantization:
-    """Assign each point to the cell ``floor((point - origin) / voxel_size)``, first seen first."""
-    placed = Points(points, voxel_size, origin, batch_indices, active_rows)
+    """Assign each point to the cell ``floor((point - origin) / voxel_size)``, first seen first.
+
+    ``points`` is ``(P, dimension)``, and ``voxel_size`` and ``origin`` are a number or one for each
+    axis.
+    """
+    placed = Points(points, voxel_size, origin, batch_indices, active_rows, dimension)
     index, found = placed.cells()
     rows: Array = np.asarray(found)
     counts = int32(np.bincount(rows, minlength=len(index)))
@@ -155,10 +168,11 @@ def build_point_voxel_map(
     point_active_rows: Count | None = None,
     origin: Vector = 0.0,
     interpolation: str = "linear",
+    dimension: int = 3,
 ) -> PointVoxelMap:
     """The lookup of ``devoxelize``, to be used many times."""
-    voxels = CoordinateManager()._insert(voxel_coords, 1, voxel_active_rows)
-    placed = Points(points, voxel_size, origin, batch_indices, point_active_rows)
+    voxels = without_padding(voxel_coords, (1,) * check_dimension(dimension), voxel_active_rows)
+    placed = Points(points, voxel_size, origin, batch_indices, point_active_rows, dimension)
     return placed.map_to(voxels, interpolation)
 
 
@@ -167,9 +181,11 @@ def interpolate_point_features(voxel_feats: ArrayLike, point_voxel_map: PointVox
     feats = as_floats(voxel_feats, "voxel_feats")
     rows, weights = host(point_voxel_map.rows, "rows"), as_array(point_voxel_map.weights, "weights")
     if rows.ndim != 2 or rows.shape != weights.shape:
-        raise ValueError(f"rows and weights must both be (P, 8), got {rows.shape}, {weights.shape}")
+        raise ValueError(
+            f"rows and weights must both be (P, corners), got {rows.shape}, {weights.shape}"
+        )
     flat = host_integers(rows.reshape(-1), "the map's rows", -1, feats.shape[0] - 1)
     edges = np.flatnonzero(flat >= 0)
     offsets = np.concatenate([[0], np.cumsum(np.count_nonzero(rows >= 0, axis=1))])
-    segments = Segments(int32(offsets), int32(flat[edges]), feats.shape[0])
+    segments = Segments.trusted(int32(offsets), int32(flat[edges]), feats.shape[0])
     return segment_sum(feats, segments, weights.astype(mx.float32).reshape(-1)[int32(edges)])

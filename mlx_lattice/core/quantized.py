@@ -1,17 +1,18 @@
 """Weights packed to 4 or 8 bits, and the three layouts of dense ones."""
 
 import math
+from collections.abc import Sized
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import mlx.core as mx
 
 from ..kernels import FLOATS, Filters, PackedWeight
-from .types import ArrayLike, Triple, as_array, bounded_triple, choice, integer
+from .types import ArrayLike, Axes, as_array, check_dimension, choice, integer, per_axis
 
 type QuantizedWeightLayout = Literal["linear", "kernel_major", "dense_5d"]
 
-_LAYOUTS: dict[int, QuantizedWeightLayout] = {2: "linear", 3: "kernel_major", 5: "dense_5d"}
+_LAYOUTS = ("linear", "kernel_major", "dense_5d")
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +21,8 @@ class QuantizedWeight:
 
     Input channels are padded to S, a multiple of ``group_size``, and ``32 / bits`` codes fill a
     uint32 from its lowest bits. With one tap the three arrays are ``(1, O, ...)``; with K taps they
-    are ``(K, ..., O)``. ``layout`` names the dense shape that the weight came from.
+    are ``(K, ..., O)``. ``layout`` names the dense shape that the weight came from;
+    ``'dense_5d'`` is ``(O, k1, ..., kD, I)`` for any number of axes.
     """
 
     weight: mx.array
@@ -30,12 +32,14 @@ class QuantizedWeight:
     bits: int
     in_channels: int
     out_channels: int
-    kernel_size: Triple
+    kernel_size: Axes
     layout: QuantizedWeightLayout
 
     def __post_init__(self) -> None:
-        vars(self)["kernel_size"] = bounded_triple(self.kernel_size, "kernel_size", 1)
-        choice(self.layout, _LAYOUTS.values(), "layout")
+        size: Any = self.kernel_size
+        axes = len(size) if isinstance(size, Sized) else 3
+        vars(self)["kernel_size"] = per_axis(size, "kernel_size", 1, axes)
+        choice(self.layout, _LAYOUTS, "layout")
         for name in ("group_size", "in_channels", "out_channels"):
             integer(getattr(self, name), name, 1)
         _check_bits(self.bits)
@@ -57,7 +61,7 @@ class QuantizedWeight:
 
     @property
     def is_pointwise(self) -> bool:
-        return self.kernel_size == (1, 1, 1)
+        return max(self.kernel_size) == 1
 
     @property
     def nbytes(self) -> int:
@@ -72,38 +76,57 @@ def _check_bits(bits: int) -> None:
         raise ValueError(f"bits must be 4 or 8, got {bits!r}")
 
 
-def weight_by_tap(weight: Weight) -> mx.array:
+def _layout(weight: mx.array, dimension: int) -> QuantizedWeightLayout:
+    layouts: dict[int, QuantizedWeightLayout] = {2: "linear", 3: "kernel_major"}
+    layouts[dimension + 2] = "dense_5d"
+    if weight.ndim not in layouts or weight.dtype not in FLOATS:
+        axes = ", ".join(f"k{axis}" for axis in "xyzt"[:dimension])
+        raise ValueError(
+            f"weight must be floats of shape (O, {axes}, I){', (K, I, O)' * (dimension > 1)} or "
+            f"(O, I), got {weight.dtype} {weight.shape}"
+        )
+    return layouts[weight.ndim]
+
+
+def kernel_size_of(weight: Weight, dimension: int) -> Axes | None:
+    """What a weight says of its kernel's size, if anything."""
+    if isinstance(weight, QuantizedWeight):
+        if weight.is_pointwise:
+            return (1,) * dimension
+        return None if weight.layout == "kernel_major" else weight.kernel_size
+    array = as_array(weight, "weight")
+    layout = _layout(array, dimension)
+    return None if layout == "kernel_major" else array.shape[1:-1] or (1,) * dimension
+
+
+def weight_by_tap(weight: Weight, dimension: int = 3) -> mx.array:
     """Any accepted weight as ``(O, K, I)``. A packed one becomes float32."""
-    kernel = filters_of(weight)
+    kernel = filters_of(weight, dimension)
     return kernel if isinstance(kernel, mx.array) else kernel.unpacked()
 
 
-def filters_of(weight: Weight) -> Filters:
+def filters_of(weight: Weight, dimension: int = 3) -> Filters:
     """Any accepted weight as the kernels take it: ``(O, K, I)``, and still packed if it was."""
     if isinstance(weight, QuantizedWeight):
         shape = weight.out_channels, math.prod(weight.kernel_size), weight.in_channels
         arrays = weight.weight, weight.scales, weight.biases
         return PackedWeight(*arrays, weight.group_size, weight.bits, shape)
     weight = as_array(weight, "weight")
-    if weight.ndim not in _LAYOUTS or weight.dtype not in FLOATS:
-        raise ValueError(
-            "weight must be floats of shape (O, kx, ky, kz, I), (K, I, O) or (O, I), "
-            f"got {weight.dtype} {weight.shape}"
-        )
-    if weight.ndim == 3:
+    if _layout(weight, dimension) == "kernel_major":
         return weight.transpose(2, 0, 1)
     return weight.reshape(weight.shape[0], math.prod(weight.shape[1:-1]), weight.shape[-1])
 
 
 def quantize_weight(
-    weight: ArrayLike, *, group_size: int | None = None, bits: int = 4
+    weight: ArrayLike, *, group_size: int | None = None, bits: int = 4, dimension: int = 3
 ) -> QuantizedWeight:
-    """Pack an ``(O, I)``, ``(K, I, O)`` or ``(O, kx, ky, kz, I)`` weight with MLX's quantiser.
+    """Pack an ``(O, I)``, ``(K, I, O)`` or ``(O, k1, ..., kD, I)`` weight with MLX's quantiser.
 
-    ``group_size`` is 32, 64 or 128: by default 64 from 64 input channels up, else 32.
+    ``group_size`` is 32, 64 or 128: by default 64 from 64 input channels up, else 32. ``bits`` is 4
+    or 8, and ``dimension`` is D.
     """
     dense = as_array(weight, "weight")
-    by_tap = weight_by_tap(dense)
+    by_tap = weight_by_tap(dense, check_dimension(dimension))
     outputs, taps, inputs = by_tap.shape
     group_size = (64 if inputs >= 64 else 32) if group_size is None else group_size
     _check_bits(bits)
@@ -114,11 +137,9 @@ def quantize_weight(
     padded = mx.pad(by_tap.swapaxes(0, 1), [(0, 0), (0, 0), (0, -inputs % group_size)])
     parts = mx.quantize(padded, group_size=group_size, bits=bits)
     words, scales, biases = (a if taps == 1 else mx.contiguous(a.swapaxes(1, 2)) for a in parts)
-    x, y, z = dense.shape[1:4] if dense.ndim == 5 else (taps, 1, 1)
-    layout = _LAYOUTS[dense.ndim]
-    return QuantizedWeight(
-        words, scales, biases, group_size, bits, inputs, outputs, (x, y, z), layout
-    )
+    layout = _layout(dense, dimension)
+    size = dense.shape[1:-1] if layout == "dense_5d" else (taps, *[1] * (dimension - 1))
+    return QuantizedWeight(words, scales, biases, group_size, bits, inputs, outputs, size, layout)
 
 
 def dequantize_weight(weight: QuantizedWeight) -> mx.array:

@@ -1,4 +1,4 @@
-"""Functions on bare ``(N, 4)`` coordinate arrays, in which repeats are allowed."""
+"""Functions on bare ``(N, 1 + dimension)`` coordinate arrays, in which repeats are allowed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..kernels import Array, int32, native
-from .types import ArrayLike, TripleLike, bounded_triple, count_array, host_coords
+from .types import ArrayLike, AxesLike, count_array, host_coords, per_axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,38 +35,41 @@ def _distinct(rows: Array) -> CoordinateSet:
     return CoordinateSet(*index_arrays(native.index_rows(rows)[0]))
 
 
-def downsample_coords(coords: ArrayLike, stride: TripleLike = 2) -> CoordinateSet:
+def downsample_coords(
+    coords: ArrayLike, stride: AxesLike = 2, *, dimension: int = 3
+) -> CoordinateSet:
     """The distinct ``floor(c / stride)``, in first-seen order."""
-    index, _ = native.index_parents(host_coords(coords), bounded_triple(stride, "stride", 1))
-    return CoordinateSet(*index_arrays(index))
+    rows, steps = host_coords(coords, dimension=dimension), per_axis(stride, "stride", 1, dimension)
+    return CoordinateSet(*index_arrays(native.index_parents(rows, steps)[0]))
 
 
-def union_coords(lhs: ArrayLike, rhs: ArrayLike) -> CoordinateSet:
+def union_coords(lhs: ArrayLike, rhs: ArrayLike, *, dimension: int = 3) -> CoordinateSet:
     """The distinct rows of either array, in first-seen order, ``lhs`` first."""
-    return _distinct(np.concatenate([host_coords(lhs, "lhs"), host_coords(rhs, "rhs")]))
+    sides = host_coords(lhs, "lhs", dimension), host_coords(rhs, "rhs", dimension)
+    return _distinct(np.concatenate(sides))
 
 
-def intersection_coords(lhs: ArrayLike, rhs: ArrayLike) -> CoordinateSet:
+def intersection_coords(lhs: ArrayLike, rhs: ArrayLike, *, dimension: int = 3) -> CoordinateSet:
     """The distinct rows of ``lhs`` that ``rhs`` has too, in first-seen order."""
-    rows = host_coords(lhs, "lhs")
-    return _distinct(rows[np.asarray(contains_coords(host_coords(rhs, "rhs"), rows))])
+    rows, others = host_coords(lhs, "lhs", dimension), host_coords(rhs, "rhs", dimension)
+    return _distinct(rows[np.asarray(contains_coords(others, rows, dimension=dimension))])
 
 
-def lookup_coords(coords: ArrayLike, queries: ArrayLike) -> mx.array:
+def lookup_coords(coords: ArrayLike, queries: ArrayLike, *, dimension: int = 3) -> mx.array:
     """For each query, its first row in ``coords`` or -1."""
-    index, rows = native.index_rows(host_coords(coords))
-    found: mx.array = index.lookup(host_coords(queries, "queries"))
+    index, rows = native.index_rows(host_coords(coords, dimension=dimension))
+    found: mx.array = index.lookup(host_coords(queries, "queries", dimension))
     if len(index) == rows.size:
         return found
     offsets, order = map(np.asarray, native.group_by(np.asarray(rows), len(index)))
     return int32(np.append(order[offsets[:-1]], -1)[np.asarray(found)])
 
 
-def inverse_map(source: ArrayLike, target: ArrayLike) -> mx.array:
+def inverse_map(source: ArrayLike, target: ArrayLike, *, dimension: int = 3) -> mx.array:
     """For each row of ``target``, its first row in ``source`` or -1."""
-    return lookup_coords(source, target)
+    return lookup_coords(source, target, dimension=dimension)
 
 
-def contains_coords(coords: ArrayLike, queries: ArrayLike) -> mx.array:
+def contains_coords(coords: ArrayLike, queries: ArrayLike, *, dimension: int = 3) -> mx.array:
     """For each query, whether ``coords`` has it."""
-    return mx.array(np.asarray(lookup_coords(coords, queries)) >= 0)  # type: ignore[arg-type]
+    return mx.array(np.asarray(lookup_coords(coords, queries, dimension=dimension)) >= 0)  # type: ignore[arg-type]

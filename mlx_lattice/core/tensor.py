@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 import numbers
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import FLOATS, RowMap, gather_rows, int32, join_rows, native
-from .joins import join_sites
-from .manager import CoordinateManager
-from .observe import observed
-from .sites import MAX_BATCHES, CoordinateMapKey, Sites
+from ..kernels import FLOATS, RowMap, gather_rows, int32, join_rows, native, split_rows
+from .compat import manager, padding
+from .compat.manager import CoordinateManager, CoordinateMapKey
+from .compat.tensor import PublishedMembers, SparseTensorComponents
+from .coordinates import MAX_BATCHES, Coordinates
+from .joins import join_coordinates
+from .records import Join, Scaling, Value, emit
 from .types import (
     ArrayLike,
+    Axes,
+    AxesLike,
     Count,
-    Triple,
-    TripleLike,
-    active,
     as_array,
     as_matrix,
-    bounded_triple,
+    check_fill,
     choice,
-    host_coords,
     host_integers,
-    pad_rows,
+    integer,
+    per_axis,
 )
+
+__all__ = ["SparseTensor", "SparseTensorComponents", "sparse_binary"]
 
 ARITHMETIC_OPS = ("add", "sub", "mul", "div", "maximum", "minimum")
 INTEGER_OPS = ("and", "or", "shl", "shr")
@@ -37,197 +40,231 @@ INTEGER_OPS = ("and", "or", "shl", "shr")
 type Operand = SparseTensor | ArrayLike | float
 
 
-@dataclass(frozen=True, eq=False)
-class SparseTensorComponents:
-    """A sparse tensor without its manager or key."""
-
-    coords: mx.array
-    feats: mx.array
-    active_rows: mx.array
-    stride: Triple = (1, 1, 1)
-    batch_counts: tuple[int, ...] | None = None
-
-
-class SparseTensor:
-    """Features ``(N, C)`` on distinct integer coordinates ``(N, 4)``, each ``(batch, x, y, z)``.
-
-    Coordinates are logical: multiply by ``stride`` for the finest grid. Rows past ``active_rows``
-    are padding, which never reaches a result. Batches may be interleaved; ``batch_counts`` is only
-    needed to declare empty batches at the end. With ``coord_key``, the tensor shares that set and
-    all its cached geometry.
+class SparseTensor(PublishedMembers):
+    """A matrix of features whose rows lie at distinct integer coordinates.
 
     ``+`` and ``-`` take an outer join, ``*``, ``&`` and ``/`` an inner one. The other operand of
-    ``+ - * /`` may also be a scalar or one value per channel.
+    ``+ - * /`` may also be a scalar or one value per channel. MLX cannot see inside a tensor: use
+    ``mlx_lattice.eval``, ``mlx_lattice.compile`` and ``nn.checkpoint`` in place of MLX's own.
+
+    Args:
+        coords: ``(N, 1 + dimension)`` integers, each a batch index and then a position, or a
+            ``Coordinates`` to share. Batches may be interleaved.
+        feats: ``(N, C)`` features.
+        stride: How many cells of the finest grid one cell spans, on each axis or on all.
+        dimension: The number of spatial axes, from 1 to 4.
+        batch_counts: The rows of each batch. It is only needed to declare empty ones at the end.
+        active_rows: How many rows exist. The rest are padding, which never reaches a result.
+        coord_manager: The manager that is to own the coordinate set.
+        coord_key: A key of that manager, whose set the tensor then shares.
     """
 
-    __slots__ = ("__weakref__", "_batches", "_feats", "_shown", "_sites")
+    __slots__ = ("__weakref__", "_batches", "_shown", "_stored")
     __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to __rmul__
 
-    _sites: Sites
-    _feats: mx.array  # private, since an MLX array can be assigned to
-    _shown: mx.array  # the one that `feats` returns
+    _stored: mx.array  # private, since an MLX array can be assigned to; it may hold padding
+    _shown: mx.array  # the handle on it that callers get
     _batches: int  # declared; the batch column may call for more
 
     def __init__(
         self,
-        coords: ArrayLike,
+        coords: ArrayLike | Coordinates,
         feats: ArrayLike,
-        stride: TripleLike = 1,
+        stride: AxesLike = 1,
         *,
+        dimension: int = 3,
         coord_key: CoordinateMapKey | None = None,
         coord_manager: CoordinateManager | None = None,
         batch_counts: Sequence[int] | None = None,
         active_rows: Count | None = None,
     ) -> None:
-        if coord_key is None:
-            sites = (coord_manager or CoordinateManager())._insert(coords, stride, active_rows)
+        if isinstance(coords, Coordinates):
+            coordinates, given = coords, (coord_key, coord_manager, active_rows)
+            steps = per_axis(stride, "stride", 1, coords.dimension)
+            if any(v is not None for v in given) or (max(steps) > 1 and steps != coords.stride):
+                raise ValueError("a Coordinates brings its own stride, manager, key and row count")
+            if dimension != 3:
+                coords.check_dimension(dimension, "the tensor")
+        elif coord_key is None:
+            steps = per_axis(stride, "stride", 1, dimension)
+            coordinates = manager.register(coord_manager, coords, steps, active_rows)
         else:
-            sites = _keyed_sites(coord_key, coord_manager, coords, stride, active_rows)
-        self._sites, self._shown = sites, _one_per_row(feats, sites)
-        self._feats = native.alias(self._shown)
-        self._batches = 0 if batch_counts is None else _declared_batches(batch_counts, sites)
+            coordinates = manager.keyed(coord_key, coord_manager, coords, stride, active_rows)
+        rows = len(coordinates) if coordinates is coords else padding.capacity(coordinates)
+        batches = 0 if batch_counts is None else _declared_batches(batch_counts, coordinates)
+        self._hold(coordinates, _one_per_row(feats, rows), batches)
+
+    def _hold(self, coordinates: Coordinates, feats: mx.array, batches: int) -> None:
+        self._coordinates, self._batches = coordinates, batches
+        self._shown, self._stored = feats, native.alias(feats)
+        # MLX ties an unevaluated array to the thread that made it, so a loader's could not be used.
+        if threading.current_thread() is not threading.main_thread() and not native.in_transform():
+            with suppress(RuntimeError):  # it is another thread's to evaluate
+                mx.async_eval(feats)
 
     @classmethod
-    def _on(cls, sites: Sites, feats: mx.array, batches: int) -> SparseTensor:
-        tensor = object.__new__(cls)
-        tensor._sites, tensor._batches = sites, batches
-        tensor._shown = pad_rows(feats, sites.capacity)
-        tensor._feats = native.alias(tensor._shown)
+    def on(cls, coordinates: Coordinates, values: ArrayLike, batch_size: int = 0) -> SparseTensor:
+        """A tensor of ``(len(coordinates), C)`` values, with at least ``batch_size`` batches."""
+        tensor, batches = object.__new__(cls), integer(batch_size, "batch_size", 0, MAX_BATCHES)
+        tensor._hold(coordinates, _one_per_row(values, len(coordinates)), batches)
         return tensor
 
-    def _moved(self, sites: Sites, feats: mx.array, *others: SparseTensor) -> SparseTensor:
-        """An op's result, which has every batch that one of its inputs has."""
-        inputs = (self, *others)
-        batches = max(x._batches if x._sites is sites else x._batch_bound() for x in inputs)
-        return SparseTensor._on(sites, feats, batches)
+    def with_values(self, values: ArrayLike) -> SparseTensor:
+        """The same coordinates and batches, with other ``(len(coordinates), C')`` values."""
+        return self._sibling(_one_per_row(values, len(self._coordinates)))
 
-    def _with(self, feats: mx.array) -> SparseTensor:
-        return SparseTensor._on(self._sites, feats, self._batches)
+    def _sibling(self, feats: mx.array) -> SparseTensor:
+        tensor = object.__new__(SparseTensor)
+        tensor._hold(self._coordinates, feats, self._batches)
+        return tensor
+
+    def moved_to(
+        self, coordinates: Coordinates, values: ArrayLike, *others: SparseTensor
+    ) -> SparseTensor:
+        """An op's result on other coordinates, with every batch of this tensor and of ``others``.
+
+        ``values`` is ``(len(coordinates), C')``.
+        """
+        if not isinstance(coordinates, Coordinates):
+            raise ValueError(f"expected Coordinates, got {type(coordinates).__name__}")
+        batches = max(
+            x._batches if x._coordinates is coordinates else x._batch_bound()
+            for x in (self, *others)
+        )
+        return SparseTensor.on(coordinates, values, batches)
 
     def _batch_bound(self) -> int:
-        return max(self._batches, min(self._sites.batch_range[1], MAX_BATCHES))
+        return max(self._batches, min(self._coordinates.batch_range[1], MAX_BATCHES))
 
-    @property
-    def _values(self) -> mx.array:
-        """The features of the rows that exist."""
-        count = self._sites.count
-        return self.feats if count == self.capacity else self._feats[:count]
-
-    @property
-    def coords(self) -> mx.array:
-        return self._sites.coords
-
-    @property
-    def feats(self) -> mx.array:
-        """The features. Assigning to this array does not change the tensor: use ``replace``."""
-        if native.value_id(self._shown) != native.value_id(self._feats):
-            self._shown = native.alias(self._feats)
+    def _handle(self) -> mx.array:
+        if native.value_id(self._shown) != native.value_id(self._stored):
+            self._shown = native.alias(self._stored)
         return self._shown
 
     @property
-    def stride(self) -> Triple:
-        return self._sites.stride
+    def coordinates(self) -> Coordinates:
+        """The coordinate set, which has no padding."""
+        return self._coordinates
 
     @property
-    def coord_key(self) -> CoordinateMapKey:
-        return self._sites.key
+    def values(self) -> mx.array:
+        """The ``(len(coordinates), C)`` features, without padding."""
+        count = len(self._coordinates.rows)
+        return self._handle() if self._stored.shape[0] == count else self._stored[:count]
 
     @property
-    def coord_manager(self) -> CoordinateManager:
-        return self._sites.manager
+    def feats(self) -> mx.array:
+        """The ``(capacity, C)`` features: ``values``, and then any padding.
+
+        Assigning to this array does not change the tensor: use ``replace``.
+        """
+        return padding.padded(self._handle(), self._coordinates)
+
+    # The names that the first manual taught.
+    _sites, _values, _with, _moved = coordinates, values, with_values, moved_to
 
     @property
-    def active_rows(self) -> mx.array:
-        """How many rows exist, as an int32 array of shape ``(1,)``."""
-        return self._sites.active_rows
-
-    active_count = active_rows
+    def declared_batches(self) -> int:
+        """The batches that were declared or inherited. The rows themselves may need more."""
+        return self._batches
 
     @property
-    def capacity(self) -> int:
-        return self._sites.capacity
+    def stride(self) -> Axes:
+        """How many cells of the finest grid one cell spans, on each axis."""
+        return self._coordinates.stride
+
+    @property
+    def dimension(self) -> int:
+        """The number of spatial axes."""
+        return self._coordinates.dimension
 
     @property
     def channels(self) -> int:
-        return self._feats.shape[1]
+        """The number of features in a row."""
+        return self._stored.shape[1]
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The shape of ``feats``."""
         return self.capacity, self.channels
 
     @property
     def dtype(self) -> mx.Dtype:
-        return self._feats.dtype
+        """The type of the features."""
+        return self._stored.dtype
 
     @property
     def batch_size(self) -> int:
         """The number of batches, empty ones included."""
-        return max(self._batches, self._sites.batch_size())
+        return max(self._batches, self._coordinates.batch_size())
 
     @property
     def batch_counts(self) -> tuple[int, ...]:
         """The rows that exist in each batch."""
-        return tuple(np.asarray(self._sites.by_batch(self.batch_size).lengths).tolist())
+        return tuple(np.asarray(self._coordinates.by_batch(self.batch_size).lengths).tolist())
 
-    @property
-    def batch_indices(self) -> mx.array:
-        return self.coords[:, 0]
+    def _per_batch(self, per_row: Any) -> list[Any]:
+        groups = self._coordinates.by_batch(self.batch_size)
+        return np.split(per_row[np.asarray(groups.indices)], np.asarray(groups.offsets))[1:-1]
 
     @property
     def batch_rows(self) -> tuple[mx.array, ...]:
         """The row numbers of each batch."""
-        groups = self._sites.by_batch(self.batch_size)
-        rows = np.asarray(groups.indices)
-        return tuple(int32(rows[begin:end]) for begin, end in pairwise(np.asarray(groups.offsets)))
+        return tuple(map(int32, self._per_batch(np.arange(len(self._coordinates)))))
 
     @property
     def decomposed_coordinates(self) -> tuple[mx.array, ...]:
-        """Each batch's ``(n, 3)`` coordinates."""
-        return tuple(mx.array(self._sites.rows[np.asarray(rows), 1:]) for rows in self.batch_rows)
+        """Each batch's ``(n, dimension)`` coordinates."""
+        return tuple(map(mx.array, self._per_batch(self._coordinates.rows[:, 1:])))
 
     @property
     def decomposed_features(self) -> tuple[mx.array, ...]:
         """Each batch's ``(n, C)`` features."""
-        values = self._values
-        return tuple(gather_rows(values, RowMap(r, len(values), True)) for r in self.batch_rows)
+        groups = self._coordinates.by_batch(self.batch_size)
+        by_batch = gather_rows(self.values, RowMap.trusted(groups.indices, groups.sources, True))
+        return tuple(split_rows(by_batch, np.asarray(groups.offsets).tolist()))
 
     @property
     def decomposed_coordinates_and_features(
         self,
     ) -> tuple[tuple[mx.array, ...], tuple[mx.array, ...]]:
+        """``decomposed_coordinates`` and ``decomposed_features``."""
         return self.decomposed_coordinates, self.decomposed_features
 
     def astype(self, dtype: mx.Dtype) -> SparseTensor:
-        return self._with(self._feats.astype(dtype))
+        """The same tensor with features of another type."""
+        return self._sibling(self._stored.astype(dtype))
 
     def replace(
         self,
         *,
         coords: ArrayLike | None = None,
         feats: ArrayLike | None = None,
-        stride: TripleLike | None = None,
+        stride: AxesLike | None = None,
     ) -> SparseTensor:
         """New features alone keep the coordinate set; new coordinates or stride start afresh."""
-        feats = self.feats if feats is None else feats
-        stride = self.stride if stride is None else bounded_triple(stride, "stride", 1)
-        if stride == self.stride and (coords is None or self._sites.shows(coords)):
-            return self._with(_one_per_row(feats, self._sites))
-        coords = self.coords if coords is None else coords
-        return SparseTensor(coords, feats, stride, coord_manager=self.coord_manager)
+        feats, dimension = self.feats if feats is None else feats, self.dimension
+        stride = self.stride if stride is None else per_axis(stride, "stride", 1, dimension)
+        same_rows = coords is None or manager.is_array_of(coords, self._coordinates)
+        if stride == self.stride and same_rows:
+            return self._sibling(_one_per_row(feats, self.capacity))
+        coords, owner = self.coords if coords is None else coords, self.coord_manager
+        return SparseTensor(coords, feats, stride, dimension=dimension, coord_manager=owner)
 
     def same_coords(self, other: SparseTensor) -> bool:
         """Whether the two share one coordinate set. Contents are not compared."""
-        return self._sites is sparse(other, "other")._sites
+        return self._coordinates is sparse(other, "other")._coordinates
 
     def reuse_coords_from(self, other: SparseTensor) -> SparseTensor:
         """These features under the metadata of ``other``, which must share the coordinate set."""
         if not self.same_coords(other):
             raise ValueError("the tensors do not share coordinates; use ops.reindex_sparse")
-        return other._with(self.feats)
+        return other._sibling(self._handle())
 
     def export_components(self) -> SparseTensorComponents:
-        padded = self._sites.count < self.capacity and not self._batches
-        low, high = self._sites.batch_range
+        """The arrays and numbers from which ``from_components`` makes this tensor again."""
+        padded = len(self._coordinates) < self.capacity and not self._batches
+        low, high = self._coordinates.batch_range
         counts = None if padded or low < 0 or high > MAX_BATCHES else self.batch_counts
         return SparseTensorComponents(
             self.coords, self.feats, self.active_rows, self.stride, counts
@@ -237,10 +274,12 @@ class SparseTensor:
     def from_components(
         cls, components: SparseTensorComponents, *, coord_manager: CoordinateManager | None = None
     ) -> SparseTensor:
+        """The tensor that ``export_components`` describes, in a new or the given manager."""
         return cls(
             components.coords,
             components.feats,
             components.stride,
+            dimension=np.size(components.stride) if np.ndim(components.stride) else 3,
             coord_manager=coord_manager,
             batch_counts=components.batch_counts,
             active_rows=components.active_rows,
@@ -250,10 +289,10 @@ class SparseTensor:
         return type(self).from_components, (self.export_components(),)
 
     def __repr__(self) -> str:
-        count = self._sites.count
-        padding = f", capacity={self.capacity}" if count < self.capacity else ""
+        count = len(self._coordinates)
+        spare = f", capacity={self.capacity}" if count < self.capacity else ""
         return (
-            f"SparseTensor(rows={count}{padding}, channels={self.channels}, "
+            f"SparseTensor(rows={count}{spare}, channels={self.channels}, "
             f"batches={self._batch_bound()}, stride={self.stride}, "
             f"dtype={str(self.dtype).removeprefix('mlx.core.')})"
         )
@@ -299,43 +338,26 @@ def sparse(value: Any, name: str = "x") -> SparseTensor:
     return value
 
 
-def _one_per_row(feats: ArrayLike, sites: Sites) -> mx.array:
+def value_of(x: SparseTensor | mx.array) -> Value:
+    """A tensor or a matrix, as a record holds it."""
+    return Value(x.values, x.coordinates) if isinstance(x, SparseTensor) else Value(x)
+
+
+def _one_per_row(feats: ArrayLike, rows: int) -> mx.array:
     matrix = as_matrix(feats, "feats")
-    if matrix.shape[0] != sites.capacity:
+    if matrix.shape[0] != rows:
         raise ValueError(
-            f"feats must have one row per coordinate ({sites.capacity}), got shape {matrix.shape}"
+            f"feats must have one row per coordinate ({rows}), got shape {matrix.shape}"
         )
     return matrix
 
 
-def _keyed_sites(
-    key: CoordinateMapKey,
-    manager: CoordinateManager | None,
-    coords: ArrayLike,
-    stride: TripleLike,
-    count: Count | None,
-) -> Sites:
-    if manager is None:
-        raise ValueError("coord_key needs the coord_manager that owns it")
-    sites = manager._sites(key)
-    if bounded_triple(stride, "stride", 1) != sites.stride:
-        raise ValueError(f"stride must be that of coord_key, {sites.stride}, got {stride}")
-    # NumPy input was copied when it was registered, so only its contents can vouch for it.
-    copied = not isinstance(coords, mx.array)
-    if not (
-        np.array_equal(host_coords(coords), sites.padded_rows) if copied else sites.shows(coords)
-    ):
-        raise ValueError("coords must be the manager-owned array that is registered for coord_key")
-    if count is not None and active(count, sites.capacity) != sites.count:
-        raise ValueError(f"active_rows must be that of coord_key, {sites.count}")
-    return sites
-
-
-def _declared_batches(batch_counts: Sequence[int], sites: Sites) -> int:
-    declared = host_integers(batch_counts, "batch_counts", 0, 2**31 - 1)
-    if declared.sum() not in (sites.count, sites.capacity):
-        raise ValueError(f"batch_counts must sum to the {sites.count} rows, got {declared.sum()}")
-    found = np.bincount(sites.rows[:, 0], minlength=max(len(declared), sites.batch_size()))
+def _declared_batches(batch_counts: Sequence[int], coordinates: Coordinates) -> int:
+    declared, count = host_integers(batch_counts, "batch_counts", 0, 2**31 - 1), len(coordinates)
+    if declared.sum() not in (count, padding.capacity(coordinates)):
+        raise ValueError(f"batch_counts must sum to the {count} rows, got {declared.sum()}")
+    size = max(len(declared), coordinates.batch_size())
+    found = np.bincount(coordinates.rows[:, 0], minlength=size)
     if len(found) > len(declared) or (found > declared).any():
         raise ValueError(
             f"batch_counts {tuple(declared.tolist())} disagrees with the batch column of coords, "
@@ -344,20 +366,6 @@ def _declared_batches(batch_counts: Sequence[int], sites: Sites) -> int:
     return len(declared)
 
 
-def check_fill(fill: Any, dtype: mx.Dtype, name: str) -> float:
-    """``fill`` as a number that features of this type can hold."""
-    if not isinstance(fill, numbers.Real):
-        raise ValueError(f"{name} must be a number, got {fill!r}")
-    value: Any = fill
-    if mx.issubdtype(dtype, mx.inexact):
-        return float(value)
-    low, high = (0, 1) if dtype == mx.bool_ else (mx.iinfo(dtype).min, mx.iinfo(dtype).max)
-    if not (low <= value <= high and value == int(value)):
-        raise ValueError(f"{name} must be a value of {dtype}, got {fill!r}")
-    return int(value)
-
-
-@observed
 def sparse_binary(
     lhs: SparseTensor,
     rhs: SparseTensor,
@@ -375,16 +383,22 @@ def sparse_binary(
     choice(op, ARITHMETIC_OPS + INTEGER_OPS, "op")
     if lhs.channels != rhs.channels:
         raise ValueError(f"both sides need equal channels, got {lhs.channels} and {rhs.channels}")
-    dtype = mx.result_type(lhs.feats, rhs.feats)
+    dtype = mx.result_type(lhs.dtype, rhs.dtype)
     if op in INTEGER_OPS and mx.issubdtype(dtype, mx.inexact):
         raise ValueError(f"{op!r} needs integer features, got {lhs.dtype} and {rhs.dtype}")
     fills = check_fill(lhs_fill, dtype, "lhs_fill"), check_fill(rhs_fill, dtype, "rhs_fill")
-    sites, *rows = join_sites(lhs._sites, rhs._sites, join)
-    feats = join_rows(lhs._values, rhs._values, op, (rows[0], rows[1]), fills)
-    return lhs._moved(sites, feats, rhs)
+    return joined("sparse_binary", lhs, rhs, op, join, fills)
 
 
-@observed
+def joined(
+    name: str, lhs: SparseTensor, rhs: SparseTensor, op: str, join: str, fills: tuple[float, float]
+) -> SparseTensor:
+    out, *rows = join_coordinates(lhs.coordinates, rhs.coordinates, join)
+    y = lhs.moved_to(out, join_rows(lhs.values, rhs.values, op, (rows[0], rows[1]), fills), rhs)
+    emit(Join(name, value_of(y), value_of(lhs), value_of(rhs), op, join, fills))
+    return y
+
+
 def dense_binary(x: SparseTensor, other: Any, op: str, reflected: bool) -> SparseTensor:
     """``op`` between every row and a scalar or one value per channel."""
     if isinstance(other, numbers.Real):
@@ -396,10 +410,10 @@ def dense_binary(x: SparseTensor, other: Any, op: str, reflected: bool) -> Spars
                 f"expected a scalar or one value per channel ({x.channels},), got {other.shape}"
             )
     function = {"add": mx.add, "sub": mx.subtract, "mul": mx.multiply, "div": mx.divide}[op]
-    if isinstance(other, mx.array) and x.dtype in FLOATS:
-        # Through float32, so that the operand's gradient is summed in it.
-        values, dtype = x._values.astype(mx.float32), mx.result_type(x.feats, other)
-        return x._with(
-            (function(other, values) if reflected else function(values, other)).astype(dtype)
-        )
-    return x._with(function(other, x._values) if reflected else function(x._values, other))
+    # Through float32, so that the operand's gradient is summed in it.
+    widened = isinstance(other, mx.array) and x.dtype in FLOATS
+    values = x.values.astype(mx.float32) if widened else x.values
+    result = function(other, values) if reflected else function(values, other)
+    y = x.with_values(result.astype(mx.result_type(x.dtype, other)) if widened else result)
+    emit(Scaling("dense_binary", value_of(y), x.values, op, other, reflected))
+    return y

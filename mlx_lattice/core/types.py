@@ -8,19 +8,25 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import FLOATS, Array
+from ..kernels import FLOATS, Array, refuse_if_forked
 
 type Triple = tuple[int, int, int]
-type TripleLike = int | Sequence[int]
+type Axes = tuple[int, ...]
+"""One int for each spatial axis."""
+type AxesLike = int | Sequence[int]
+type TripleLike = AxesLike
 type ArrayLike = mx.array | Array | Sequence[Any]
 type Count = mx.array | Array | int
 """A number of rows: an int, or an integer array with one element."""
 
 INT32_MAX = 2**31 - 1
+COUNTED = {1: "one", 2: "two", 3: "three", 4: "four"}
 
 
 def integer(value: Any, name: str, least: int = 0, most: int = INT32_MAX) -> int:
     """``value`` as an int within the bounds."""
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, mx.array | np.ndarray) and value.size == 1:
         value = host(value, name).item()
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
@@ -32,18 +38,24 @@ def integer(value: Any, name: str, least: int = 0, most: int = INT32_MAX) -> int
 
 def triple(value: TripleLike, *, name: str) -> Triple:
     """An int or three ints as a 3-tuple."""
-    return bounded_triple(value, name, -INT32_MAX)
+    x, y, z = per_axis(value, name, -INT32_MAX, 3)
+    return x, y, z
 
 
-def bounded_triple(value: Any, name: str, least: int) -> Triple:
+def check_dimension(dimension: Any) -> int:
+    return integer(dimension, "dimension", 1, 4)
+
+
+def per_axis(value: Any, name: str, least: int, dimension: int) -> Axes:
+    """An int, or one for each of ``dimension`` axes, as a tuple."""
+    dimension = check_dimension(dimension)
     if isinstance(value, mx.array | np.ndarray):
         value = host(value, name).tolist()
     if not isinstance(value, Sequence) or isinstance(value, str):
-        return (integer(value, name, least),) * 3
-    if len(value) != 3:
-        raise ValueError(f"{name} must be an int or three ints, got {value!r}")
-    x, y, z = (integer(item, name, least) for item in value)
-    return x, y, z
+        return (integer(value, name, least),) * dimension
+    if len(value) != dimension:
+        raise ValueError(f"{name} must be an int or {COUNTED[dimension]} ints, got {value!r}")
+    return tuple(integer(item, name, least) for item in value)
 
 
 def positive(value: Any, name: str) -> float:
@@ -60,7 +72,11 @@ def choice(value: str, options: Collection[str], name: str) -> str:
 
 
 def host(value: Any, name: str) -> Array:
-    """The values of an array that must be known now, as NumPy. It may share their memory."""
+    """The values of an array that must be known now, as NumPy. It may share their memory.
+
+    It is in row order, so that no result can depend on how the caller's array lay in memory.
+    """
+    refuse_if_forked()
     if isinstance(value, mx.array):
         try:
             value = value.astype(mx.float32) if value.dtype == mx.bfloat16 else value
@@ -73,7 +89,7 @@ def host(value: Any, name: str) -> Array:
                 "rows depends on it. Build the tensor or map outside the transformed function, "
                 "and pass only features and weights in."
             ) from None
-    array = np.asarray(value)
+    array = np.asarray(value, order="C")
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be an array of real numbers, got {type(value).__name__}")
     return array
@@ -90,12 +106,13 @@ def host_integers(value: Any, name: str, least: int, most: int) -> Array:
     return array.astype(np.int32)
 
 
-def host_coords(value: Any, name: str = "coords", columns: int = 4) -> Array:
+def host_coords(value: Any, name: str = "coords", dimension: int = 3, batch: bool = True) -> Array:
     """Coordinates as a C-contiguous int32 or int64 matrix, which may share their memory."""
     array = host(value, name)
+    columns = batch + check_dimension(dimension)
     if array.ndim != 2 or array.shape[1] != columns:
-        layout = "(batch, x, y, z)" if columns == 4 else "(x, y, z)"
-        raise ValueError(f"{name} must have shape (N, {columns}), {layout}, got {array.shape}")
+        layout = ", ".join(["batch"] * batch + list("xyzt"[:dimension]))
+        raise ValueError(f"{name} must have shape (N, {columns}), ({layout}), got {array.shape}")
     if array.dtype.kind not in "iu":
         raise ValueError(f"{name} must be integers, got {array.dtype}; use voxelize for points")
     if array.dtype == np.uint64 and array.size and array.max() >= 2**63:
@@ -144,8 +161,14 @@ def count_array(*counts: int) -> mx.array:
     return mx.array(counts, mx.int32)
 
 
-def pad_rows(x: mx.array, capacity: int, fill: int = 0) -> mx.array:
-    """``x`` with filler rows up to ``capacity``."""
-    if x.shape[0] == capacity:
-        return x
-    return mx.concatenate([x, mx.full((capacity - x.shape[0], *x.shape[1:]), fill, x.dtype)])
+def check_fill(fill: Any, dtype: mx.Dtype, name: str) -> float:
+    """``fill`` as a number that features of this type can hold."""
+    if not isinstance(fill, numbers.Real):
+        raise ValueError(f"{name} must be a number, got {fill!r}")
+    value: Any = fill
+    if mx.issubdtype(dtype, mx.inexact):
+        return float(value)
+    low, high = (0, 1) if dtype == mx.bool_ else (mx.iinfo(dtype).min, mx.iinfo(dtype).max)
+    if not (low <= value <= high and value == int(value)):
+        raise ValueError(f"{name} must be a value of {dtype}, got {fill!r}")
+    return int(value)

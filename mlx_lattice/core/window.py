@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from .types import Triple, TripleLike, bounded_triple, choice
+from .types import Axes, AxesLike, check_dimension, choice, per_axis
 
 MAX_KERNEL_VOLUME = 2**15
 MAX_TABLE_ENTRIES = 2**31
@@ -15,10 +16,10 @@ CONVENTIONS = ("lattice", "torch")
 class Window(NamedTuple):
     """Links coarse site ``c``, by tap ``j``, to fine site ``c * stride + start + j * dilation``."""
 
-    size: Triple
-    stride: Triple
-    start: Triple
-    dilation: Triple
+    size: Axes
+    stride: Axes
+    start: Axes
+    dilation: Axes
 
     @property
     def taps(self) -> int:
@@ -27,14 +28,12 @@ class Window(NamedTuple):
     @property
     def symmetric(self) -> bool:
         """Whether reversing the taps reverses the links."""
-        axes = zip(self.size, self.stride, self.start, self.dilation)
-        return all(k % 2 == 1 and s == 1 and start == -(k // 2) * d for k, s, start, d in axes)
+        return all(k % 2 and s == 1 and start == -(k // 2) * d for k, s, start, d in zip(*self))
 
     @property
     def tiles(self) -> bool:
         """Whether each fine site lies in exactly one window, that of ``floor(site / stride)``."""
-        axes = zip(self.size, self.stride, self.start, self.dilation)
-        return all(k == s and start == 0 and (d == 1 or k == 1) for k, s, start, d in axes)
+        return all(k == s and start == 0 and (d == 1 or k == 1) for k, s, start, d in zip(*self))
 
     def check_table(self, rows: int) -> None:
         if rows * self.taps > MAX_TABLE_ENTRIES:
@@ -46,25 +45,36 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True, init=False)
 class KernelSpec:
-    """A kernel's size, stride, padding and dilation, as checked triples."""
+    """The shape of a kernel. Each argument is an int, or one int for each spatial axis.
 
-    size: Triple
-    stride: Triple
-    padding: Triple
-    dilation: Triple
+    Args:
+        size: The taps along each axis. A tap is one position of the kernel.
+        stride: How many input cells one output cell spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        dimension: The number of spatial axes, from 1 to 4.
+    """
+
+    size: Axes
+    stride: Axes
+    padding: Axes
+    dilation: Axes
 
     def __init__(
         self,
-        size: TripleLike = 3,
-        stride: TripleLike = 1,
-        padding: TripleLike = 0,
-        dilation: TripleLike = 1,
+        size: AxesLike = 3,
+        stride: AxesLike = 1,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
+        *,
+        dimension: int = 3,
     ) -> None:
+        dimension = check_dimension(dimension)
         vars(self).update(
-            size=bounded_triple(size, "kernel_size", 1),
-            stride=bounded_triple(stride, "stride", 1),
-            padding=bounded_triple(padding, "padding", 0),
-            dilation=bounded_triple(dilation, "dilation", 1),
+            size=per_axis(size, "kernel_size", 1, dimension),
+            stride=per_axis(stride, "stride", 1, dimension),
+            padding=per_axis(padding, "padding", 0, dimension),
+            dilation=per_axis(dilation, "dilation", 1, dimension),
         )
         if self.volume > MAX_KERNEL_VOLUME:
             raise ValueError(
@@ -72,27 +82,31 @@ class KernelSpec:
             )
 
     @property
+    def dimension(self) -> int:
+        """The number of spatial axes."""
+        return len(self.size)
+
+    @property
     def volume(self) -> int:
+        """The number of taps."""
         return math.prod(self.size)
 
-    @property
+    @cached_property
     def is_pointwise(self) -> bool:
-        return self.size == self.stride == self.dilation == (1, 1, 1) and not any(self.padding)
+        """Whether each output reads just the input at its own coordinate."""
+        return {*self.size, *self.stride, *self.dilation} == {1} and not any(self.padding)
 
-    @property
+    @cached_property
     def is_centered_submanifold(self) -> bool:
-        return all(k % 2 for k in self.size) and self.stride == (1, 1, 1) and not any(self.padding)
+        """Whether the size is odd, with no stride and no padding."""
+        return all(k % 2 for k in self.size) and {*self.stride} == {1} and not any(self.padding)
 
     def window(self, convention: str) -> Window:
         """``'lattice'`` centres the odd axes; ``'torch'``, like every transposed op, does not."""
-        centred = choice(convention, CONVENTIONS, "convention") == "lattice"
-        x, y, z = (
-            -p - (k // 2 * d if centred and k % 2 else 0)
-            for k, p, d in zip(self.size, self.padding, self.dilation)
-        )
-        return Window(self.size, self.stride, (x, y, z), self.dilation)
+        return _window(self, choice(convention, CONVENTIONS, "convention") == "lattice")
 
     def require_submanifold(self) -> "KernelSpec":
+        """This kernel, or a ValueError if it cannot be centred."""
         if not self.is_centered_submanifold:
             raise ValueError(
                 f"a submanifold kernel_size must be odd on every axis, got {self.size}"
@@ -100,25 +114,34 @@ class KernelSpec:
         return self
 
 
-def tap_offsets(spec: KernelSpec, convention: str) -> tuple[Triple, ...]:
-    start = KernelSpec(spec.size, dilation=spec.dilation).window(convention).start
-    x, y, z = (range(s, s + k * d, d) for s, k, d in zip(start, spec.size, spec.dilation))
-    return tuple(product(x, y, z))
+@lru_cache(maxsize=256)
+def _window(spec: KernelSpec, centred: bool) -> Window:
+    axes = zip(spec.size, spec.padding, spec.dilation)
+    start = tuple(-p - (k // 2 * d if centred and k % 2 else 0) for k, p, d in axes)
+    return Window(spec.size, spec.stride, start, spec.dilation)
 
 
-def kernel_offsets(kernel_size: TripleLike, dilation: TripleLike = 1) -> tuple[Triple, ...]:
-    """Each tap's offset, z fastest. Odd axes are centred and even ones start at 0."""
-    return tap_offsets(KernelSpec(kernel_size, dilation=dilation), "lattice")
+def tap_offsets(spec: KernelSpec, convention: str) -> tuple[Axes, ...]:
+    axes = zip(spec.window(convention).start, spec.padding, spec.size, spec.dilation)
+    return tuple(product(*(range(s + p, s + p + k * d, d) for s, p, k, d in axes)))
 
 
-def coarser(stride: Triple, by: Triple) -> Triple:
-    return bounded_triple([t * s for t, s in zip(stride, by)], "the result's stride", 1)
+def kernel_offsets(
+    kernel_size: AxesLike, dilation: AxesLike = 1, *, dimension: int = 3
+) -> tuple[Axes, ...]:
+    """Each tap's offset, last axis fastest. Odd axes are centred and even ones start at 0."""
+    return tap_offsets(KernelSpec(kernel_size, dilation=dilation, dimension=dimension), "lattice")
 
 
-def finer(stride: Triple, by: Triple) -> Triple:
+@lru_cache(maxsize=256)
+def coarser(stride: Axes, by: Axes) -> Axes:
+    return per_axis([t * s for t, s in zip(stride, by)], "the result's stride", 1, len(stride))
+
+
+def finer(stride: Axes, by: Axes) -> Axes:
     if any(t % s for t, s in zip(stride, by)):
         raise ValueError(
             f"a transposed op with stride {by} needs an input whose stride is divisible by it, "
             f"got {stride}; build the input with stride={by}"
         )
-    return stride[0] // by[0], stride[1] // by[1], stride[2] // by[2]
+    return tuple(t // s for t, s in zip(stride, by))

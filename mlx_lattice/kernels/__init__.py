@@ -1,5 +1,6 @@
 """The few lazy, differentiable kernels that every op is made of. Internal."""
 
+from .autodiff import define
 from .backends import FLOATS
 from .backends.metal import tuning
 from .backends.metal.checked import Call, passes, watching
@@ -8,11 +9,11 @@ from .backends.norm import moved
 from .channel import affine, constant, finish, moments, normalize, relu
 from .dispatch import backend_info, plan_ahead, set_num_threads, use_backend
 from .event import Product, ReversedWeights, event_product, random_product
-from .extension import native
-from .gather import concatenate, cut_like, gather_rows, join_rows
+from .extension import native, refuse_if_forked
 from .gemm import gather_gemm
+from .join import concatenate, cut_like, join_rows, split_rows
 from .operands import NO_EPILOGUE, Epilogue, Filters, PackedWeight, Running, dense
-from .segment import segment_max, segment_mean, segment_sum
+from .segment import gather_rows, sampled_dot, segment_max, segment_mean, segment_sum
 from .tables import Array, RandomStreams, RowMap, Segments, Table, int32
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "concatenate",
     "constant",
     "cut_like",
+    "define",
     "dense",
     "event_product",
     "finish",
@@ -50,12 +52,15 @@ __all__ = [
     "passes",
     "plan_ahead",
     "random_product",
+    "refuse_if_forked",
     "relu",
     "runner",
+    "sampled_dot",
     "segment_max",
     "segment_mean",
     "segment_sum",
     "set_num_threads",
+    "split_rows",
     "tuning",
     "use_backend",
     "watching",

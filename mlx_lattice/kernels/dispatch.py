@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from .backends import Backend, native, plans, portable
 from .backends.metal import checked
-from .extension import MAX_THREADS
+from .extension import MAX_THREADS, refuse_if_forked
 from .extension import native as extension
 from .tables import Table
 
@@ -41,6 +41,7 @@ def _default() -> str:
 
 def backend() -> Backend:
     """The kernels to run now. Metal falls back kernel by kernel, unless it was asked for."""
+    refuse_if_forked()
     requested = _requested()
     name = requested or _default()
     if name == "metal":

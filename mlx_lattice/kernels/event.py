@@ -10,8 +10,7 @@ import mlx.core as mx
 from .autodiff import Operands, Rule, define
 from .dispatch import backend
 from .extension import native
-from .gather import gather_rows
-from .segment import sampled_dot
+from .segment import gather_rows, sampled_dot
 from .tables import RandomStreams, Segments
 
 

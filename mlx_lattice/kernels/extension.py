@@ -43,3 +43,29 @@ def _default_threads() -> int:
 MAX_THREADS = 256
 native = _load()
 native.set_thread_count(_default_threads())
+
+
+def _after_fork() -> None:
+    global _forked_with_metal
+    _forked_with_metal = _HAS_METAL
+    if not _HAS_METAL:
+        native.restart_streams()
+
+
+def refuse_if_forked() -> None:
+    """With Metal, even the CPU's buffers are Metal objects, which a forked child must not touch."""
+    if _forked_with_metal:
+        raise RuntimeError(
+            "MLX cannot be used in a forked process on a Mac; start workers with "
+            "multiprocessing.get_context('spawn'), or use threads"
+        )
+
+
+def _before_fork() -> None:
+    """Work that is still running at the fork would never finish in the child."""
+    if not _HAS_METAL:
+        mx.synchronize()
+
+
+_HAS_METAL, _forked_with_metal = mx.metal.is_available(), False
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

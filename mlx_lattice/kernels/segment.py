@@ -1,13 +1,35 @@
-"""Reductions over segments of rows."""
+"""Row gathers and reductions over segments of rows, which are each other's transposes."""
 
 from typing import Any
 
 import mlx.core as mx
 
 from .autodiff import define, linear, product_rule
+from .backends import FLOATS, portable
 from .dispatch import backend
-from .gather import gather_rows
-from .tables import Segments
+from .tables import RowMap, Segments
+
+
+def gather_rows(x: mx.array, rows: RowMap | None, fill: float = 0) -> mx.array:
+    """``x[rows]``, with ``fill`` where the row is -1. No map is the identity."""
+    if rows is None:
+        return x
+    if x.shape[0] != rows.sources:
+        raise ValueError(f"expected features with {rows.sources} rows, got shape {x.shape}")
+    if x.dtype not in FLOATS:
+        return portable.gather_rows(x, rows, fill)
+
+    def transpose(grad: mx.array) -> mx.array:
+        return gather_rows(grad, rows.inverse) if rows.distinct else segment_sum(grad, rows.readers)
+
+    result: mx.array = define(
+        lambda x: backend().gather_rows(x, rows, fill),
+        [x],
+        again=lambda x: gather_rows(x, rows, fill),
+        vjp=lambda grad, _output, _x: [transpose(grad)],
+        jvp=lambda tangents, _x: gather_rows(tangents[0], rows),
+    )
+    return result
 
 
 def _check(x: mx.array, segments: Segments) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 import numpy as np
@@ -20,31 +20,107 @@ def int32(values: Array) -> mx.array:
     return mx.array(np.ascontiguousarray(values, dtype=np.int32))
 
 
-@dataclass(frozen=True, eq=False)
-class Segments:
-    """Segment ``s`` holds rows ``indices[offsets[s]:offsets[s + 1]]`` of ``sources`` rows."""
+def _checked(values: Any, name: str, ndim: int, least: int, most: int) -> Array:
+    """Integers that a user gave, once they are known to lie within the bounds."""
+    if isinstance(values, mx.array) and mx.issubdtype(values.dtype, mx.integer):
+        try:
+            mx.eval(values)
+        except ValueError:
+            raise ValueError(f"{name} must be concrete, not traced by compile or vmap") from None
+    floats = isinstance(values, mx.array) and not mx.issubdtype(values.dtype, mx.integer)
+    array = np.asarray(values.astype(mx.float32) if floats else values)
+    if array.ndim != ndim or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(
+            f"{name} must be integers with {ndim} axes, got {array.dtype} {array.shape}"
+        )
+    if array.size and not least <= int(array.min()) <= int(array.max()) <= most:
+        wrong = array.min() if array.min() < least else array.max()
+        raise ValueError(f"{name} holds {wrong}, which is out of range ({least} to {most})")
+    return np.array(array, np.int32, order="C")
+
+
+def _count(value: Any, name: str) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | np.integer)
+        or not 0 <= value < 2**31 - 1
+    ):
+        raise ValueError(f"{name} must be an integer from 0 to 2^31 - 2, got {value!r}")
+    return int(value)
+
+
+def _repeats(rows: Array) -> bool:
+    """Whether any line names a row twice."""
+    ordered = np.sort(rows, axis=-1)
+    return bool(((ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)).any())
+
+
+class _Frozen:
+    @classmethod
+    def _holding(cls, **fields: Any) -> Self:
+        made = object.__new__(cls)
+        vars(made).update(fields)
+        return made
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a {type(self).__name__} cannot be changed")
+
+
+class Segments(_Frozen):
+    """Groups of rows: segment ``s`` holds ``indices[offsets[s]:offsets[s + 1]]``.
+
+    A row may be in any number of segments, and a segment may be empty. An entry of ``indices`` is
+    called an edge. The arguments are checked and copied; do not assign to the attributes' arrays.
+
+    Args:
+        offsets: ``(count + 1,)`` integers that rise from 0 to the number of edges.
+        indices: The row of each edge, from 0 to ``sources - 1``.
+        sources: The number of rows of the matrix that is read.
+    """
 
     offsets: mx.array
     indices: mx.array
     sources: int
-    plans: dict[str, Any] = field(default_factory=dict, repr=False)
+    plans: dict[str, Any]
+
+    def __init__(self, offsets: Any, indices: Any, sources: int) -> None:
+        rows = _checked(indices, "indices", 1, 0, _count(sources, "sources") - 1)
+        ends = _checked(offsets, "offsets", 1, 0, len(rows))
+        if not len(ends) or ends[0] or ends[-1] != len(rows) or (np.diff(ends) < 0).any():
+            raise ValueError(f"offsets must rise from 0 to the number of indices, {len(rows)}")
+        vars(self).update(vars(self.trusted(int32(ends), int32(rows), int(sources))))
 
     @classmethod
-    def grouping(cls, keys: mx.array | Array, count: int) -> Segments:
-        """Segment ``s`` holds the positions where ``keys`` is ``s``, in order; -1 is in none."""
+    def trusted(cls, offsets: mx.array, indices: mx.array, sources: int) -> Segments:
+        """Segments on evaluated int32 arrays that are known to be right, with no check or copy."""
+        return cls._holding(offsets=offsets, indices=indices, sources=sources, plans={})
+
+    @classmethod
+    def grouping(cls, keys: Any, count: int) -> Segments:
+        """Segment ``s`` of ``count`` holds the positions where ``keys`` is ``s``; -1 is in none."""
+        return cls.trusted_grouping(
+            _checked(keys, "keys", 1, -1, _count(count, "count") - 1), count
+        )
+
+    @classmethod
+    def trusted_grouping(cls, keys: mx.array | Array, count: int) -> Segments:
+        """``grouping`` for int32 keys that are known to be in range."""
         offsets, order = native.group_by(np.asarray(keys), count)
-        return cls(offsets, order, len(keys))
+        return cls.trusted(offsets, order, len(keys))
 
     @property
     def count(self) -> int:
+        """The number of segments."""
         return self.offsets.size - 1
 
     @property
     def edges(self) -> int:
+        """The number of entries in all segments."""
         return self.indices.size
 
     @cached_property
     def lengths(self) -> mx.array:
+        """The number of edges of each segment."""
         return int32(np.diff(np.asarray(self.offsets)))
 
     def owners(self) -> Array:
@@ -56,53 +132,99 @@ class Segments:
         """The same edges grouped by source row, and where each of them stands here."""
         offsets, order = native.group_by(np.asarray(self.indices), self.sources)
         indices = int32(self.owners().take(np.asarray(order)))
-        return Segments(offsets, indices, self.count), RowMap(order, self.edges, distinct=True)
+        return Segments.trusted(offsets, indices, self.count), RowMap.trusted(
+            order, self.edges, distinct=True
+        )
 
 
-@dataclass(frozen=True, eq=False)
-class RowMap:
-    """For each output row, one of ``sources`` rows or -1. If ``distinct``, none is named twice."""
+class RowMap(_Frozen):
+    """For each output row, the row that it reads, or -1 for none.
+
+    The arguments are checked and copied; do not assign to the attributes' arrays.
+
+    Args:
+        rows: ``(M,)`` integers from -1 to ``sources - 1``.
+        sources: The number of rows of the matrix that is read.
+
+    Attributes:
+        distinct: Whether it is known that no row is read twice.
+    """
 
     rows: mx.array
     sources: int
-    distinct: bool = False
+    distinct: bool
+
+    def __init__(self, rows: Any, sources: int) -> None:
+        checked = _checked(rows, "rows", 1, -1, _count(sources, "sources") - 1)
+        vars(self).update(rows=int32(checked), sources=int(sources), distinct=not _repeats(checked))
+
+    @classmethod
+    def trusted(cls, rows: mx.array, sources: int, distinct: bool = False) -> RowMap:
+        """A map on an evaluated int32 array that is known to be right, with no check or copy."""
+        return cls._holding(rows=rows, sources=sources, distinct=distinct)
 
     @cached_property
     def inverse(self) -> RowMap:
         """For a distinct map, each source's output row."""
+        if not self.distinct:
+            raise ValueError("a map that may read a row twice has no inverse; use its readers")
         table = native.invert_table(np.asarray(self.rows)[None], self.sources)
-        return RowMap(int32(np.asarray(table)[0]), self.rows.size, distinct=True)
+        return RowMap.trusted(int32(np.asarray(table)[0]), self.rows.size, distinct=True)
 
     @cached_property
     def readers(self) -> Segments:
         """Each source's output rows."""
-        return Segments.grouping(self.rows, self.sources)
+        return Segments.trusted_grouping(self.rows, self.sources)
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
-    """``neighbours[tap, output row]`` is one of ``sources`` rows or -1, distinct within a tap.
+class Table(_Frozen):
+    """A convolution's neighbours: for each tap and output row, the row that it reads, or -1.
 
-    Without ``neighbours`` it is the one-tap identity. A ``symmetric`` table is its own inverse with
-    the taps reversed.
+    A tap is one position of a kernel. The arguments are checked and copied; do not assign to the
+    attributes' arrays.
+
+    Args:
+        neighbours: ``(taps, outputs)`` integers from -1 to ``sources - 1``. No tap may read a row
+            twice, which is what lets the gradient run as a convolution too.
+        sources: The number of rows of the matrix that is read.
+
+    Attributes:
+        neighbours: As given. It is None for the one-tap identity.
+        symmetric: Whether it is known to be its own inverse with the taps reversed.
     """
 
     neighbours: mx.array | None
     sources: int
-    symmetric: bool = False
-    plans: dict[str, Any] = field(default_factory=dict, repr=False)
+    symmetric: bool
+    plans: dict[str, Any]
+
+    def __init__(self, neighbours: Any, sources: int) -> None:
+        table = _checked(neighbours, "neighbours", 2, -1, _count(sources, "sources") - 1)
+        if not 0 < len(table) <= 2**31 // max(int(sources), table.shape[1], 1):
+            raise ValueError("a table needs at least one tap, and at most 2^31 entries each way")
+        if _repeats(table):
+            raise ValueError("a tap reads one row twice; use more taps, or Segments")
+        vars(self).update(vars(self.trusted(int32(table), int(sources))))
+
+    @classmethod
+    def trusted(cls, neighbours: mx.array | None, sources: int, symmetric: bool = False) -> Table:
+        """A table on an evaluated int32 array that is known to be right, with no check or copy."""
+        return cls._holding(neighbours=neighbours, sources=sources, symmetric=symmetric, plans={})
 
     @staticmethod
     @lru_cache(maxsize=8)  # for the plans that a back end keeps with it
     def identity(rows: int) -> Table:
-        return Table(None, rows, symmetric=True)
+        """The table of one tap, by which each of ``rows`` rows reads itself."""
+        return Table.trusted(None, rows, symmetric=True)
 
     @property
     def taps(self) -> int:
+        """The number of taps."""
         return 1 if self.neighbours is None else self.neighbours.shape[0]
 
     @property
     def outputs(self) -> int:
+        """The number of output rows."""
         return self.sources if self.neighbours is None else self.neighbours.shape[1]
 
     def host(self) -> Array:
@@ -114,16 +236,19 @@ class Table:
     @cached_property
     def inverse(self) -> Table:
         """The table that leads from the outputs back to the sources, tap for tap."""
-        inverse = Table(native.invert_table(self.host(), self.sources), self.outputs)
+        inverse = Table.trusted(native.invert_table(self.host(), self.sources), self.outputs)
         # A twin on the same array, because a cycle would keep both alive until a collection.
-        vars(inverse)["inverse"] = Table(self.neighbours, self.sources, self.symmetric, self.plans)
+        vars(inverse)["inverse"] = twin = Table.trusted(
+            self.neighbours, self.sources, self.symmetric
+        )
+        vars(twin)["plans"] = self.plans
         return inverse
 
     @cached_property
     def edges(self) -> tuple[Segments, mx.array]:
         """The sources of each output row in tap order, and the tap of each such edge."""
         offsets, sources, taps = native.table_edges(self.host())
-        return Segments(offsets, sources, self.sources), taps
+        return Segments.trusted(offsets, sources, self.sources), taps
 
     @cached_property
     def pairs(self) -> tuple[Array, Array, Array]:
@@ -134,6 +259,7 @@ class Table:
         return starts, table[present], np.nonzero(present)[1].astype(np.int32)
 
     def pair_count(self) -> int:
+        """The number of entries that are not -1."""
         return int(np.count_nonzero(self.host() >= 0))
 
 
@@ -171,6 +297,8 @@ class RandomStreams:
     def stored(self) -> Segments:
         """Every stream's connections, in rising order."""
         if self.prob == 0:
-            return Segments(int32(np.zeros(self.count + 1)), int32(np.zeros(0)), self.length)
+            return Segments.trusted(
+                int32(np.zeros(self.count + 1)), int32(np.zeros(0)), self.length
+            )
         offsets, indices = native.random_rows(self.fields)
-        return Segments(offsets, indices, self.length)
+        return Segments.trusted(offsets, indices, self.length)

@@ -6,21 +6,29 @@ from itertools import pairwise
 from mlx.nn import Module, Sequential
 
 from .. import nn, ops
-from ..core.relation import link_down
 from ..core.tensor import SparseTensor
 from ..core.types import integer
+from ..extend import link_down
 from ..kernels import plan_ahead
+from ..nn.blocks import submanifold_block
 
 
-def _stage(inputs: int, width: int, depth: int) -> Sequential:
-    return Sequential(*(nn.ResidualBlock(width if i else inputs, width) for i in range(depth)))
+def _stage(inputs: int, width: int, depth: int, dimension: int) -> Sequential:
+    return Sequential(
+        *(
+            nn.ResidualBlock(width if i else inputs, width, dimension=dimension)
+            for i in range(depth)
+        )
+    )
 
 
 class _Down(Module):
-    def __init__(self, inputs: int, width: int, depth: int) -> None:
+    def __init__(self, inputs: int, width: int, depth: int, dimension: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.down = nn.ConvBlock(nn.Conv3d(inputs, width, kernel_size=2, stride=2, bias=False))
-        self.blocks = _stage(width, width, depth)
+        layer = nn.Conv3d if dimension == 3 else nn.Conv
+        conv = layer(inputs, width, kernel_size=2, stride=2, bias=False, dimension=dimension)
+        self.down = nn.ConvBlock(conv)
+        self.blocks = _stage(width, width, depth, dimension)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
         y: SparseTensor = self.blocks(self.down(x))
@@ -28,22 +36,27 @@ class _Down(Module):
 
 
 class _Up(Module):
-    def __init__(self, inputs: int, width: int, depth: int) -> None:
+    def __init__(self, inputs: int, width: int, depth: int, dimension: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.up = nn.ConvBlock(nn.ConvTranspose3d(inputs, width, bias=False))
-        self.blocks = _stage(2 * width, width, depth)
+        layer = nn.ConvTranspose3d if dimension == 3 else nn.ConvTranspose
+        self.up = nn.ConvBlock(layer(inputs, width, bias=False, dimension=dimension))
+        self.blocks = _stage(2 * width, width, depth, dimension)
 
     def __call__(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
-        y: SparseTensor = self.blocks(ops.cat([self.up(x, coordinates=skip), skip]))
+        y: SparseTensor = self.blocks(ops.cat([self.up(x, skip), skip]))
         return y
 
 
 class MinkUNet(Module):
     """A residual U-Net that gives ``out_channels`` scores for each input row.
 
-    ``widths`` are the channels of each level, finest first; each further level halves the
-    resolution with a 2x2x2 convolution. ``depths`` counts the residual blocks of a stage: one
-    number for all, or one per halving, used on the way down and on the way up.
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The scores for each row.
+        widths: The channels of each level, finest first. Each further level halves the resolution.
+        depths: The residual blocks of a stage: one number for all, or one for each halving, used
+            on the way down and on the way up.
+        dimension: The number of spatial axes, from 1 to 4.
     """
 
     def __init__(
@@ -52,6 +65,8 @@ class MinkUNet(Module):
         out_channels: int,
         widths: Sequence[int] = (32, 32, 64, 128),
         depths: int | Sequence[int] = 1,
+        *,
+        dimension: int = 3,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         levels = list(pairwise(integer(width, "widths", 1) for width in widths))
@@ -61,9 +76,11 @@ class MinkUNet(Module):
         if len(depths) != len(levels):
             raise ValueError(f"expected one depth fewer than widths, got {depths} and {widths}")
         stages = [(*level, integer(depth, "depths", 1)) for level, depth in zip(levels, depths)]
-        self.stem = nn.ConvBlock(nn.SubmConv3d(in_channels, widths[0], bias=False))
-        self.encoder = [_Down(fine, coarse, depth) for fine, coarse, depth in stages]
-        self.decoder = [_Up(coarse, fine, depth) for fine, coarse, depth in reversed(stages)]
+        self.stem = submanifold_block(in_channels, widths[0], 3, dimension)
+        self.encoder = [_Down(fine, coarse, depth, dimension) for fine, coarse, depth in stages]
+        self.decoder = [
+            _Up(coarse, fine, depth, dimension) for fine, coarse, depth in reversed(stages)
+        ]
         self.head = nn.Linear(widths[0], out_channels)
 
     def prepare(self, x: SparseTensor) -> None:
@@ -71,12 +88,12 @@ class MinkUNet(Module):
 
         They are kept with ``x``. The work is all on the CPU, so a loader thread can do it.
         """
-        sites = x._sites
+        level = x.coordinates
         for stage in self.encoder:
-            plan_ahead(link_down(sites, self.stem.conv.spec).table)
-            sites, table = link_down(sites, stage.down.conv.spec)
+            plan_ahead(link_down(level, self.stem.conv.spec).table)
+            level, table = link_down(level, stage.down.conv.spec)
             plan_ahead(table)
-        plan_ahead(link_down(sites, self.stem.conv.spec).table)
+        plan_ahead(link_down(level, self.stem.conv.spec).table)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
         x, skips = self.stem(x), []

@@ -2,7 +2,9 @@
 
 from .blocks import BottleneckBlock, ConvBlock, ResidualBlock
 from .conv import (
+    Conv,
     Conv3d,
+    ConvTranspose,
     ConvTranspose3d,
     GenerativeConvTranspose3d,
     NormalizedConvTranspose3d,
@@ -12,6 +14,7 @@ from .conv import (
     QuantizedConvTranspose3d,
     QuantizedGenerativeConvTranspose3d,
     QuantizedSubmConv3d,
+    SubmConv,
     SubmConv3d,
 )
 from .feature import (
@@ -37,12 +40,14 @@ from .pool import (
     GlobalMaxPool,
     GlobalSumPool,
     MaxPool3d,
+    Pool,
     Pool3d,
     PoolTranspose3d,
     Pruning,
     SumPool3d,
     TrilinearUpsample3d,
 )
+from .recompute import checkpoint
 
 __all__ = [
     "ELU",
@@ -52,8 +57,10 @@ __all__ = [
     "BatchNorm",
     "BinaryStep",
     "BottleneckBlock",
+    "Conv",
     "Conv3d",
     "ConvBlock",
+    "ConvTranspose",
     "ConvTranspose3d",
     "Dropout",
     "GenerativeConvTranspose3d",
@@ -70,6 +77,7 @@ __all__ = [
     "NormalizedGenerativeConvTranspose3d",
     "NormalizedSubmConv3d",
     "PReLU",
+    "Pool",
     "Pool3d",
     "PoolTranspose3d",
     "Pruning",
@@ -84,9 +92,11 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "Softplus",
+    "SubmConv",
     "SubmConv3d",
     "SumPool3d",
     "SyncBatchNorm",
     "Tanh",
     "TrilinearUpsample3d",
+    "checkpoint",
 ]

@@ -4,18 +4,22 @@ from typing import Any
 
 from mlx import nn
 
-from ..core.observe import is_observed
+from .. import ops
+from ..core.records import Form, current_listener
 from ..core.tensor import SparseTensor
-from ..ops.conv import convolve
-from ..ops.norm import norm_epilogue
-from .conv import Convolution, SubmConv3d
+from ..core.window import KernelSpec
+from ..ops.fusion import convolve_and_normalize
+from ..ops.targets import Target, target_coordinates
+from .conv import Convolution, SubmConv, SubmConv3d
 from .norm import BatchNorm
 
 
 class ConvBlock(nn.Module):
-    """``relu(norm(conv(x)) + residual)``. Further arguments go to the convolution.
+    """``relu(norm(conv(x)) + residual)``. In evaluation mode the whole block is one kernel.
 
-    In evaluation mode the whole block is one kernel.
+    Args:
+        conv: Any convolution layer. A ``BatchNorm`` is made to fit it.
+        relu: Whether ReLU ends the block.
     """
 
     def __init__(self, conv: Convolution, *, relu: bool = True) -> None:
@@ -23,66 +27,99 @@ class ConvBlock(nn.Module):
         self.conv, self.norm, self.relu = conv, BatchNorm(conv.out_channels), relu
 
     def __call__(
-        self, x: SparseTensor, *, residual: SparseTensor | None = None, **options: Any
+        self,
+        x: SparseTensor,
+        coordinates: Target | None = None,
+        *,
+        residual: SparseTensor | None = None,
+        **options: Any,
     ) -> SparseTensor:
-        if (fused := self._fused(x, residual, **options)) is not None:
-            return fused
-        return self.norm(self.conv(x, **options), residual=residual, relu=self.relu)
-
-    def _fused(self, x: SparseTensor, skip: Any, **options: Any) -> SparseTensor | None:
-        """None unless both layers are ours and the residual already lies on the output rows."""
-        conv, norm = self.conv, self.norm
-        ours = type(conv).__call__.__module__ == Convolution.__module__
-        if not ours or type(norm).__call__ is not BatchNorm.__call__ or is_observed():
-            return None
-        if norm.training or not norm.track_running_stats or conv.eps is not None:
-            return None
-        link = conv.link(x, **options)
-        if skip is not None and not (
-            isinstance(skip, SparseTensor)
-            and (skip._sites, skip.channels, skip.dtype) == (link.out, conv.out_channels, x.dtype)
-        ):
-            return None
-        stored = norm.get("weight"), norm.get("bias"), norm.running_mean, norm.running_var
-        residual = None if skip is None else skip._values
-        epilogue = norm_epilogue(conv.out_channels, *stored, norm.eps, residual, self.relu)
-        weight, bias, target = conv._kernel(), conv.get("bias"), options.get("coordinates")
-        y = convolve(x, link, weight, bias, conv.groups, target, epilogue=epilogue)
-        return y if skip is None else y._moved(link.out, y._values, skip)
+        """``coordinates`` names the output rows. It and ``options`` go to the convolution."""
+        conv, norm = self["conv"], self["norm"]
+        unchanged = type(conv).__call__ is _CONVOLVE and type(norm).__call__ is _NORMALIZE
+        if unchanged and not (options or current_listener()) and (stored := norm.stored()):
+            operator = conv.operator()
+            return convolve_and_normalize(x, operator, coordinates, stored, residual, self.relu)
+        if coordinates is not None:
+            options["coordinates"] = coordinates
+        y: SparseTensor = norm(conv(x, **options), residual=residual, relu=self.relu)
+        return y
 
 
-def _block(inputs: int, outputs: int, size: int, dilation: int = 1, relu: bool = True) -> ConvBlock:
-    conv = SubmConv3d(inputs, outputs, kernel_size=size, dilation=dilation, bias=False)
+_CONVOLVE, _NORMALIZE = Convolution.__call__, BatchNorm.__call__
+
+
+def submanifold_block(
+    inputs: int, outputs: int, size: int, dimension: int, dilation: int = 1, relu: bool = True
+) -> ConvBlock:
+    layer = SubmConv3d if dimension == 3 else SubmConv
+    conv = layer(
+        inputs, outputs, kernel_size=size, dilation=dilation, bias=False, dimension=dimension
+    )
     return ConvBlock(conv, relu=relu)
 
 
 class _Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int, layers: list[ConvBlock]) -> None:
+    def __init__(self, inputs: int, outputs: int, layers: list[ConvBlock], dimension: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.layers = layers
-        self.shortcut = None if inputs == outputs else _block(inputs, outputs, 1, relu=False)
+        self.layers, self.shortcut = layers, None
+        if inputs != outputs:
+            self.shortcut = submanifold_block(inputs, outputs, 1, dimension, relu=False)
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:
+    def __call__(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
+        """``coordinates`` names the output rows, on which the last convolution is evaluated."""
         skip = x if self.shortcut is None else self.shortcut(x)
         for layer in self.layers[:-1]:
             x = layer(x)
-        return self.layers[-1](x, residual=skip)
+        if coordinates is None:
+            return self.layers[-1](x, residual=skip)
+        same_stride = Form("submanifold", KernelSpec(1, dimension=x.dimension))
+        out = target_coordinates(x.coordinates, same_stride, coordinates)
+        assert out is not None
+        skip = ops.reindex_sparse(
+            skip, coordinates if isinstance(coordinates, SparseTensor) else out
+        )
+        return self.layers[-1](x, out, residual=skip)
 
 
 class ResidualBlock(_Residual):
-    """Two submanifold convolutions around a shortcut, which is 1x1x1 if the width changes."""
+    """Two submanifold convolutions around a shortcut, which is pointwise if the width changes.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The odd number of taps along each axis.
+        dilation: The distance between taps.
+        dimension: The number of spatial axes, from 1 to 4.
+    """
 
     def __init__(
-        self, in_channels: int, out_channels: int, *, kernel_size: int = 3, dilation: int = 1
+        self,
+        in_channels: int,
+        out_channels: int,
+        *,
+        kernel_size: int = 3,
+        dilation: int = 1,
+        dimension: int = 3,
     ) -> None:
         layers = [
-            _block(c, out_channels, kernel_size, dilation) for c in (in_channels, out_channels)
+            submanifold_block(inputs, out_channels, kernel_size, dimension, dilation)
+            for inputs in (in_channels, out_channels)
         ]
-        super().__init__(in_channels, out_channels, layers)
+        super().__init__(in_channels, out_channels, layers, dimension)
 
 
 class BottleneckBlock(_Residual):
-    """A residual block that narrows by ``reduction``, convolves, and widens again."""
+    """A residual block that narrows, convolves, and widens again.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The odd number of taps along each axis of the middle convolution.
+        dilation: The distance between its taps.
+        reduction: How many times narrower than the result it is.
+        dimension: The number of spatial axes, from 1 to 4.
+    """
 
     def __init__(
         self,
@@ -92,8 +129,10 @@ class BottleneckBlock(_Residual):
         kernel_size: int = 3,
         dilation: int = 1,
         reduction: int = 4,
+        dimension: int = 3,
     ) -> None:
         narrow = max(1, out_channels // reduction)
-        middle = _block(narrow, narrow, kernel_size, dilation)
-        layers = [_block(in_channels, narrow, 1), middle, _block(narrow, out_channels, 1)]
-        super().__init__(in_channels, out_channels, layers)
+        middle = submanifold_block(narrow, narrow, kernel_size, dimension, dilation)
+        first = submanifold_block(in_channels, narrow, 1, dimension)
+        last = submanifold_block(narrow, out_channels, 1, dimension)
+        super().__init__(in_channels, out_channels, [first, middle, last], dimension)

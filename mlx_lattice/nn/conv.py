@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import mlx.core as mx
 from mlx import nn
 
-from .. import ops
-from ..core.quantized import Weight
-from ..core.relation import Link, link_down, link_up
-from ..core.tensor import SparseTensor, sparse
-from ..core.types import TripleLike, choice, integer, positive
+from ..core.records import Form
+from ..core.tensor import SparseTensor
+from ..core.types import AxesLike, choice, integer, positive
 from ..core.window import CONVENTIONS, KernelSpec
-from ..ops.targets import Target, target_sites
-from .packed import Packed, check_quantize_options
+from ..ops.conv import Operator
+from ..ops.targets import Target
+from .packed import check_quantize_options, pack, packed_weight, refuse_subclass
 
 
 class Convolution(nn.Module):
-    """``weight`` is ``(O, kx, ky, kz, I / groups)``, uniform in ``+-1 / sqrt(fan-in)``."""
+    """What every convolution layer is: a weight, perhaps a bias, and the shape of a kernel.
 
+    ``weight`` is ``(O, k1, ..., kD, I / groups)``, uniform in ``+-1 / sqrt(fan-in)``.
+    """
+
+    kind: Any = "forward"
+    op_name: str = "conv"
+    convention: str = "lattice"
     eps: float | None = None
 
     def __init__(
@@ -29,7 +35,8 @@ class Convolution(nn.Module):
         super().__init__()  # type: ignore[no-untyped-call]
         self.in_channels = integer(in_channels, "in_channels", 1)
         self.out_channels = integer(out_channels, "out_channels", 1)
-        self.spec, self.groups = spec, integer(groups, "groups", 1)
+        self.spec = spec.require_submanifold() if self.kind == "submanifold" else spec
+        self.groups = integer(groups, "groups", 1)
         if in_channels % groups or out_channels % groups:
             raise ValueError(
                 f"groups ({groups}) must divide {in_channels} and {out_channels} channels"
@@ -40,22 +47,33 @@ class Convolution(nn.Module):
         if bias:
             self.bias = mx.zeros(self.out_channels)
 
-    def _kernel(self) -> Weight:
-        return self.weight
+    def operator(self) -> Operator:
+        """The convolution with the parameters that the layer has now."""
+        form = Form(self.kind, self.spec, self.convention)
+        return Operator(self.op_name, form, self["weight"], self.get("bias"), self.groups, self.eps)
 
-    def link(self, x: SparseTensor, coordinates: Target | None = None) -> Link:
-        """The output rows and the table that the layer uses for ``x``; both are cached."""
-        up = isinstance(self, _Transposed)
-        source, target = sparse(x)._sites, target_sites(x, coordinates, self.spec, up=up)
-        if up:
-            return link_up(source, self.spec, target)
-        return link_down(source, self.spec, target, getattr(self, "convention", "lattice"))
+    def __call__(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
+        """Convolve ``x``. ``coordinates``, such as a skip connection, names the output rows."""
+        return self.operator()(x, coordinates)
 
-    def _apply(self, plain: Any, normalized: Any, x: SparseTensor, **options: Any) -> SparseTensor:
-        op, extra = (plain, {}) if self.eps is None else (normalized, {"eps": self.eps})
-        options.update(extra, kernel_size=self.spec.size, dilation=self.spec.dilation)
-        y: SparseTensor = op(x, self._kernel(), self.get("bias"), groups=self.groups, **options)
-        return y
+    def to_quantized(
+        self,
+        group_size: int | None = None,
+        bits: int | None = None,
+        *,
+        mode: str = "affine",
+        quantize_input: bool = False,
+    ) -> nn.Module:
+        """The same layer with a packed weight; ``mlx.nn.quantize`` calls this.
+
+        A subclass that changes what the layer computes is a ValueError, unless it has its own.
+        """
+        check_quantize_options(mode, quantize_input)
+        if isinstance(self, QuantizedConvolution):
+            return self
+        fitting = (c for c in QuantizedConvolution.__subclasses__() if c.__module__ == __name__)
+        packed = next((c for c in fitting if isinstance(self, c.dense)), QuantizedConvolution)
+        return packed.from_conv(self, group_size, 4 if bits is None else bits)
 
     def _extra_repr(self) -> str:
         spec = self.spec
@@ -66,173 +84,210 @@ class Convolution(nn.Module):
         )
 
 
-class _Dense(Convolution):
-    def to_quantized(
-        self,
-        group_size: int | None = None,
-        bits: int | None = None,
-        *,
-        mode: str = "affine",
-        quantize_input: bool = False,
-    ) -> nn.Module:
-        """The same layer with a packed weight; ``mlx.nn.quantize`` calls this."""
-        check_quantize_options(mode, quantize_input)
-        packed = next(_QUANTIZED[base] for base in type(self).__mro__ if base in _QUANTIZED)
-        return packed.from_conv(self, group_size, 4 if bits is None else bits)
+class Conv(Convolution):
+    """A convolution that may be strided, by ``ops.conv``.
 
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        stride: How many fine cells one coarse cell spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
+        groups: Into how many independent runs the channels are cut.
+        dimension: The number of spatial axes, from 1 to 4.
+    """
 
-class _Quantized(Packed, Convolution):
-    def _kernel(self) -> Weight:
-        return self._packed(
-            self.in_channels // self.groups, self.out_channels, self.spec.size, "dense_5d"
-        )
-
-    @classmethod
-    def from_conv(cls, source: Convolution, group_size: int | None = None, bits: int = 4) -> Self:
-        """Pack a layer of the matching kind, keeping its geometry, bias and normalisation."""
-        if not any(_QUANTIZED.get(base) is cls for base in type(source).__mro__):
-            raise ValueError(f"{cls.__name__} cannot be made from a {type(source).__name__}")
-        layer = cls.__new__(cls)
-        nn.Module.__init__(layer)
-        for name in ("in_channels", "out_channels", "spec", "groups", "eps", "convention", "bias"):
-            if hasattr(source, name):
-                setattr(layer, name, getattr(source, name))
-        layer._pack(source.weight, group_size, bits)
-        return layer.train(source.training)  # type: ignore[return-value]
-
-
-class _Forward(Convolution):
-    convention: str
-
-    def __call__(self, x: SparseTensor, *, coordinates: Target | None = None) -> SparseTensor:
-        options = {"stride": self.spec.stride, "padding": self.spec.padding}
-        return self._apply(
-            ops.conv3d, None, x, coordinates=coordinates, convention=self.convention, **options
-        )
-
-
-class _Submanifold(Convolution):
-    def __call__(self, x: SparseTensor) -> SparseTensor:
-        return self._apply(ops.subm_conv3d, ops.normalized_subm_conv3d, x)
-
-
-class _Transposed(Convolution):
-    def __call__(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
-        options = {"stride": self.spec.stride, "padding": self.spec.padding}
-        return self._apply(
-            ops.conv_transpose3d,
-            ops.normalized_conv_transpose3d,
-            x,
-            coordinates=coordinates,
-            **options,
-        )
-
-
-class Conv3d(_Forward, _Dense):
-    """``ops.conv3d`` as a layer."""
+    kind, op_name = "forward", "conv"
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 3,
-        stride: TripleLike = 1,
-        padding: TripleLike = 0,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 3,
+        stride: AxesLike = 1,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
         bias: bool = True,
         convention: str = "lattice",
         groups: int = 1,
+        dimension: int = 3,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation)
-        Convolution.__init__(self, in_channels, out_channels, spec, bias, groups)
+        spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=dimension)
+        super().__init__(in_channels, out_channels, spec, bias, groups)
         self.convention = choice(convention, CONVENTIONS, "convention")
 
 
-class SubmConv3d(_Submanifold, _Dense):
-    """``ops.subm_conv3d`` as a layer."""
+class SubmConv(Convolution):
+    """A centred convolution that keeps its input's rows, by ``ops.subm_conv``.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        dilation: The distance between taps.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        groups: Into how many independent runs the channels are cut.
+        dimension: The number of spatial axes, from 1 to 4.
+    """
+
+    kind, op_name = "submanifold", "subm_conv"
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 3,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 3,
+        dilation: AxesLike = 1,
         bias: bool = True,
         groups: int = 1,
+        dimension: int = 3,
     ) -> None:
-        spec = KernelSpec(kernel_size, dilation=dilation).require_submanifold()
-        Convolution.__init__(self, in_channels, out_channels, spec, bias, groups)
+        spec = KernelSpec(kernel_size, dilation=dilation, dimension=dimension)
+        super().__init__(in_channels, out_channels, spec, bias, groups)
 
 
-class ConvTranspose3d(_Transposed, _Dense):
-    """``ops.conv_transpose3d`` as a layer."""
+class ConvTranspose(Convolution):
+    """An upsampling convolution, onto a target or every site reached, by ``ops.conv_transpose``.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        stride: How many fine cells one coarse cell spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        groups: Into how many independent runs the channels are cut.
+        dimension: The number of spatial axes, from 1 to 4.
+    """
+
+    kind, op_name = "transposed", "conv_transpose"
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 2,
-        stride: TripleLike = 2,
-        padding: TripleLike = 0,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
         bias: bool = True,
         groups: int = 1,
+        dimension: int = 3,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation)
-        Convolution.__init__(self, in_channels, out_channels, spec, bias, groups)
+        spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=dimension)
+        super().__init__(in_channels, out_channels, spec, bias, groups)
 
 
-class GenerativeConvTranspose3d(_Transposed, _Dense):
-    """``ops.generative_conv_transpose3d`` as a layer."""
+class Conv3d(Conv):
+    """``Conv`` under its name for three dimensions, with the same arguments."""
+
+    op_name = "conv3d"
+
+
+class SubmConv3d(SubmConv):
+    """``SubmConv`` under its name for three dimensions, with the same arguments."""
+
+    op_name = "subm_conv3d"
+
+
+class ConvTranspose3d(ConvTranspose):
+    """``ConvTranspose`` under its name for three dimensions, with the same arguments."""
+
+    op_name = "conv_transpose3d"
+
+
+class GenerativeConvTranspose3d(Convolution):
+    """``ConvTranspose3d`` without padding or dilation.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        stride: How many fine cells one coarse cell spans.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        groups: Into how many independent runs the channels are cut.
+    """
+
+    kind, op_name = "generative", "generative_conv_transpose3d"
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 2,
-        stride: TripleLike = 2,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
         bias: bool = True,
         groups: int = 1,
     ) -> None:
         spec = KernelSpec(kernel_size, stride)
-        Convolution.__init__(self, in_channels, out_channels, spec, bias, groups)
+        super().__init__(in_channels, out_channels, spec, bias, groups)
 
 
 class NormalizedSubmConv3d(SubmConv3d):
-    """``ops.normalized_subm_conv3d`` as a layer."""
+    """``SubmConv3d``, divided by the norm of the weights whose taps meet a row.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        dilation: The distance between taps.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        eps: Added to the sum of squared weights, under the root.
+        groups: Into how many independent runs the channels are cut.
+    """
+
+    op_name = "normalized_subm_conv3d"
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 3,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 3,
+        dilation: AxesLike = 1,
         bias: bool = True,
         eps: float = 1e-8,
         groups: int = 1,
     ) -> None:
-        spec = KernelSpec(kernel_size, dilation=dilation).require_submanifold()
+        spec = KernelSpec(kernel_size, dilation=dilation)
         Convolution.__init__(self, in_channels, out_channels, spec, bias, groups)
         self.eps = positive(eps, "eps")
 
 
 class NormalizedConvTranspose3d(ConvTranspose3d):
-    """``ops.normalized_conv_transpose3d`` as a layer."""
+    """``ConvTranspose3d``, divided by the norm of the weights whose taps meet a row.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        stride: How many fine cells one coarse cell spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        eps: Added to the sum of squared weights, under the root.
+        groups: Into how many independent runs the channels are cut.
+    """
+
+    op_name = "normalized_conv_transpose3d"
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 2,
-        stride: TripleLike = 2,
-        padding: TripleLike = 0,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
         bias: bool = True,
         eps: float = 1e-8,
         groups: int = 1,
@@ -243,15 +298,27 @@ class NormalizedConvTranspose3d(ConvTranspose3d):
 
 
 class NormalizedGenerativeConvTranspose3d(GenerativeConvTranspose3d):
-    """``ops.normalized_generative_conv_transpose3d`` as a layer."""
+    """``NormalizedConvTranspose3d`` without padding or dilation.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        stride: How many fine cells one coarse cell spans.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        eps: Added to the sum of squared weights, under the root.
+        groups: Into how many independent runs the channels are cut.
+    """
+
+    op_name = "normalized_generative_conv_transpose3d"
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 2,
-        stride: TripleLike = 2,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
         bias: bool = True,
         eps: float = 1e-8,
         groups: int = 1,
@@ -261,18 +328,66 @@ class NormalizedGenerativeConvTranspose3d(GenerativeConvTranspose3d):
         self.eps = positive(eps, "eps")
 
 
-class QuantizedConv3d(_Forward, _Quantized):
-    """``Conv3d`` with a frozen, packed weight."""
+class QuantizedConvolution(Convolution):
+    """A convolution whose frozen ``weight``, ``scales`` and ``biases`` are a packed weight."""
+
+    dense: ClassVar[type[Convolution]] = Convolution
+
+    def operator(self) -> Operator:
+        """The convolution with the parameters that the layer has now."""
+        inputs = self.in_channels // self.groups
+        return (
+            super()
+            .operator()
+            ._replace(
+                weight=packed_weight(self, inputs, self.out_channels, self.spec.size, "dense_5d")
+            )
+        )
+
+    @classmethod
+    def from_conv(cls, source: Convolution, group_size: int | None = None, bits: int = 4) -> Self:
+        """Pack a layer of the matching kind, keeping its geometry, bias and normalisation."""
+        if not isinstance(source, cls.dense) or isinstance(source, QuantizedConvolution):
+            raise ValueError(f"{cls.__name__} cannot be made from a {type(source).__name__}")
+        refuse_subclass(source)
+        layer = cls.__new__(cls)
+        nn.Module.__init__(layer)
+        shared = "in_channels out_channels spec groups kind op_name convention eps bias"
+        for name in filter(partial(hasattr, source), shared.split()):
+            setattr(layer, name, getattr(source, name))
+        pack(layer, source.weight, group_size, bits, source.spec.dimension)
+        return layer.train(source.training)  # type: ignore[return-value]
+
+
+class QuantizedConv3d(QuantizedConvolution):
+    """``Conv3d`` with a frozen, packed weight.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        stride: How many fine cells one coarse cell spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        group_size: The input channels that share a scale: 32, 64 or 128.
+        bits: 4 or 8.
+        convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
+        groups: Into how many independent runs the channels are cut.
+    """
+
+    kind, op_name = "forward", "conv3d"
+    dense = Conv3d
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 3,
-        stride: TripleLike = 1,
-        padding: TripleLike = 0,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 3,
+        stride: AxesLike = 1,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
         bias: bool = True,
         group_size: int | None = None,
         bits: int = 4,
@@ -280,76 +395,112 @@ class QuantizedConv3d(_Forward, _Quantized):
         groups: int = 1,
     ) -> None:
         spec = KernelSpec(kernel_size, stride, padding, dilation)
-        Convolution.__init__(self, in_channels, out_channels, spec, bias, groups)
+        super().__init__(in_channels, out_channels, spec, bias, groups)
         self.convention = choice(convention, CONVENTIONS, "convention")
-        self._pack(self.weight, group_size, bits)
+        pack(self, self.weight, group_size, bits)
 
 
-class QuantizedSubmConv3d(_Submanifold, _Quantized):
-    """``SubmConv3d`` with a frozen, packed weight."""
+class QuantizedSubmConv3d(QuantizedConvolution):
+    """``SubmConv3d`` with a frozen, packed weight.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        dilation: The distance between taps.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        group_size: The input channels that share a scale: 32, 64 or 128.
+        bits: 4 or 8.
+        groups: Into how many independent runs the channels are cut.
+    """
+
+    kind, op_name = "submanifold", "subm_conv3d"
+    dense = SubmConv3d
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 3,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 3,
+        dilation: AxesLike = 1,
         bias: bool = True,
         group_size: int | None = None,
         bits: int = 4,
         groups: int = 1,
     ) -> None:
-        spec = KernelSpec(kernel_size, dilation=dilation).require_submanifold()
-        Convolution.__init__(self, in_channels, out_channels, spec, bias, groups)
-        self._pack(self.weight, group_size, bits)
+        spec = KernelSpec(kernel_size, dilation=dilation)
+        super().__init__(in_channels, out_channels, spec, bias, groups)
+        pack(self, self.weight, group_size, bits)
 
 
-class QuantizedConvTranspose3d(_Transposed, _Quantized):
-    """``ConvTranspose3d`` with a frozen, packed weight."""
+class QuantizedConvTranspose3d(QuantizedConvolution):
+    """``ConvTranspose3d`` with a frozen, packed weight.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        stride: How many fine cells one coarse cell spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        group_size: The input channels that share a scale: 32, 64 or 128.
+        bits: 4 or 8.
+        groups: Into how many independent runs the channels are cut.
+    """
+
+    kind, op_name = "transposed", "conv_transpose3d"
+    dense = ConvTranspose3d
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 2,
-        stride: TripleLike = 2,
-        padding: TripleLike = 0,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
         bias: bool = True,
         group_size: int | None = None,
         bits: int = 4,
         groups: int = 1,
     ) -> None:
         spec = KernelSpec(kernel_size, stride, padding, dilation)
-        Convolution.__init__(self, in_channels, out_channels, spec, bias, groups)
-        self._pack(self.weight, group_size, bits)
+        super().__init__(in_channels, out_channels, spec, bias, groups)
+        pack(self, self.weight, group_size, bits)
 
 
-class QuantizedGenerativeConvTranspose3d(_Transposed, _Quantized):
-    """``GenerativeConvTranspose3d`` with a frozen, packed weight."""
+class QuantizedGenerativeConvTranspose3d(QuantizedConvolution):
+    """``GenerativeConvTranspose3d`` with a frozen, packed weight.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        stride: How many fine cells one coarse cell spans.
+        bias: Whether to add a learned ``(out_channels,)`` vector.
+        group_size: The input channels that share a scale: 32, 64 or 128.
+        bits: 4 or 8.
+        groups: Into how many independent runs the channels are cut.
+    """
+
+    kind, op_name = "generative", "generative_conv_transpose3d"
+    dense = GenerativeConvTranspose3d
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
         *,
-        kernel_size: TripleLike = 2,
-        stride: TripleLike = 2,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
         bias: bool = True,
         group_size: int | None = None,
         bits: int = 4,
         groups: int = 1,
     ) -> None:
         spec = KernelSpec(kernel_size, stride)
-        Convolution.__init__(self, in_channels, out_channels, spec, bias, groups)
-        self._pack(self.weight, group_size, bits)
-
-
-_QUANTIZED: dict[type, type[_Quantized]] = {
-    Conv3d: QuantizedConv3d,
-    SubmConv3d: QuantizedSubmConv3d,
-    ConvTranspose3d: QuantizedConvTranspose3d,
-    GenerativeConvTranspose3d: QuantizedGenerativeConvTranspose3d,
-}
+        super().__init__(in_channels, out_channels, spec, bias, groups)
+        pack(self, self.weight, group_size, bits)

@@ -1,40 +1,25 @@
 """Linear and activation layers. Each subclasses its namesake in ``mlx.nn``.
 
-``Linear`` and the activations that an artifact can hold also take a plain matrix, so they can
-follow global pooling.
+Each takes a ``SparseTensor`` or a plain ``(N, C)`` matrix, so it can also follow global pooling.
 """
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
 
 import mlx.core as mx
 from mlx import nn
 
 from .. import ops
-from ..core.quantized import Weight
 from ..core.tensor import SparseTensor
-from ..ops.feature import sparse_activation
-from .packed import Packed, check_quantize_options
-
-
-def _linear[T: (SparseTensor, mx.array)](x: T, weight: Weight, bias: mx.array | None) -> T:
-    if isinstance(x, SparseTensor):
-        return ops.linear(x, weight, bias)
-    return ops.linear_features(x, weight, bias)
-
-
-def _activate[T: (SparseTensor, mx.array)](x: T, kind: str, **options: Any) -> T:
-    if isinstance(x, SparseTensor):
-        return sparse_activation(x, kind, **options)
-    return ops.activation(x, kind=kind, **options)
+from .packed import check_quantize_options, pack, packed_weight, refuse_subclass
 
 
 class Linear(nn.Linear):
     """``x @ weight.T + bias`` on each row."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
-        return _linear(x, self.weight, self.get("bias"))
+        return ops.linear(x, self.weight, self.get("bias"))
 
     def to_quantized(
         self,
@@ -48,7 +33,7 @@ class Linear(nn.Linear):
         return QuantizedLinear.from_linear(self, group_size, 4 if bits is None else bits)
 
 
-class QuantizedLinear(Packed):
+class QuantizedLinear(nn.Module):
     """``Linear`` with a frozen, packed weight."""
 
     def __init__(
@@ -65,103 +50,121 @@ class QuantizedLinear(Packed):
         self.input_dims, self.output_dims = input_dims, output_dims
         if bias:
             self.bias = mx.zeros(output_dims)
-        self._pack(nn.Linear(input_dims, output_dims).weight, group_size, bits)
+        pack(self, nn.Linear(input_dims, output_dims).weight, group_size, bits)
 
     @classmethod
     def from_linear(
         cls, linear: nn.Linear, group_size: int | None = None, bits: int = 4, mode: str = "affine"
     ) -> Self:
+        """Pack a linear layer, ours or MLX's, keeping its bias."""
+        refuse_subclass(linear)
         outputs, inputs = linear.weight.shape
         layer = cls(inputs, outputs, False, group_size, bits, mode)
         if "bias" in linear:
             layer.bias = linear.bias
-        layer._pack(linear.weight, group_size, bits)
+        pack(layer, linear.weight, group_size, bits)
         return layer
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
-        weight = self._packed(self.input_dims, self.output_dims, (1, 1, 1), "linear")
-        return _linear(x, weight, self.get("bias"))
+        weight = packed_weight(self, self.input_dims, self.output_dims, (1, 1, 1), "linear")
+        return ops.linear(x, weight, self.get("bias"))
 
 
 class ReLU(nn.ReLU):
     """``ops.relu`` as a layer."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
-        return _activate(x, "relu")
+        return ops.relu(x)
 
 
 class Sigmoid(nn.Sigmoid):
     """``ops.sigmoid`` as a layer."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
-        return _activate(x, "sigmoid")
+        return ops.sigmoid(x)
 
 
 class SiLU(nn.SiLU):
     """``ops.silu`` as a layer."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
-        return _activate(x, "silu")
+        return ops.silu(x)
 
 
 class Tanh(nn.Tanh):
     """``ops.tanh`` as a layer."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
-        return _activate(x, "tanh")
+        return ops.tanh(x)
 
 
 class Softplus(nn.Softplus):
     """``ops.softplus`` as a layer."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
-        return _activate(x, "softplus")
+        return ops.softplus(x)
 
 
 class GELU(nn.GELU):
     """``ops.gelu`` as a layer."""
 
+    def __init__(self, approx: str = "none") -> None:
+        super().__init__(approx)  # type: ignore[no-untyped-call]
+        self.approx = approx
+
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
-        return _activate(x, "gelu", approximate=self._approx)
+        return ops.gelu(x, approximate=self.approx)
 
 
 class LeakyReLU(nn.LeakyReLU):
     """``ops.leaky_relu`` as a layer."""
 
+    def __init__(self, negative_slope: float = 1e-2) -> None:
+        super().__init__(negative_slope)  # type: ignore[no-untyped-call]
+        self.negative_slope = negative_slope
+
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
-        return _activate(x, "leaky_relu", alpha=self._negative_slope)
+        return ops.leaky_relu(x, negative_slope=self.negative_slope)
 
 
 class ELU(nn.ELU):
     """``ops.elu`` as a layer."""
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:
-        return ops.elu(x, alpha=self._alpha)
+    def __init__(self, alpha: float = 1.0) -> None:
+        super().__init__(alpha)  # type: ignore[no-untyped-call]
+        self.alpha = alpha
+
+    def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
+        return ops.elu(x, alpha=self.alpha)
 
 
 class SELU(nn.SELU):
     """``ops.selu`` as a layer."""
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:
+    def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.selu(x)
 
 
 class PReLU(nn.PReLU):
     """``ops.prelu`` as a layer."""
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+    def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.prelu(x, self.weight)
 
 
 class BinaryStep(nn.Step):
     """``ops.binary_step`` as a layer."""
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+    def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.binary_step(x, threshold=self.threshold)
 
 
 class Dropout(nn.Dropout):
     """``ops.dropout`` as a layer."""
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        return ops.dropout(x, p=1 - self._p_1, training=self.training)
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__(p)
+        self.p = p
+
+    def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
+        return ops.dropout(x, p=self.p, training=self.training)

@@ -1,11 +1,14 @@
 """Looking at a model while it runs, for export and ``summary``."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FrameType
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from mlx import nn
+
+_patching = threading.RLock()
 
 
 @contextmanager
@@ -16,30 +19,58 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, training in modes:
-            module._training = training
+        for module, training in modes:  # parents come first
+            module.train(training)
 
 
 class LayerNames:
-    """Tells from Python's stack which layer of a model is running."""
+    """Tells which layer of a model is running in this thread, while it is being ``followed``."""
 
     def __init__(self, model: nn.Module) -> None:
-        # The model keeps every one of these alive, so their identities are safe keys.
-        self._model = model
+        self._modules = model.named_modules()  # which keeps their identities safe as keys
         self._names = {
-            id(m): f"{path or 'model'} ({type(m).__name__})" for path, m in model.named_modules()
+            id(m): f"{path or 'model'} ({type(m).__name__})" for path, m in self._modules
         }
         self.root = self._names[id(model)]
-
-    def of(self, frame: FrameType) -> str | None:
-        return (
-            self._names.get(id(frame.f_locals.get("self")))
-            if frame.f_code.co_name == "__call__"
-            else None
-        )
+        self._running = [self.root]
 
     def current(self) -> str:
-        frame: FrameType | None = sys._getframe()
-        while frame and not self.of(frame):
-            frame = frame.f_back
-        return (frame and self.of(frame)) or self.root
+        return self._running[-1]
+
+    @contextmanager
+    def followed(self, returned: Callable[[str, Any], None] | None = None) -> Iterator[None]:
+        """``returned`` is given each layer's name and result.
+
+        MLX has no hooks, and Python looks ``__call__`` up on the class, so the model's classes are
+        wrapped for the time being. Other threads and other instances pass straight through.
+        """
+        thread = threading.current_thread()
+
+        def wrapped(call: Any) -> Any:
+            @functools.wraps(call)
+            def entered(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+                name = self._names.get(id(layer)) if threading.current_thread() is thread else None
+                if name is None:
+                    return call(layer, *args, **kwargs)
+                self._running.append(name)
+                try:
+                    result = call(layer, *args, **kwargs)
+                finally:
+                    self._running.pop()
+                if returned:
+                    returned(name, result)
+                return result
+
+            return entered
+
+        owners = {
+            next((base for base in type(module).__mro__ if "__call__" in vars(base)), None)
+            for _, module in self._modules
+        }
+        with _patching, ExitStack() as undo:
+            for owner in filter(None, owners):
+                call = vars(owner)["__call__"]
+                if not isinstance(call, staticmethod | classmethod):
+                    undo.callback(setattr, owner, "__call__", call)
+                    owner.__call__ = wrapped(call)  # type: ignore[method-assign]
+            yield

@@ -7,43 +7,55 @@ from mlx import nn
 
 from .. import kernels, ops
 from ..core.tensor import SparseTensor
-from ..core.types import as_floats
-from ..ops.norm import batch_norm_with_statistics
+from ..extend import moments, values_of
+from ..ops.norm import StoredNorm, training_norm
+
+_RUNNING = ("running_mean", "running_var")
 
 
 class BatchNorm(nn.BatchNorm):
-    """Normalises each channel over all rows. The running variance has divisor N.
+    """Normalises each channel over all rows of a tensor or a matrix.
 
-    ``layer(x, residual=skip, relu=True)`` is ``relu(layer(x) + skip)`` in one pass.
+    ``layer(x, residual=skip, relu=True)`` is ``relu(layer(x) + skip)`` in one pass. The running
+    variance has divisor N. The running statistics stay float32 whatever the model's type, because
+    in bfloat16 a small step would round to nothing.
     """
 
-    def __call__(  # type: ignore[override]
-        self, x: SparseTensor, *, residual: SparseTensor | None = None, relu: bool = False
-    ) -> SparseTensor:
-        options: dict[str, Any] = {"eps": self.eps, "residual": residual, "relu": relu}
-        weight, bias = self.get("weight"), self.get("bias")
-        if self.track_running_stats and not self.training:
-            mean, var = self.running_mean, self.running_var
-            return ops.batch_norm(x, weight=weight, bias=bias, mean=mean, var=var, **options)
-        statistics, any_rows = self._statistics(x)
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in _RUNNING and value.dtype != mx.float32:
+            wide, held = value.astype(mx.float32), self.get(name)
+            if held is not None and held.shape == value.shape:  # undo the rounding of set_dtype
+                wide = mx.where(mx.equal(held.astype(value.dtype), value), held, wide)
+            value = wide
+        super().__setitem__(name, value)
+
+    def stored(self) -> StoredNorm | None:
+        """The parameters and running statistics, if the layer now normalises by those."""
+        if self.training or not self.track_running_stats:
+            return None
+        mean, var = map(self.__getitem__, _RUNNING)
+        return StoredNorm(self.get("weight"), self.get("bias"), mean, var, self.eps)
+
+    def __call__[T: (SparseTensor, mx.array)](
+        self, x: T, *, residual: T | None = None, relu: bool = False
+    ) -> T:
+        if stored := self.stored():
+            return stored(x, residual, relu)
         running = None
-        if self.training and self.track_running_stats and any_rows is not False:
-            # Float32 whatever the model's type: in bfloat16 a small step would round to nothing.
-            mean, var = (v.astype(mx.float32) for v in (self.running_mean, self.running_var))
-            running = kernels.Running(mean, var, self.momentum)
-        y, mean, var = batch_norm_with_statistics(
-            x, weight, bias, statistics, running=running, **options
-        )
-        if running:
-            self["running_mean"] = (
-                mean if any_rows is True else mx.where(any_rows, mean, running.mean)
-            )
-            self["running_var"] = var if any_rows is True else mx.where(any_rows, var, running.var)
+        if self.training and self.track_running_stats:
+            running = kernels.Running(self["running_mean"], self["running_var"], self.momentum)
+        y, moved = self._by_own_statistics(x, residual, relu, running)
+        if running and moved:
+            self["running_mean"], self["running_var"] = moved
         return y
 
-    def _statistics(self, x: SparseTensor) -> tuple[tuple[Any, Any], Any]:
-        """The mean and variance to use (None for the rows' own), and whether they describe any."""
-        return (None, None), isinstance(x, SparseTensor) and x._sites.count > 0
+    def _by_own_statistics[T: (SparseTensor, mx.array)](
+        self, x: T, residual: T | None, relu: bool, running: kernels.Running | None
+    ) -> tuple[T, list[mx.array]]:
+        """The result, and the moved running statistics unless there were no rows to move them."""
+        weight, bias = self.get("weight"), self.get("bias")
+        y, moved = training_norm(x, weight, bias, self.eps, residual, relu, running)
+        return y, moved if values_of(x).shape[0] else []
 
 
 class SyncBatchNorm(BatchNorm):
@@ -59,9 +71,11 @@ class SyncBatchNorm(BatchNorm):
                 module.__class__ = cls
                 module.group = group
 
-    def _statistics(self, x: SparseTensor) -> tuple[tuple[Any, Any], Any]:
+    def _by_own_statistics[T: (SparseTensor, mx.array)](
+        self, x: T, residual: T | None, relu: bool, running: kernels.Running | None
+    ) -> tuple[T, list[mx.array]]:
         if not self.training:
-            return super()._statistics(x)
+            return super()._by_own_statistics(x, residual, relu, running)
 
         def total(value: mx.array) -> mx.array:
             return mx.distributed.all_sum(value, group=self.group, stream=mx.cpu)
@@ -69,33 +83,36 @@ class SyncBatchNorm(BatchNorm):
         # Every rank's loss depends on the sum, so its gradient is summed over the ranks too.
         shared: Any = mx.custom_function(total)
         shared.vjp(lambda _value, grad, _output: total(grad))
-        values = as_floats(x._values)
+        values = values_of(x)
         rows = values.shape[0]
-        mean, var = kernels.moments(values)
+        mean, var = moments(values)
         sums = shared(mx.concatenate([rows * mean, mx.array([float(rows)])]))
         count = mx.maximum(mx.stop_gradient(sums[-1]), 1)
         joint = sums[:-1] / count
-        return (joint, shared(rows * (var + (mean - joint) ** 2)) / count), sums[-1] > 0
+        spread = shared(rows * (var + (mean - joint) ** 2)) / count
+        norm = StoredNorm(self.get("weight"), self.get("bias"), joint, spread, self.eps)
+        moved = zip(kernels.moved(running, joint, spread), running[:2]) if running else ()
+        return norm(x, residual, relu), [mx.where(sums[-1] > 0, new, old) for new, old in moved]
 
 
 class LayerNorm(nn.LayerNorm):
     """Normalises each row over its channels."""
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:
+    def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.layer_norm(x, weight=self.get("weight"), bias=self.get("bias"), eps=self.eps)
 
 
 class RMSNorm(nn.RMSNorm):
     """Divides each row by its root mean square."""
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:
+    def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.rms_norm(x, weight=self.weight, eps=self.eps)
 
 
 class InstanceNorm(nn.InstanceNorm):
-    """Normalises each channel over each sample's rows."""
+    """Normalises each channel over each sample's rows. A matrix is one sample."""
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+    def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.instance_norm(x, weight=self.get("weight"), bias=self.get("bias"), eps=self.eps)
 
 
@@ -105,6 +122,6 @@ class GroupNorm(nn.GroupNorm):
     def __init__(self, num_groups: int, dims: int, eps: float = 1e-5, affine: bool = True) -> None:
         super().__init__(num_groups, dims, eps, affine, pytorch_compatible=True)
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:
+    def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         weight, bias = self.get("weight"), self.get("bias")
         return ops.group_norm(x, self.num_groups, weight=weight, bias=bias, eps=self.eps)

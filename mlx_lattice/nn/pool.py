@@ -6,8 +6,8 @@ import mlx.core as mx
 from mlx import nn
 
 from .. import ops
-from ..core.tensor import SparseTensor
-from ..core.types import ArrayLike, TripleLike, choice
+from ..core.tensor import SparseTensor, sparse
+from ..core.types import ArrayLike, AxesLike, choice
 from ..core.window import CONVENTIONS, KernelSpec
 from ..ops.pool import POOLS
 from ..ops.targets import Target
@@ -28,10 +28,10 @@ class _Pool(nn.Module):
     def __init__(
         self,
         *,
-        kernel_size: TripleLike = 2,
-        stride: TripleLike = 2,
-        padding: TripleLike = 0,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
         convention: str = "lattice",
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -49,15 +49,49 @@ class Pool3d(_Pool):
         self,
         *,
         mode: str = "sum",
-        kernel_size: TripleLike = 2,
-        stride: TripleLike = 2,
-        padding: TripleLike = 0,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
         convention: str = "lattice",
     ) -> None:
         spec = KernelSpec(kernel_size, stride, padding, dilation)
         super().__init__(convention=convention, **_window(spec))
         self.mode = choice(mode, POOLS, "mode")
+
+
+class Pool(nn.Module):
+    """Reduces the rows in each window, by ``ops.pool``.
+
+    Args:
+        mode: ``'sum'``, ``'max'``, or ``'avg'``, which is over the rows that exist.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        stride: How many input cells one output cell spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
+        dimension: The number of spatial axes, from 1 to 4.
+    """
+
+    def __init__(
+        self,
+        *,
+        mode: str = "sum",
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
+        convention: str = "lattice",
+        dimension: int = 3,
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=dimension)
+        self.mode = choice(mode, POOLS, "mode")
+        self.convention = choice(convention, CONVENTIONS, "convention")
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        sparse(x).coordinates.check_dimension(self.spec.dimension, "the layer")
+        return ops.pool(x, mode=self.mode, convention=self.convention, **_window(self.spec))
 
 
 class SumPool3d(_Pool):
@@ -84,10 +118,10 @@ class PoolTranspose3d(nn.Module):
     def __init__(
         self,
         *,
-        kernel_size: TripleLike = 2,
-        stride: TripleLike = 2,
-        padding: TripleLike = 0,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.spec = KernelSpec(kernel_size, stride, padding, dilation)
@@ -99,7 +133,7 @@ class PoolTranspose3d(nn.Module):
 class TrilinearUpsample3d(nn.Module):
     """``ops.trilinear_upsample3d`` as a layer."""
 
-    def __init__(self, *, stride: TripleLike = 2) -> None:
+    def __init__(self, *, stride: AxesLike = 2) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.spec = KernelSpec(stride=stride)
 

@@ -1,4 +1,4 @@
-"""The functional API. Sizes, strides, paddings and dilations take an int or three."""
+"""The functional API. Sizes, strides, paddings and dilations take an int or one for each axis."""
 
 from ..core.joins import SparseAlignment, build_sparse_alignment
 from ..core.octree import (
@@ -40,12 +40,15 @@ from .build import (
     voxels_to_points,
 )
 from .conv import (
+    conv,
     conv3d,
+    conv_transpose,
     conv_transpose3d,
     generative_conv_transpose3d,
     normalized_conv_transpose3d,
     normalized_generative_conv_transpose3d,
     normalized_subm_conv3d,
+    subm_conv,
     subm_conv3d,
 )
 from .dense import elementwise, embedding_lookup, softmax
@@ -112,7 +115,9 @@ from .pool import (
     global_pool,
     global_sum_pool,
     max_pool3d,
+    pool,
     pool3d,
+    pool_transpose,
     pool_transpose3d,
     sum_pool3d,
     trilinear_upsample3d,
@@ -162,7 +167,9 @@ __all__ = [
     "cat",
     "child_coords_from_indices",
     "contains_coords",
+    "conv",
     "conv3d",
+    "conv_transpose",
     "conv_transpose3d",
     "crop",
     "devoxelize",
@@ -205,7 +212,9 @@ __all__ = [
     "normalized_subm_conv3d",
     "occupancy_downsample",
     "occupancy_expand",
+    "pool",
     "pool3d",
+    "pool_transpose",
     "pool_transpose3d",
     "prelu",
     "prune",
@@ -243,6 +252,7 @@ __all__ = [
     "sparse_shl",
     "sparse_shr",
     "sparse_sub",
+    "subm_conv",
     "subm_conv3d",
     "submanifold_kernel_relation",
     "sum_pool3d",
@@ -257,3 +267,9 @@ __all__ = [
     "voxelize_with_quantization",
     "voxels_to_points",
 ]
+
+# These two functions hide the modules of their names, whose members a released program may reach.
+for _function in (conv, pool):
+    vars(_function).update(
+        {name: globals()[name] for name in __all__ if name in _function.__globals__}
+    )

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from ..core.manager import CoordinateManager
-from ..core.observe import observed
+from ..core.compat.manager import register
 from ..core.points import (
     Points,
     PointVoxelMap,
@@ -15,85 +14,88 @@ from ..core.points import (
     Vector,
     interpolate_point_features,
 )
-from ..core.sites import Sites
-from ..core.tensor import SparseTensor, check_fill, sparse
+from ..core.records import Devoxelization, Value, Voxelization, emit
+from ..core.tensor import SparseTensor, sparse, value_of
 from ..core.types import (
     INT32_MAX,
     ArrayLike,
+    AxesLike,
     Count,
-    TripleLike,
     active,
     as_array,
     as_floats,
     as_matrix,
-    bounded_triple,
+    check_dimension,
     choice,
     host,
     host_coords,
     host_integers,
-    triple,
+    per_axis,
 )
-from ..kernels import (
-    Array,
+from ..extend import (
+    Coordinates,
     RowMap,
     Segments,
     gather_rows,
-    int32,
-    native,
     segment_max,
     segment_mean,
     segment_sum,
 )
+from ..kernels import Array, int32, native
 
 REDUCTIONS = {"mean": segment_mean, "sum": segment_sum, "max": segment_max}
 
 
 def _merged(
-    feats: ArrayLike, given: int, rows: mx.array | Array, sites: Sites, how: str
+    feats: ArrayLike, given: int, rows: mx.array | Array, out: Coordinates, how: str
 ) -> mx.array:
-    """Reduce the first ``len(rows)`` of ``given`` feature rows onto the rows of ``sites``."""
+    """Reduce the first ``len(rows)`` of ``given`` feature rows onto the rows of ``out``."""
     values = as_floats(feats, "feats")
     if values.shape[0] != given:
         raise ValueError(f"feats must have {given} rows, one per input row, got {values.shape}")
     values = values if len(rows) == given else values[: len(rows)]
-    return REDUCTIONS[how](values, Segments.grouping(rows, sites.count))
+    return REDUCTIONS[how](values, Segments.trusted_grouping(rows, len(out)))
 
 
 def sparse_from_coordinates(
     coords: ArrayLike,
     feats: ArrayLike,
     *,
-    stride: TripleLike = 1,
+    stride: AxesLike = 1,
     batch_counts: Sequence[int] | None = None,
     duplicate_reduction: str = "none",
+    dimension: int = 3,
 ) -> SparseTensor:
-    """A tensor on ``(N, 4)`` coordinates.
+    """A tensor on ``(N, 1 + dimension)`` coordinates.
 
     ``'mean'``, ``'sum'`` or ``'max'`` merges repeated ones, in first-seen order; ``batch_counts``
     describes the rows before merging.
     """
     choice(duplicate_reduction, ("none", *REDUCTIONS), "duplicate_reduction")
-    x = SparseTensor(coords, feats, stride, batch_counts=batch_counts)
+    x = SparseTensor(coords, feats, stride, dimension=dimension, batch_counts=batch_counts)
     if duplicate_reduction == "none":
         return x
-    index, rows = native.index_rows(x._sites.rows)
-    sites = Sites.from_index(x.coord_manager, index, x.stride)
-    return x._moved(sites, _merged(x.feats, x.capacity, rows, sites, duplicate_reduction))
+    index, rows = native.index_rows(x.coordinates.rows)
+    out = Coordinates.trusted(index, x.stride, x.coordinates.lineage)
+    return x.moved_to(out, _merged(x.values, len(x.coordinates), rows, out, duplicate_reduction))
 
 
 def sparse_collate(
     coords: Sequence[ArrayLike],
     feats: Sequence[ArrayLike],
     *,
-    stride: TripleLike = 1,
+    stride: AxesLike = 1,
     duplicate_reduction: str = "none",
+    dimension: int = 3,
 ) -> SparseTensor:
-    """One tensor from lists of ``(n, 3)`` and ``(n, C)`` arrays; list position is the batch."""
+    """One tensor from lists of ``(n, dimension)`` and ``(n, C)`` arrays, one for each batch."""
     if len(coords) != len(feats) or len(coords) == 0:
         raise ValueError(
             f"expected as many coords as feats, at least one, got {len(coords)} and {len(feats)}"
         )
-    clouds = [host_coords(cloud, f"coords[{i}]", 3) for i, cloud in enumerate(coords)]
+    clouds = [
+        host_coords(cloud, f"coords[{i}]", dimension, batch=False) for i, cloud in enumerate(coords)
+    ]
     values = [as_matrix(cloud, f"feats[{i}]") for i, cloud in enumerate(feats)]
     for i, (cloud, value) in enumerate(zip(clouds, values)):
         if value.shape != (len(cloud), values[0].shape[1]):
@@ -102,19 +104,16 @@ def sparse_collate(
             )
     counts = [len(cloud) for cloud in clouds]
     batches = np.repeat(np.arange(len(clouds), dtype=np.int32), counts)
-    joined = mx.concatenate(values)
-    if not any(isinstance(cloud, mx.array) for cloud in feats):
-        mx.eval(joined)  # so that a loader thread can hand it over
     return sparse_from_coordinates(
         np.column_stack([batches, np.concatenate(clouds)]),
-        joined,
+        mx.concatenate(values),
         stride=stride,
         batch_counts=counts,
         duplicate_reduction=duplicate_reduction,
+        dimension=dimension,
     )
 
 
-@observed
 def voxelize(
     points: ArrayLike,
     feats: ArrayLike,
@@ -124,18 +123,22 @@ def voxelize(
     origin: Vector = 0.0,
     active_rows: Count | None = None,
     reduction: str = "mean",
-    stride: TripleLike = 1,
+    stride: AxesLike = 1,
+    dimension: int = 3,
 ) -> SparseTensor:
     """The ``'mean'``, ``'sum'`` or ``'max'`` of the points in each cell of ``sparse_quantize``.
 
-    Pass map coordinates as NumPy float64, which is quantized in float64. ``stride`` only labels
-    the result.
+    ``points`` is ``(P, dimension)`` and ``feats`` is ``(P, C)``. Pass map coordinates as NumPy
+    float64, which is quantized in float64. ``stride`` only labels the result.
     """
     choice(reduction, REDUCTIONS, "reduction")
-    placed = Points(points, voxel_size, origin, batch_indices, active_rows)
+    placed = Points(points, voxel_size, origin, batch_indices, active_rows, dimension)
     index, rows = placed.cells()
-    sites = Sites.from_index(CoordinateManager(), index, bounded_triple(stride, "stride", 1))
-    return SparseTensor._on(sites, _merged(feats, placed.capacity, rows, sites, reduction), 0)
+    out = Coordinates.trusted(index, per_axis(stride, "stride", 1, dimension))
+    y = SparseTensor.on(out, _merged(feats, len(points), rows, out, reduction))
+    grid = points, batch_indices, active_rows, voxel_size, origin
+    emit(Voxelization("voxelize", value_of(y), *grid, feats, reduction))
+    return y
 
 
 def voxelize_with_quantization(
@@ -144,7 +147,7 @@ def voxelize_with_quantization(
     *,
     active_rows: Count | None = None,
     reduction: str = "mean",
-    stride: TripleLike = 1,
+    stride: AxesLike = 1,
     template: SparseTensor | None = None,
 ) -> SparseTensor:
     """``voxelize`` on a known assignment.
@@ -153,30 +156,30 @@ def voxelize_with_quantization(
     """
     choice(reduction, REDUCTIONS, "reduction")
     if template is None:
-        sites = CoordinateManager()._insert(quantization.coords, stride, quantization.active_rows)
+        steps = per_axis(stride, "stride", 1, np.shape(quantization.coords)[-1] - 1)
+        out = register(None, quantization.coords, steps, quantization.active_rows)
     else:
-        sites = _on_assignment(template, quantization, "template")
-    rows = host_integers(quantization.inverse_rows, "inverse_rows", -1, sites.count - 1)
-    merged = _merged(feats, len(rows), rows[: active(active_rows, len(rows))], sites, reduction)
-    return SparseTensor._on(sites, merged, 0 if template is None else template._batches)
+        out = _on_assignment(template, quantization, "template")
+    rows = host_integers(quantization.inverse_rows, "inverse_rows", -1, len(out) - 1)
+    merged = _merged(feats, len(rows), rows[: active(active_rows, len(rows))], out, reduction)
+    return SparseTensor.on(out, merged) if template is None else template.with_values(merged)
 
 
-def _on_assignment(x: SparseTensor, quantization: SparseQuantization, name: str) -> Sites:
-    cells = host_coords(quantization.coords)
+def _on_assignment(x: SparseTensor, quantization: SparseQuantization, name: str) -> Coordinates:
+    cells = host_coords(quantization.coords, dimension=sparse(x, name).dimension)
     cells = cells[: active(quantization.active_rows, len(cells))]
-    if not np.array_equal(sparse(x, name)._sites.rows, cells):
+    if not np.array_equal(sparse(x, name).coordinates.rows, cells):
         raise ValueError(f"{name} does not have the quantization's coordinates, in their order")
-    return x._sites
+    return x.coordinates
 
 
 def voxels_to_points(voxels: SparseTensor, quantization: SparseQuantization) -> mx.array:
     """The way back from ``voxelize_with_quantization``: each point's own voxel, ``(P, C)``."""
-    count = _on_assignment(voxels, quantization, "voxels").count
+    count = len(_on_assignment(voxels, quantization, "voxels"))
     rows = host_integers(quantization.inverse_rows, "inverse_rows", -1, count - 1)
-    return gather_rows(voxels._values, RowMap(int32(rows), count))
+    return gather_rows(voxels.values, RowMap.trusted(int32(rows), count))
 
 
-@observed
 def devoxelize(
     points: ArrayLike,
     voxels: SparseTensor,
@@ -193,30 +196,37 @@ def devoxelize(
     Voxel ``c`` sits at ``origin + c * voxel_size`` and a missing one counts as 0. The nearest voxel
     need not be the cell that holds the point: for that, use ``voxels_to_points``.
     """
-    sites = sparse(voxels, "voxels")._sites
-    if point_voxel_map is None:
-        placed = Points(points, voxel_size, origin, batch_indices, point_active_rows)
-        point_voxel_map = placed.map_to(sites, interpolation)
-    elif point_voxel_map.point_count != len(points):
-        raise ValueError(f"the map has {point_voxel_map.point_count} points, not {len(points)}")
-    return interpolate_point_features(voxels._values, point_voxel_map)
+    cells, lookup = sparse(voxels, "voxels").coordinates, point_voxel_map
+    if lookup is None:
+        placed = Points(
+            points, voxel_size, origin, batch_indices, point_active_rows, cells.dimension
+        )
+        lookup = placed.map_to(cells, interpolation)
+    elif lookup.point_count != len(points):
+        raise ValueError(f"the map has {lookup.point_count} points, not {len(points)}")
+    y = interpolate_point_features(voxels.values, lookup)
+    grid = points, batch_indices, point_active_rows, voxel_size, origin
+    how = interpolation if point_voxel_map is None else None
+    emit(Devoxelization("devoxelize", Value(y), *grid, value_of(voxels), how))
+    return y
 
 
 def to_dense(
-    x: SparseTensor, shape: TripleLike | None = None, *, origin: TripleLike = 0, fill: float = 0.0
+    x: SparseTensor, shape: AxesLike | None = None, *, origin: AxesLike = 0, fill: float = 0.0
 ) -> mx.array:
-    """A ``(B, X, Y, Z, C)`` grid whose cell 0 is the coordinate ``origin``.
+    """A ``(B, n1, ..., nD, C)`` grid whose cell 0 is the coordinate ``origin``.
 
     ``shape`` defaults to the smallest that holds every row. A row outside the grid is an error.
     """
-    rows, start = sparse(x)._sites.distinct_rows, triple(origin, name="origin")
-    needed = [0, 0, 0]
+    rows = sparse(x).coordinates.distinct_rows
+    start = per_axis(origin, "origin", -INT32_MAX, x.dimension)
+    needed = [0] * x.dimension
     if len(rows):
         low, high = rows[:, 1:].min(axis=0).tolist(), rows[:, 1:].max(axis=0).tolist()
         if any(least < first for least, first in zip(low, start)):
             raise ValueError(f"x reaches down to {tuple(low)}; pass that as origin, or crop")
         needed = [most + 1 - first for most, first in zip(high, start)]
-    extent = bounded_triple(needed if shape is None else shape, "shape", 0)
+    extent = per_axis(needed if shape is None else shape, "shape", 0, x.dimension)
     if any(need > size for need, size in zip(needed, extent)):
         raise ValueError(f"x needs a grid of shape {tuple(needed)}, got {extent}; crop it first")
     grid = (x.batch_size, *extent)
@@ -224,28 +234,28 @@ def to_dense(
         raise ValueError(f"a grid of shape {grid} is over the limit of 2^31 - 1 cells")
     cells = np.full(grid, -1, np.int32)
     cells[tuple((rows - np.array([0, *start])).T)] = np.arange(len(rows))
-    by_cell = RowMap(int32(cells.ravel()), len(rows), distinct=True)
-    return gather_rows(x._values, by_cell, check_fill(fill, x.dtype, "fill")).reshape(
-        *grid, x.channels
-    )
+    by_cell = RowMap.trusted(int32(cells.ravel()), len(rows), distinct=True)
+    return gather_rows(x.values, by_cell, fill).reshape(*grid, x.channels)
 
 
 def from_dense(
     dense: ArrayLike,
     mask: ArrayLike | None = None,
     *,
-    origin: TripleLike = 0,
-    stride: TripleLike = 1,
+    origin: AxesLike = 0,
+    stride: AxesLike = 1,
+    dimension: int = 3,
 ) -> SparseTensor:
-    """The cells of a ``(B, X, Y, Z, C)`` grid where ``mask`` holds, or where a channel is not 0."""
-    grid = as_array(dense, "dense")
-    if grid.ndim != 5:
-        raise ValueError(f"dense must have shape (B, X, Y, Z, C), got {grid.shape}")
-    kept = host(mx.any(mx.not_equal(grid, 0), axis=4) if mask is None else mask, "mask")
-    if kept.shape != grid.shape[:4] or kept.dtype != bool:
-        raise ValueError(f"mask must be booleans of shape {grid.shape[:4]}, got {kept.shape}")
-    cells = np.argwhere(kept) + np.array([0, *triple(origin, name="origin")])
-    rows = RowMap(int32(np.flatnonzero(kept)), kept.size, distinct=True)
+    """The cells of a ``(B, n1, ..., nD, C)`` grid where ``mask`` holds, or a channel is not 0."""
+    grid, dimension = as_array(dense, "dense"), check_dimension(dimension)
+    if grid.ndim != dimension + 2:
+        axes = ", ".join("XYZT"[:dimension])
+        raise ValueError(f"dense must have shape (B, {axes}, C), got {grid.shape}")
+    kept = host(mx.any(mx.not_equal(grid, 0), axis=-1) if mask is None else mask, "mask")
+    if kept.shape != grid.shape[:-1] or kept.dtype != bool:
+        raise ValueError(f"mask must be booleans of shape {grid.shape[:-1]}, got {kept.shape}")
+    cells = np.argwhere(kept) + np.array([0, *per_axis(origin, "origin", -INT32_MAX, dimension)])
+    rows = RowMap.trusted(int32(np.flatnonzero(kept)), kept.size, distinct=True)
     coords = cells.astype(np.int32) if cells.max(initial=0) <= INT32_MAX else cells
-    sites = CoordinateManager()._insert(coords, stride, None)
-    return SparseTensor._on(sites, gather_rows(grid.flatten(0, 3), rows), grid.shape[0])
+    out = Coordinates(coords, stride, dimension=dimension)
+    return SparseTensor.on(out, gather_rows(grid.flatten(0, dimension), rows), grid.shape[0])

@@ -1,19 +1,22 @@
 """Sparse convolutions: a table from the geometry, then one gather-GEMM.
 
-``weight`` is ``(O, kx, ky, kz, I)``, ``(K, I, O)``, ``(O, I)`` or a ``QuantizedWeight``, where I
+``weight`` is ``(O, k1, ..., kD, I)``, ``(K, I, O)``, ``(O, I)`` or a ``QuantizedWeight``, where I
 counts the channels of one group. Results keep the type of the features; sums are float32.
 """
 
+from typing import NamedTuple
+
 import mlx.core as mx
 
-from ..core.observe import observed
-from ..core.quantized import QuantizedWeight, Weight, filters_of
-from ..core.relation import Link, link_down, link_up
-from ..core.tensor import SparseTensor, sparse
-from ..core.types import ArrayLike, TripleLike, as_array, as_floats, integer, per_channel, positive
-from ..core.window import KernelSpec
-from ..kernels import NO_EPILOGUE, Epilogue, Segments, dense, gather_gemm, segment_sum
-from .targets import Target, on_link, target_sites
+from .. import kernels
+from ..core import records
+from ..core.quantized import Weight, filters_of, kernel_size_of
+from ..core.records import Form
+from ..core.tensor import SparseTensor, sparse, value_of
+from ..core.types import ArrayLike, AxesLike, per_channel, positive
+from ..extend import KernelSpec, Segments, Table, gather_gemm, segment_sum, values_of
+from ..extend.validated import checked_filters
+from .targets import Target, link_of, tensors_among
 
 
 class _Unset(int):
@@ -25,152 +28,258 @@ _THREE, _TWO = _Unset(3), _Unset(2)
 
 def kernel_spec(
     weight: Weight,
-    size: TripleLike,
-    stride: TripleLike = 1,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
+    size: AxesLike,
+    stride: AxesLike = 1,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
+    dimension: int = 3,
 ) -> KernelSpec:
     """The kernel that a call describes, checked against what its weight says of itself."""
-    if isinstance(weight, QuantizedWeight):
-        known = weight.layout != "kernel_major" or weight.is_pointwise
-        own: tuple[int, ...] | None = weight.kernel_size if known else None
-    else:
-        shape = as_array(weight, "weight").shape
-        own = {2: (1, 1, 1), 5: shape[1:4]}.get(len(shape))
-    spec = KernelSpec(own if own and isinstance(size, _Unset) else size, stride, padding, dilation)
+    own = kernel_size_of(weight, dimension)
+    size = own if own and isinstance(size, _Unset) else size
+    return _fitting(KernelSpec(size, stride, padding, dilation, dimension=dimension), own)
+
+
+def _fitting(spec: KernelSpec, own: tuple[int, ...] | None) -> KernelSpec:
     if own and own != spec.size:
         raise ValueError(f"kernel_size is {spec.size}, but the weight's kernel is {own}")
     return spec
 
 
-def convolve(
-    x: SparseTensor,
-    link: Link,
-    weight: Weight,
-    bias: ArrayLike | None,
-    groups: int,
-    target: Target | None = None,
-    eps: float | None = None,
-    epilogue: Epilogue = NO_EPILOGUE,
-) -> SparseTensor:
-    """The convolution on a link. With ``eps`` it is normalised, and takes no ``epilogue``."""
-    values, kernel, table = as_floats(x._values), filters_of(weight), link.table
-    outputs, taps, inputs = kernel.shape
-    groups = integer(groups, "groups", 1)
-    if taps != table.taps:
-        raise ValueError(f"kernel_size has {table.taps} taps, but the weight has {taps}")
-    if inputs * groups != x.channels:
-        raise ValueError(
-            f"the weight expects {inputs * groups} input channels, but x has {x.channels}"
+class Operator(NamedTuple):
+    """All of a convolution but its input and target. With ``eps`` it is normalised."""
+
+    name: str
+    form: Form
+    weight: Weight
+    bias: ArrayLike | None
+    groups: int = 1
+    eps: float | None = None
+
+    def operands(self, channels: int) -> tuple[kernels.Filters, mx.array | None]:
+        """The checked weight and bias, as the kernel takes them."""
+        spec = self.form.spec
+        _fitting(spec, kernel_size_of(self.weight, spec.dimension))
+        by_tap = filters_of(self.weight, spec.dimension)
+        filters = checked_filters(
+            by_tap if isinstance(by_tap, mx.array) else self.weight,
+            channels,
+            spec.volume,
+            self.groups,
         )
-    if outputs % groups:
-        raise ValueError(f"groups ({groups}) must divide the output channels ({outputs})")
-    shift = None if bias is None else per_channel(bias, outputs, "bias")
-    if eps is None:
-        feats = gather_gemm(values, kernel, table, groups, epilogue._replace(bias=shift))
-        return on_link(x, link, feats, target)
-    kernel = dense(kernel, mx.float32)
-    edges, edge_taps = table.edges
-    present = table.plans.setdefault("taps", Segments(edges.offsets, edge_taps, taps))
-    energy = segment_sum((kernel * kernel).sum(axis=2).T, present)
-    feats = gather_gemm(values.astype(mx.float32), kernel, table, groups) * mx.rsqrt(
-        energy + max(eps, 1e-37)
+        bias = None if self.bias is None else per_channel(self.bias, filters.shape[0], "bias")
+        return filters, bias
+
+    def __call__(self, x: SparseTensor, target: Target | None = None) -> SparseTensor:
+        (out, table), values = link_of(x, self.form, target), values_of(x)
+        (filters, bias), groups = self.operands(x.channels), int(self.groups)
+        pointwise = self.form.kind == "submanifold" and self.form.spec.is_pointwise
+        if self.eps is None or pointwise:
+            result = kernels.gather_gemm(values, filters, table, groups, kernels.Epilogue(bias))
+        else:
+            result = _normalized(
+                values, kernels.dense(filters, mx.float32), table, groups, self.eps
+            )
+            result = (result if bias is None else result + bias).astype(x.dtype)
+        y = x.moved_to(out, result, *tensors_among(target))
+        if records.current_listener():
+            ends = value_of(y), value_of(x), self.form, target is not None, table
+            records.emit(
+                records.Convolution(self.name, *ends, self.weight, self.bias, groups, self.eps)
+            )
+        return y
+
+
+def _normalized(
+    values: mx.array, weight: mx.array, table: Table, groups: int, eps: float
+) -> mx.array:
+    edges, taps = table.edges
+    present = table.plans.setdefault("taps", Segments.trusted(edges.offsets, taps, table.taps))
+    energy = segment_sum((weight * weight).sum(axis=2).T, present)
+    sums = gather_gemm(values.astype(mx.float32), weight, table, groups=groups)
+    return sums * mx.rsqrt(energy + max(eps, 1e-37))
+
+
+def conv(
+    x: SparseTensor,
+    weight: Weight,
+    bias: ArrayLike | None = None,
+    *,
+    kernel_size: AxesLike = _THREE,
+    stride: AxesLike = 1,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
+    coordinates: Target | None = None,
+    convention: str = "lattice",
+    groups: int = 1,
+) -> SparseTensor:
+    """``y[o] = bias + sum_j W_j x[o * stride + (j - h) * dilation - padding]``, with O channels.
+
+    Under ``convention='lattice'``, h centres each odd axis and the rows are the distinct
+    ``floor(c / stride)``. Under ``'torch'``, h is 0 and the rows are every site whose window holds
+    an input, as in dense PyTorch and spconv.
+
+    Args:
+        x: A tensor of one to four dimensions, with ``I * groups`` channels.
+        weight: ``(O, k1, ..., kD, I)`` or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+        kernel_size: By default the weight's own. This and the other sizes are an int or D ints.
+        stride: How many input cells one output cell spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        coordinates: The output rows, as a tensor, a coordinate set or an array.
+        convention: ``'lattice'`` or ``'torch'``.
+        groups: Into how many independent runs the input and output channels are cut.
+    """
+    spec = kernel_spec(
+        weight, kernel_size, stride, padding, dilation, dimension=sparse(x).dimension
     )
-    return on_link(x, link, (feats if shift is None else feats + shift).astype(x.dtype), target)
+    operator = Operator("conv", Form("forward", spec, convention), weight, bias, groups)
+    return operator(x, coordinates)
 
 
-def _up(x: SparseTensor, spec: KernelSpec, target: Target | None) -> Link:
-    return link_up(sparse(x)._sites, spec, target_sites(x, target, spec, up=True))
+def subm_conv(
+    x: SparseTensor,
+    weight: Weight,
+    bias: ArrayLike | None = None,
+    *,
+    kernel_size: AxesLike = _THREE,
+    dilation: AxesLike = 1,
+    coordinates: Target | None = None,
+    groups: int = 1,
+) -> SparseTensor:
+    """A centred convolution with an odd kernel, on the input's own rows, with O channels.
+
+    Args:
+        x: A tensor of one to four dimensions, with ``I * groups`` channels.
+        weight: ``(O, k1, ..., kD, I)`` or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+        kernel_size: By default the weight's own. This and the other sizes are an int or D ints.
+        dilation: The distance between taps.
+        coordinates: Other output rows of the same stride.
+        groups: Into how many independent runs the input and output channels are cut.
+    """
+    spec = kernel_spec(
+        weight, kernel_size, dilation=dilation, dimension=sparse(x).dimension
+    ).require_submanifold()
+    operator = Operator("subm_conv", Form("submanifold", spec), weight, bias, groups)
+    return operator(x, coordinates)
 
 
-@observed
+def conv_transpose(
+    x: SparseTensor,
+    weight: Weight,
+    bias: ArrayLike | None = None,
+    *,
+    kernel_size: AxesLike = _TWO,
+    stride: AxesLike = 2,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
+    coordinates: Target | None = None,
+    groups: int = 1,
+) -> SparseTensor:
+    """Adds ``W_j x[c]`` at ``c * stride + j * dilation - padding``, with O channels.
+
+    The rows are every site reached, or ``coordinates``, such as a skip connection's tensor.
+
+    Args:
+        x: A tensor of one to four dimensions, with ``I * groups`` channels.
+        weight: ``(O, k1, ..., kD, I)`` or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+        kernel_size: By default the weight's own. This and the other sizes are an int or D ints.
+        stride: How many output cells one input cell spans. It must divide the stride of ``x``.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        coordinates: The output rows, as a tensor, a coordinate set or an array.
+        groups: Into how many independent runs the input and output channels are cut.
+    """
+    spec = kernel_spec(
+        weight, kernel_size, stride, padding, dilation, dimension=sparse(x).dimension
+    )
+    operator = Operator("conv_transpose", Form("transposed", spec), weight, bias, groups)
+    return operator(x, coordinates)
+
+
 def conv3d(
     x: SparseTensor,
     weight: Weight,
     bias: ArrayLike | None = None,
     *,
-    kernel_size: TripleLike = _THREE,
-    stride: TripleLike = 1,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
+    kernel_size: AxesLike = _THREE,
+    stride: AxesLike = 1,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
     coordinates: Target | None = None,
     convention: str = "lattice",
     groups: int = 1,
 ) -> SparseTensor:
-    """``y[o] = bias + sum_j W_j x[o * stride + (j - h) * dilation - padding]``.
-
-    Under ``convention='lattice'``, h centres each odd axis and the rows are the distinct
-    ``floor(c / stride)``. Under ``'torch'``, h is 0 and the rows are every site whose window holds
-    an input, as in dense PyTorch and spconv. ``coordinates`` names the output rows instead.
-    """
+    """``conv`` for three dimensions. ``weight`` may also be ``(K, I, O)``, or ``(O, I)``."""
     spec = kernel_spec(weight, kernel_size, stride, padding, dilation)
-    link = link_down(
-        sparse(x)._sites, spec, target_sites(x, coordinates, spec, up=False), convention
-    )
-    return convolve(x, link, weight, bias, groups, coordinates)
+    operator = Operator("conv3d", Form("forward", spec, convention), weight, bias, groups)
+    return operator(x, coordinates)
 
 
-@observed
 def subm_conv3d(
     x: SparseTensor,
     weight: Weight,
     bias: ArrayLike | None = None,
     *,
-    kernel_size: TripleLike = _THREE,
-    dilation: TripleLike = 1,
+    kernel_size: AxesLike = _THREE,
+    dilation: AxesLike = 1,
+    coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
-    """A centred convolution with an odd kernel, on the input's own rows."""
+    """``subm_conv`` for three dimensions. ``weight`` may also be ``(K, I, O)``, or ``(O, I)``."""
     spec = kernel_spec(weight, kernel_size, dilation=dilation).require_submanifold()
-    return convolve(x, link_down(sparse(x)._sites, spec), weight, bias, groups)
+    operator = Operator("subm_conv3d", Form("submanifold", spec), weight, bias, groups)
+    return operator(x, coordinates)
 
 
-@observed
 def conv_transpose3d(
     x: SparseTensor,
     weight: Weight,
     bias: ArrayLike | None = None,
     *,
-    kernel_size: TripleLike = _TWO,
-    stride: TripleLike = 2,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
+    kernel_size: AxesLike = _TWO,
+    stride: AxesLike = 2,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
     coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
-    """Adds ``W_j x[c]`` at ``c * stride + j * dilation - padding``.
-
-    The rows are every site reached, or ``coordinates``, such as a skip connection's tensor.
-    """
+    """``conv_transpose`` for three dimensions. ``weight`` may also be ``(K, I, O)``."""
     spec = kernel_spec(weight, kernel_size, stride, padding, dilation)
-    return convolve(x, _up(x, spec, coordinates), weight, bias, groups, coordinates)
+    operator = Operator("conv_transpose3d", Form("transposed", spec), weight, bias, groups)
+    return operator(x, coordinates)
 
 
-@observed
 def generative_conv_transpose3d(
     x: SparseTensor,
     weight: Weight,
     bias: ArrayLike | None = None,
     *,
-    kernel_size: TripleLike = _TWO,
-    stride: TripleLike = 2,
+    kernel_size: AxesLike = _TWO,
+    stride: AxesLike = 2,
     coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
     """``conv_transpose3d`` without padding or dilation."""
-    link = _up(x, kernel_spec(weight, kernel_size, stride), coordinates)
-    return convolve(x, link, weight, bias, groups, coordinates)
+    spec = kernel_spec(weight, kernel_size, stride)
+    operator = Operator(
+        "generative_conv_transpose3d", Form("generative", spec), weight, bias, groups
+    )
+    return operator(x, coordinates)
 
 
-@observed
 def normalized_subm_conv3d(
     x: SparseTensor,
     weight: Weight,
     bias: ArrayLike | None = None,
     *,
-    kernel_size: TripleLike = _THREE,
-    dilation: TripleLike = 1,
+    kernel_size: AxesLike = _THREE,
+    dilation: AxesLike = 1,
     eps: float = 1e-8,
+    coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
     """``subm_conv3d`` divided by ``sqrt(Q + eps)`` before the bias.
@@ -179,41 +288,62 @@ def normalized_subm_conv3d(
     kernel is not normalised.
     """
     spec = kernel_spec(weight, kernel_size, dilation=dilation).require_submanifold()
-    link, eps = link_down(sparse(x)._sites, spec), positive(eps, "eps")
-    return convolve(x, link, weight, bias, groups, eps=None if spec.is_pointwise else eps)
+    operator = Operator(
+        "normalized_subm_conv3d",
+        Form("submanifold", spec),
+        weight,
+        bias,
+        groups,
+        positive(eps, "eps"),
+    )
+    return operator(x, coordinates)
 
 
-@observed
 def normalized_conv_transpose3d(
     x: SparseTensor,
     weight: Weight,
     bias: ArrayLike | None = None,
     *,
-    kernel_size: TripleLike = _TWO,
-    stride: TripleLike = 2,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
+    kernel_size: AxesLike = _TWO,
+    stride: AxesLike = 2,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
     eps: float = 1e-8,
     coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
     """``conv_transpose3d``, normalised like ``normalized_subm_conv3d`` for every kernel size."""
-    link = _up(x, kernel_spec(weight, kernel_size, stride, padding, dilation), coordinates)
-    return convolve(x, link, weight, bias, groups, coordinates, positive(eps, "eps"))
+    spec = kernel_spec(weight, kernel_size, stride, padding, dilation)
+    operator = Operator(
+        "normalized_conv_transpose3d",
+        Form("transposed", spec),
+        weight,
+        bias,
+        groups,
+        positive(eps, "eps"),
+    )
+    return operator(x, coordinates)
 
 
-@observed
 def normalized_generative_conv_transpose3d(
     x: SparseTensor,
     weight: Weight,
     bias: ArrayLike | None = None,
     *,
-    kernel_size: TripleLike = _TWO,
-    stride: TripleLike = 2,
+    kernel_size: AxesLike = _TWO,
+    stride: AxesLike = 2,
     eps: float = 1e-8,
     coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
     """``normalized_conv_transpose3d`` without padding or dilation."""
-    link = _up(x, kernel_spec(weight, kernel_size, stride), coordinates)
-    return convolve(x, link, weight, bias, groups, coordinates, positive(eps, "eps"))
+    spec = kernel_spec(weight, kernel_size, stride)
+    operator = Operator(
+        "normalized_generative_conv_transpose3d",
+        Form("generative", spec),
+        weight,
+        bias,
+        groups,
+        positive(eps, "eps"),
+    )
+    return operator(x, coordinates)

@@ -6,6 +6,7 @@ int32, and the coder's little-endian 32-bit words.
 
 import struct
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
@@ -79,17 +80,18 @@ def _decode(coder: bytes, cdf: ArrayLike, data: bytes) -> mx.array:
     if (version, written_by) != (_VERSION, coder):
         raise ValueError("the stream was written by another coder or a later version")
     words = np.frombuffer(data, "<u4", offset=_HEADER.size).astype(np.uint32)
-    message = np.zeros(0, np.int32)
-    damaged = "the stream is damaged, or was encoded with other probabilities"
-    try:
-        decoder = (stream.queue.RangeDecoder if coder == _RANGE else stream.stack.AnsCoder)(words)
-        if len(chances):
-            message = decoder.decode(stream.model.Categorical(perfect=False), chances)
-    except (AssertionError, ValueError):
-        raise ValueError(damaged) from None
-    if zlib.crc32(message.astype("<i4").tobytes()) != checksum:
-        raise ValueError(damaged)
-    return int32(message)
+    # The first release read a column-major table's memory as if it were in row order.
+    for table in (chances, chances.ravel("F").reshape(chances.shape)):
+        message = np.zeros(0, np.int32)
+        with suppress(AssertionError, ValueError):
+            decoder = (stream.queue.RangeDecoder if coder == _RANGE else stream.stack.AnsCoder)(
+                words
+            )
+            if len(table):
+                message = decoder.decode(stream.model.Categorical(perfect=False), table)
+            if zlib.crc32(message.astype("<i4").tobytes()) == checksum:
+                return int32(message)
+    raise ValueError("the stream is damaged, or was encoded with other probabilities")
 
 
 def range_encode(cdf: ArrayLike, symbols: ArrayLike) -> bytes:

@@ -9,11 +9,12 @@ from functools import reduce
 
 import mlx.core as mx
 
-from ..core.joins import JOINS, SparseAlignment, alignment, join_sites, same_stride
-from ..core.observe import observed
-from ..core.tensor import SparseTensor, check_fill, sparse, sparse_binary
+from ..core.joins import JOINS, SparseAlignment, alignment, same_stride
+from ..core.records import Reindexing, emit
+from ..core.tensor import SparseTensor, joined, sparse, sparse_binary, value_of
 from ..core.types import ArrayLike, choice, host_integers
-from ..kernels import RowMap, gather_rows, int32, join_rows
+from ..extend import Coordinates, RowMap, gather_rows
+from ..kernels import int32
 
 sparse_binary_op = sparse_binary
 
@@ -68,13 +69,11 @@ def sparse_shr(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "left") -> S
     return sparse_binary(lhs, rhs, "shr", join=join)
 
 
-@observed
 def sparse_cat_aligned(
     lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner"
 ) -> SparseTensor:
     """The left channels and then the right ones, where a missing side is 0."""
-    sites, *rows = join_sites(sparse(lhs, "lhs")._sites, sparse(rhs, "rhs")._sites, join)
-    return lhs._moved(sites, join_rows(lhs._values, rhs._values, "cat", (rows[0], rows[1])), rhs)
+    return joined("sparse_cat_aligned", sparse(lhs, "lhs"), sparse(rhs, "rhs"), "cat", join, (0, 0))
 
 
 def cat(tensors: Sequence[SparseTensor], *, join: str = "inner") -> SparseTensor:
@@ -91,25 +90,33 @@ def cat(tensors: Sequence[SparseTensor], *, join: str = "inner") -> SparseTensor
     return reduce(lambda head, x: sparse_cat_aligned(head, x, join=join), parts)
 
 
-@observed
-def reindex_sparse(input: SparseTensor, target: SparseTensor, *, fill: float = 0.0) -> SparseTensor:
+def reindex_sparse(
+    input: SparseTensor, target: SparseTensor | Coordinates, *, fill: float = 0.0
+) -> SparseTensor:
     """The features of ``input`` on the rows of ``target``, with ``fill`` where it has none."""
-    source, sites = sparse(input, "input")._sites, sparse(target, "target")._sites
-    same_stride(source, sites)
-    feats = gather_rows(input._values, sites.rows_in(source), check_fill(fill, input.dtype, "fill"))
-    return target._with(feats)
+    source = sparse(input, "input").coordinates
+    out = target if isinstance(target, Coordinates) else sparse(target, "target").coordinates
+    same_stride(source, out)
+    values = gather_rows(input.values, out.rows_in(source), fill)
+    y = (
+        input.moved_to(out, values)
+        if isinstance(target, Coordinates)
+        else target.with_values(values)
+    )
+    emit(Reindexing("reindex_sparse", value_of(y), value_of(input), fill))
+    return y
 
 
 def align_sparse(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseAlignment:
     """The rows of a join, and for each its row on either side or -1."""
-    return alignment(sparse(lhs, "lhs")._sites, sparse(rhs, "rhs")._sites, join)
+    return alignment(sparse(lhs, "lhs").coordinates, sparse(rhs, "rhs").coordinates, join)
 
 
 def gather_aligned_features(x: SparseTensor, rows: ArrayLike, *, fill: float = 0.0) -> mx.array:
     """``x.feats[rows]``, with ``fill`` where the row is -1."""
-    count = sparse(x)._sites.count
-    checked = RowMap(int32(host_integers(rows, "rows", -1, count - 1)), count)
-    return gather_rows(x._values, checked, check_fill(fill, x.dtype, "fill"))
+    count = len(sparse(x).coordinates)
+    checked = RowMap.trusted(int32(host_integers(rows, "rows", -1, count - 1)), count)
+    return gather_rows(x.values, checked, fill)
 
 
 def replace_feature(x: SparseTensor, feats: ArrayLike) -> SparseTensor:

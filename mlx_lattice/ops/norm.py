@@ -1,12 +1,28 @@
-"""Normalisation. Statistics are float32 with divisor N, and padding takes no part in them."""
+"""Normalisation of a tensor or a plain matrix. Statistics are float32, with divisor N."""
+
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from .. import kernels
-from ..core.observe import observed
-from ..core.tensor import SparseTensor, sparse, sparse_binary
+from ..core.records import Normalization, Opaque, Value, current_listener, emit, recording
+from ..core.tensor import SparseTensor, sparse, value_of
 from ..core.types import ArrayLike, as_floats, integer, per_channel, positive
+from ..extend import (
+    Coordinates,
+    RowMap,
+    affine,
+    join_rows,
+    map_rows,
+    moments,
+    primitive,
+    segment_mean,
+    values_of,
+)
 from . import feature
+
+type Rows = SparseTensor | mx.array
 
 
 def _parameter(value: ArrayLike | None, default: float, channels: int, name: str) -> mx.array:
@@ -15,104 +31,128 @@ def _parameter(value: ArrayLike | None, default: float, channels: int, name: str
     )
 
 
-def norm_epilogue(
-    channels: int,
-    scale: ArrayLike | None,
-    bias: ArrayLike | None,
-    mean: ArrayLike,
-    var: ArrayLike,
-    eps: float,
-    residual: mx.array | None = None,
-    relu: bool = False,
-) -> kernels.Epilogue:
-    """Batch normalisation by stored statistics, as what follows a product."""
-    return kernels.Epilogue(
-        mean=per_channel(mean, channels, "mean"),
-        var=per_channel(var, channels, "var"),
-        scale=_parameter(scale, 1.0, channels, "scale"),
-        shift=_parameter(bias, 0.0, channels, "bias"),
-        residual=residual,
-        eps=positive(eps, "eps"),
-        relu=bool(relu),
-    )
+def rides_along(residual: Any, out: Coordinates | None, channels: int, dtype: mx.Dtype) -> bool:
+    """Whether a residual can be added in the pass that stores a result, with no join or cast."""
+    if residual is None:
+        return True
+    if out is not None and sparse(residual, "residual").coordinates is not out:
+        return False
+    return bool((residual.shape[1], residual.dtype) == (channels, dtype))
 
 
-def stored_norm(
-    x: ArrayLike,
-    scale: ArrayLike,
-    bias: ArrayLike,
-    mean: ArrayLike,
-    var: ArrayLike,
-    *,
-    eps: float,
-    residual: mx.array | None = None,
-    relu: bool = False,
-) -> mx.array:
-    """Batch normalisation of a matrix by a given scale, bias, mean and variance."""
-    x = as_floats(x, "x")
-    return kernels.finish(x, norm_epilogue(x.shape[1], scale, bias, mean, var, eps, residual, relu))
+def _checked_residual(x: Rows, residual: Any) -> Any:
+    if residual is None or isinstance(x, SparseTensor):
+        return residual
+    if (matrix := as_floats(residual, "residual")).shape != x.shape:
+        raise ValueError(f"residual must have the shape of x, {x.shape}, got {matrix.shape}")
+    return matrix
 
 
-def batch_norm_with_statistics(
-    x: SparseTensor,
+def _then_add(x: Any, residual: Any, relu: bool, normalize: Any) -> Any:
+    """``normalize(values, residual values, relu)``, with a join after it where one is needed."""
+    values, residual = values_of(x), _checked_residual(x, residual)
+    out = x.coordinates if isinstance(x, SparseTensor) else None
+    if not rides_along(residual, out, values.shape[1], values.dtype):
+        with recording(None):
+            y = map_rows(x, lambda values: normalize(values, None, False)) + residual
+            return feature.relu(y) if relu else y
+    result = normalize(values, None if residual is None else values_of(residual), bool(relu))
+    if out is None:
+        return result
+    return x.with_values(result) if residual is None else x.moved_to(out, result, residual)
+
+
+class StoredNorm(NamedTuple):
+    """Batch normalisation by statistics that are given."""
+
+    scale: ArrayLike | None
+    bias: ArrayLike | None
+    mean: ArrayLike
+    var: ArrayLike
+    eps: float
+
+    def epilogue(self, channels: int, residual: Rows | None, relu: bool) -> kernels.Epilogue:
+        return kernels.Epilogue(
+            mean=per_channel(self.mean, channels, "mean"),
+            var=per_channel(self.var, channels, "var"),
+            scale=_parameter(self.scale, 1.0, channels, "weight"),
+            shift=_parameter(self.bias, 0.0, channels, "bias"),
+            residual=None if residual is None else values_of(residual),
+            eps=positive(self.eps, "eps"),
+            relu=bool(relu),
+        )
+
+    def __call__[T: (SparseTensor, mx.array)](
+        self, x: T, residual: T | None = None, relu: bool = False, name: str = "batch_norm"
+    ) -> T:
+        def normalize(values: mx.array, skip: mx.array | None, relu: bool) -> mx.array:
+            return kernels.finish(values, self.epilogue(values.shape[1], skip, relu))
+
+        y: T = _then_add(x, residual, relu, normalize)
+        if current_listener():
+            skip = None if residual is None else value_of(residual)
+            emit(
+                Normalization(
+                    name, value_of(y), value_of(x), "batch_norm", self.eps, *self[:4], skip, relu
+                )
+            )
+        return y
+
+
+def training_norm[T: (SparseTensor, mx.array)](
+    x: T,
     weight: ArrayLike | None,
     bias: ArrayLike | None,
-    statistics: tuple[ArrayLike | None, ArrayLike | None],
     eps: float,
-    residual: SparseTensor | None,
+    residual: T | None,
     relu: bool,
     running: kernels.Running | None = None,
-) -> tuple[SparseTensor, mx.array, mx.array]:
-    """``batch_norm``, and the ``running`` statistics moved towards those that it used."""
-    values, channels, eps = as_floats(sparse(x)._values), x.channels, positive(eps, "eps")
-    if residual is not None and not (
-        x.same_coords(sparse(residual, "residual"))
-        and (x.shape, x.dtype) == (residual.shape, residual.dtype)
-    ):
-        y, mean, var = batch_norm_with_statistics(
-            x, weight, bias, statistics, eps, None, False, running
+) -> tuple[T, list[mx.array]]:
+    """``batch_norm`` by the rows' own statistics, and the running ones moved towards them."""
+    moved: list[mx.array] = []
+
+    def normalize(values: mx.array, skip: mx.array | None, relu: bool) -> mx.array:
+        channels = values.shape[1]
+        scale = _parameter(weight, 1.0, channels, "weight")
+        shift = _parameter(bias, 0.0, channels, "bias")
+        before = running or kernels.Running(scale, shift, 0.0)  # any vectors will do
+        y, _, *moved[:] = kernels.normalize(
+            values, scale, shift, skip, before, positive(eps, "eps"), relu
         )
-        y = sparse_binary(y, residual, "add")
-        return feature.relu(y) if relu else y, mean, var
-    scale = _parameter(weight, 1.0, channels, "weight")
-    shift = _parameter(bias, 0.0, channels, "bias")
-    skip = None if residual is None else residual._values
-    if statistics[0] is None and statistics[1] is None:
-        zeros = kernels.constant(channels, 0.0)
-        running = running or kernels.Running(zeros, zeros, 0.0)
-        feats, _, mean, var = kernels.normalize(
-            values, scale, shift, skip, running, eps, bool(relu)
+        return y
+
+    y: T = _then_add(x, residual, relu, normalize)
+    if current_listener():
+        arrays = tuple(array for array in (weight, bias) if isinstance(array, mx.array))
+        emit(
+            Opaque("batch_norm", value_of(y), arrays, lacking="norm by its input's own statistics")
         )
-    else:
-        mean, var = (
-            kernels.moments(values)[i] if given is None else per_channel(given, channels, name)
-            for i, (given, name) in enumerate(zip(statistics, ("mean", "var")))
-        )
-        feats = stored_norm(values, scale, shift, mean, var, eps=eps, residual=skip, relu=relu)
-        mean, var = kernels.moved(running, mean, var) if running else (mean, var)
-    return x._with(feats) if residual is None else x._moved(x._sites, feats, residual), mean, var
+    return y, moved
 
 
-@observed
-def batch_norm(
-    x: SparseTensor,
+def batch_norm[T: (SparseTensor, mx.array)](
+    x: T,
     *,
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     mean: ArrayLike | None = None,
     var: ArrayLike | None = None,
     eps: float = 1e-5,
-    residual: SparseTensor | None = None,
+    residual: T | None = None,
     relu: bool = False,
-) -> SparseTensor:
+) -> T:
     """``(x - mean) / sqrt(var + eps) * weight + bias``; absent statistics are the rows' own.
 
     ``residual`` is then added and ``relu`` applied, in the same pass over the features.
     """
-    return batch_norm_with_statistics(x, weight, bias, (mean, var), eps, residual, relu)[0]
+    if mean is None and var is None:
+        return training_norm(x, weight, bias, eps, residual, relu)[0]
+    if mean is None or var is None:
+        own = moments(values_of(x))
+        mean, var = own[0] if mean is None else mean, own[1] if var is None else var
+    return StoredNorm(weight, bias, mean, var, eps)(x, residual, relu)
 
 
-@observed
 def batch_norm_features(
     x: ArrayLike,
     scale: ArrayLike,
@@ -123,95 +163,95 @@ def batch_norm_features(
     eps: float = 1e-5,
 ) -> mx.array:
     """``batch_norm`` on a matrix, with stored statistics."""
-    return stored_norm(x, scale, bias, mean, var, eps=eps)
+    return StoredNorm(scale, bias, mean, var, eps)(as_floats(x, "x"), name="batch_norm_features")
 
 
-def _scaled(
-    unit: mx.array, scale: ArrayLike | None, bias: ArrayLike | None, like: mx.array
+def _scaled(unit: mx.array, scale: ArrayLike | None, bias: ArrayLike | None) -> mx.array:
+    channels = unit.shape[1]
+    gain, shift = (
+        _parameter(scale, 1.0, channels, "weight"),
+        _parameter(bias, 0.0, channels, "bias"),
+    )
+    return affine(unit, scale=gain, shift=shift)
+
+
+def _row_norm(
+    name: str, op: Any, x: mx.array, scale: ArrayLike | None, bias: ArrayLike | None, eps: float
 ) -> mx.array:
-    channels = like.shape[1]
-    gain = _parameter(scale, 1.0, channels, "weight")
-    shift = _parameter(bias, 0.0, channels, "bias")
-    return kernels.affine(unit, scale=gain, shift=shift).astype(like.dtype)
+    wide = x.astype(mx.float32)
+    wide = wide - wide.mean(axis=1, keepdims=True) if op == "layer_norm" else wide
+    unit = wide * mx.rsqrt((wide * wide).mean(axis=1, keepdims=True) + positive(eps, "eps"))
+    y = _scaled(unit, scale, bias).astype(x.dtype)
+    emit(Normalization(name, Value(y), Value(x), op, eps, scale, bias))
+    return y
 
 
-def _unit_rows(x: mx.array, eps: float) -> mx.array:
-    return x * mx.rsqrt((x * x).mean(axis=1, keepdims=True) + positive(eps, "eps"))
-
-
-@observed
 def layer_norm_features(
     x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, *, eps: float = 1e-5
 ) -> mx.array:
     """Each row of a matrix to mean 0 and variance 1, then ``* scale + bias``."""
-    x = as_floats(x, "x")
-    wide = x.astype(mx.float32)
-    return _scaled(_unit_rows(wide - wide.mean(axis=1, keepdims=True), eps), scale, bias, x)
+    return _row_norm("layer_norm_features", "layer_norm", as_floats(x, "x"), scale, bias, eps)
 
 
-@observed
 def rms_norm_features(x: ArrayLike, scale: ArrayLike | None, *, eps: float = 1e-5) -> mx.array:
     """``x / sqrt(mean(x ** 2) + eps) * scale`` for each row of a matrix."""
-    x = as_floats(x, "x")
-    return _scaled(_unit_rows(x.astype(mx.float32), eps), scale, None, x)
+    return _row_norm("rms_norm_features", "rms_norm", as_floats(x, "x"), scale, None, eps)
 
 
-@observed
-def layer_norm(
-    x: SparseTensor,
-    *,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    eps: float = 1e-5,
-) -> SparseTensor:
-    """``layer_norm_features`` on the features."""
-    return sparse(x)._with(layer_norm_features(x._values, weight, bias, eps=eps))
+def layer_norm[T: (SparseTensor, mx.array)](
+    x: T, *, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
+) -> T:
+    """Each row to mean 0 and variance 1, then ``* weight + bias``, which are ``(C,)``."""
+    return map_rows(x, lambda v: _row_norm("layer_norm", "layer_norm", v, weight, bias, eps))
 
 
-@observed
-def rms_norm(
-    x: SparseTensor, *, weight: ArrayLike | None = None, eps: float = 1e-5
-) -> SparseTensor:
-    """``rms_norm_features`` on the features."""
-    return sparse(x)._with(rms_norm_features(x._values, weight, eps=eps))
+def rms_norm[T: (SparseTensor, mx.array)](
+    x: T, *, weight: ArrayLike | None = None, eps: float = 1e-5
+) -> T:
+    """``x / sqrt(mean(x ** 2) + eps) * weight`` for each row; ``weight`` is ``(C,)``."""
+    return map_rows(x, lambda v: _row_norm("rms_norm", "rms_norm", v, weight, None, eps))
 
 
-@observed
-def group_norm(
-    x: SparseTensor,
+def _sample_norm[T: (SparseTensor, mx.array)](
+    x: T, groups: int, weight: ArrayLike | None, bias: ArrayLike | None, eps: float
+) -> T:
+    values = values_of(x)
+    rows, channels = values.shape
+    if channels % groups:
+        raise ValueError(f"num_groups ({groups}) must divide the channels ({channels})")
+    if isinstance(x, SparseTensor):
+        batches = x.coordinates.batches(x.coordinates.batch_size())
+    else:
+        batches = RowMap(np.zeros(rows, np.int32), 1)
+
+    def mean(v: mx.array) -> mx.array:
+        by_channel = segment_mean(v, batches.readers)
+        by_group = by_channel.reshape(batches.sources, groups, channels // groups).mean(axis=2)
+        return mx.repeat(by_group, channels // groups, axis=1)
+
+    wide = values.astype(mx.float32)
+    centred = join_rows(wide, mean(wide), "sub", (None, batches))
+    inverse = mx.rsqrt(mean(centred * centred) + positive(eps, "eps"))
+    unit = join_rows(centred, inverse, "mul", (None, batches))
+    return map_rows(x, lambda _: _scaled(unit, weight, bias).astype(values.dtype))
+
+
+@primitive
+def group_norm[T: (SparseTensor, mx.array)](
+    x: T,
     num_groups: int,
     *,
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
-) -> SparseTensor:
-    """Normalise over each sample's rows and each group of consecutive channels."""
-    values, groups = as_floats(sparse(x)._values), integer(num_groups, "num_groups", 1)
-    if x.channels % groups:
-        raise ValueError(f"num_groups ({groups}) must divide the channels ({x.channels})")
-    size, width = x._sites.batch_size(), x.channels // groups
-    batches = x._sites.batches(size)
-
-    def mean(v: mx.array) -> mx.array:
-        by_group = (
-            kernels.segment_mean(v, batches.readers).reshape(size, groups, width).mean(axis=2)
-        )
-        return mx.repeat(by_group, width, axis=1)
-
-    wide = values.astype(mx.float32)
-    centred = kernels.join_rows(wide, mean(wide), "sub", (None, batches))
-    inverse = mx.rsqrt(mean(centred * centred) + positive(eps, "eps"))
-    unit = kernels.join_rows(centred, inverse, "mul", (None, batches))
-    return x._with(_scaled(unit, weight, bias, values))
+) -> T:
+    """Normalise over each sample's rows and each run of channels. A matrix is one sample."""
+    return _sample_norm(x, integer(num_groups, "num_groups", 1), weight, bias, eps)
 
 
-@observed
-def instance_norm(
-    x: SparseTensor,
-    *,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    eps: float = 1e-5,
-) -> SparseTensor:
-    """Normalise each channel over each sample's rows."""
-    return group_norm(x, max(sparse(x).channels, 1), weight=weight, bias=bias, eps=eps)
+@primitive
+def instance_norm[T: (SparseTensor, mx.array)](
+    x: T, *, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
+) -> T:
+    """Normalise each channel over each sample's rows. A matrix is one sample."""
+    return _sample_norm(x, max(values_of(x).shape[1], 1), weight, bias, eps)

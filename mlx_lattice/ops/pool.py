@@ -3,45 +3,72 @@
 import mlx.core as mx
 import numpy as np
 
-from ..core.observe import observed
-from ..core.relation import link_down, link_up
-from ..core.sites import MAX_BATCHES
-from ..core.tensor import ARITHMETIC_OPS, SparseTensor, sparse
-from ..core.types import (
-    ArrayLike,
-    TripleLike,
-    as_floats,
-    as_matrix,
-    bounded_triple,
-    choice,
-    integer,
+from ..core.coordinates import MAX_BATCHES
+from ..core.records import Form, GlobalPooling, Pooling, Value, emit
+from ..core.tensor import ARITHMETIC_OPS, SparseTensor, sparse, value_of
+from ..core.types import ArrayLike, AxesLike, as_matrix, choice, integer, per_axis
+from ..extend import (
+    KernelSpec,
+    gather_rows,
+    join_rows,
+    primitive,
+    segment_max,
+    segment_mean,
+    segment_sum,
+    values_of,
 )
-from ..core.window import KernelSpec
-from ..kernels import gather_rows, join_rows, segment_max, segment_mean, segment_sum
-from .targets import Target, on_link, target_sites
+from .targets import Target, link_of, tensors_among
 
 POOLS = {"sum": segment_sum, "max": segment_max, "avg": segment_mean}
 
 
-@observed
+def _pooled(
+    name: str, x: SparseTensor, form: Form, mode: str, target: Target | None = None
+) -> SparseTensor:
+    reduce, (out, table) = POOLS[choice(mode, POOLS, "mode")], link_of(x, form, target)
+    y = x.moved_to(out, reduce(values_of(x), table.edges[0]), *tensors_among(target))
+    emit(Pooling(name, value_of(y), value_of(x), form, target is not None, mode))
+    return y
+
+
+def pool(
+    x: SparseTensor,
+    *,
+    mode: str = "sum",
+    kernel_size: AxesLike = 2,
+    stride: AxesLike = 2,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
+    convention: str = "lattice",
+) -> SparseTensor:
+    """Reduces the rows in each window of ``conv``, channel by channel. An empty window gives 0.
+
+    Args:
+        x: A tensor of one to four dimensions.
+        mode: ``'sum'``, ``'max'``, or ``'avg'``, which is over the rows that exist.
+        kernel_size: The taps along each axis. Each size is an int, or one int for each axis.
+        stride: How many input cells one output cell spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        convention: ``'lattice'`` or ``'torch'``, as for ``conv``.
+    """
+    spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=sparse(x).dimension)
+    return _pooled("pool", x, Form("forward", spec, convention), mode)
+
+
 def pool3d(
     x: SparseTensor,
     *,
     mode: str = "sum",
-    kernel_size: TripleLike = 2,
-    stride: TripleLike = 2,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
+    kernel_size: AxesLike = 2,
+    stride: AxesLike = 2,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
     convention: str = "lattice",
 ) -> SparseTensor:
-    """The ``'sum'``, ``'max'`` or ``'avg'`` of the rows in each window of ``conv3d``.
-
-    The average is over the rows that exist, and an empty window gives 0.
-    """
-    reduce = POOLS[choice(mode, POOLS, "mode")]
+    """``pool`` for three dimensions."""
     spec = KernelSpec(kernel_size, stride, padding, dilation)
-    link = link_down(sparse(x)._sites, spec, None, convention)
-    return x._moved(link.out, reduce(as_floats(x._values), link.table.edges[0]))
+    return _pooled("pool3d", x, Form("forward", spec, convention), mode)
 
 
 class _Local:
@@ -55,10 +82,10 @@ class _Local:
         self,
         x: SparseTensor,
         *,
-        kernel_size: TripleLike = 2,
-        stride: TripleLike = 2,
-        padding: TripleLike = 0,
-        dilation: TripleLike = 1,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
         convention: str = "lattice",
     ) -> SparseTensor:
         return pool3d(
@@ -75,44 +102,60 @@ class _Local:
 sum_pool3d, max_pool3d, avg_pool3d = _Local("sum"), _Local("max"), _Local("avg")
 
 
-@observed
+def pool_transpose(
+    x: SparseTensor,
+    target: Target | None = None,
+    *,
+    kernel_size: AxesLike = 2,
+    stride: AxesLike = 2,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
+) -> SparseTensor:
+    """The mean of the rows that reach each site of ``conv_transpose``, or 0 if none does.
+
+    ``x`` has one to four dimensions, ``target`` names the output rows, and the sizes are those of
+    ``conv_transpose``.
+    """
+    spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=sparse(x).dimension)
+    return _pooled("pool_transpose", x, Form("transposed", spec), "avg", target)
+
+
 def pool_transpose3d(
     x: SparseTensor,
     target: Target | None = None,
     *,
-    kernel_size: TripleLike = 2,
-    stride: TripleLike = 2,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
+    kernel_size: AxesLike = 2,
+    stride: AxesLike = 2,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
 ) -> SparseTensor:
-    """The mean of the rows that reach each site of ``conv_transpose3d``, or 0 if none does."""
+    """``pool_transpose`` for three dimensions."""
     spec = KernelSpec(kernel_size, stride, padding, dilation)
-    link = link_up(sparse(x)._sites, spec, target_sites(x, target, spec, up=True))
-    return on_link(x, link, segment_mean(as_floats(x._values), link.table.edges[0]), target)
+    return _pooled("pool_transpose3d", x, Form("transposed", spec), "avg", target)
 
 
-@observed
 def trilinear_upsample3d(
-    x: SparseTensor, target: Target | None = None, *, stride: TripleLike = 2
+    x: SparseTensor, target: Target | None = None, *, stride: AxesLike = 2
 ) -> SparseTensor:
     """Trilinear interpolation over the rows that exist.
 
     Input ``c`` sits on output ``c * stride``.
     """
-    steps = bounded_triple(stride, "stride", 1)
+    steps = per_axis(stride, "stride", 1, 3)
     spec = KernelSpec([2 * s - 1 for s in steps], steps, [s - 1 for s in steps])
-    link = link_up(sparse(x)._sites, spec, target_sites(x, target, spec, up=True))
+    link = link_of(x, form := Form("trilinear", spec), target)
     segments, taps = link.table.edges
     if "trilinear" not in link.table.plans:
         tents = [1 - np.abs(np.arange(1 - s, s)) / s for s in steps]
         weights, owners = np.einsum("i,j,k", *tents).ravel()[np.asarray(taps)], segments.owners()
         shares = weights / np.bincount(owners, weights)[owners]
         link.table.plans["trilinear"] = mx.array(shares.astype(np.float32))
-    feats = segment_sum(as_floats(x._values), segments, link.table.plans["trilinear"])
-    return on_link(x, link, feats, target)
+    values = segment_sum(values_of(x), segments, link.table.plans["trilinear"])
+    y = x.moved_to(link.out, values, *tensors_among(target))
+    emit(Pooling("trilinear_upsample3d", value_of(y), value_of(x), form, target is not None, None))
+    return y
 
 
-@observed
 def global_pool(x: SparseTensor, *, mode: str = "sum", batch_size: int | None = None) -> mx.array:
     """One row per batch, ``(B, C)``. B is ``batch_size`` if given, and later batches are left out.
 
@@ -120,11 +163,13 @@ def global_pool(x: SparseTensor, *, mode: str = "sum", batch_size: int | None = 
     """
     reduce, x = POOLS[choice(mode, POOLS, "mode")], sparse(x)
     size = x.batch_size if batch_size is None else integer(batch_size, "batch_size", 0, MAX_BATCHES)
-    segments = x._sites.by_batch(size)
+    segments = x.coordinates.by_batch(size)
     if mode == "max" and not (size and np.asarray(segments.lengths).all()):
         empty = f"batch {int(np.argmin(np.asarray(segments.lengths)))}" if size else "the tensor"
         raise ValueError(f"global max pooling needs a row in every batch, but {empty} is empty")
-    return reduce(as_floats(x._values), segments)
+    y = reduce(values_of(x), segments)
+    emit(GlobalPooling("global_pool", Value(y), value_of(x), mode, batch_size))
+    return y
 
 
 def global_sum_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.array:
@@ -142,7 +187,7 @@ def global_max_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.arr
     return global_pool(x, mode="max", batch_size=batch_size)
 
 
-@observed
+@primitive
 def broadcast(x: SparseTensor, values: ArrayLike, *, op: str = "add") -> SparseTensor:
     """Combine each row with its batch's row of ``values``, ``(B, C)``.
 
@@ -151,11 +196,11 @@ def broadcast(x: SparseTensor, values: ArrayLike, *, op: str = "add") -> SparseT
     """
     choice(op, (*ARITHMETIC_OPS, "cat", "copy"), "op")
     rows = as_matrix(values, "values")
-    if rows.shape[0] < sparse(x)._sites.batch_size():
+    if rows.shape[0] < sparse(x).coordinates.batch_size():
         raise ValueError(f"values needs a row for each of {x.batch_size} batches, got {rows.shape}")
-    batches = x._sites.batches(rows.shape[0])
+    batches = x.coordinates.batches(rows.shape[0])
     if op == "copy":
-        return x._with(gather_rows(rows, batches))
+        return x.with_values(gather_rows(rows, batches))
     if op != "cat" and rows.shape[1] != x.channels:
         raise ValueError(f"values must have {x.channels} channels, got shape {rows.shape}")
-    return x._with(join_rows(x._values, rows, op, (None, batches)))
+    return x.with_values(join_rows(x.values, rows, op, (None, batches)))

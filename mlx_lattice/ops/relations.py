@@ -1,100 +1,91 @@
 """Kernel relations and neighbour graphs. The ``build_`` forms take arrays and cache nothing."""
 
+import inspect
 import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate
 
 import mlx.core as mx
 import numpy as np
 
-from ..core.manager import CoordinateManager, free_relation
+from ..core.compat import relations
+from ..core.compat.padding import without_padding
+from ..core.compat.relations import KernelRelation, relation
 from ..core.neighbors import NeighborRelation, search
-from ..core.relation import KernelRelation, relation
-from ..core.sites import Sites
+from ..core.records import Form
 from ..core.tensor import SparseTensor, sparse
-from ..core.types import ArrayLike, Count, TripleLike, active, host, integer
-from ..core.window import KernelSpec
+from ..core.types import ArrayLike, Axes, AxesLike, Count, active, host, integer
+from ..extend import Coordinates, KernelSpec
 from .join import gather_aligned_features
-from .targets import Target, target_sites
+from .targets import Target, target_coordinates
 
 
-def _fresh(coords: ArrayLike, count: Count | None, stride: TripleLike = 1) -> Sites:
-    return CoordinateManager()._insert(coords, stride, count)
+def _fresh(coords: ArrayLike, count: Count | None, stride: Axes = (1, 1, 1)) -> Coordinates:
+    return without_padding(coords, stride, count)
 
 
-def kernel_relation(
-    x: SparseTensor,
-    *,
-    kernel_size: TripleLike = 3,
-    stride: TripleLike = 1,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
-) -> KernelRelation:
-    """The relation of ``conv3d``."""
-    return relation(sparse(x)._sites, KernelSpec(kernel_size, stride, padding, dilation))
+def _of_tensor[**P, R](
+    build: Callable[Concatenate[Coordinates, P], R],
+) -> Callable[Concatenate[SparseTensor, P], R]:
+    @wraps(build, ("__name__", "__qualname__", "__doc__"))
+    def of_tensor(x: SparseTensor, *args: Any, **kwargs: Any) -> R:
+        return build(sparse(x).coordinates, *args, **kwargs)
+
+    return of_tensor  # type: ignore[return-value]
 
 
-def submanifold_kernel_relation(
-    x: SparseTensor, *, kernel_size: TripleLike = 3, dilation: TripleLike = 1
-) -> KernelRelation:
-    """The relation of ``subm_conv3d``."""
-    return relation(
-        sparse(x)._sites, KernelSpec(kernel_size, dilation=dilation).require_submanifold()
+def _of_array(name: str, build: Callable[..., KernelRelation]) -> Callable[..., KernelRelation]:
+    """The form that takes ``coords`` and ``active_rows``, and its sizes by position too."""
+    first, *sizes = inspect.signature(build).parameters.values()
+    signature = inspect.Signature(
+        [
+            inspect.Parameter("coords", first.kind),
+            inspect.Parameter("active_rows", first.kind, default=None),
+            *(size.replace(kind=first.kind) for size in sizes),
+        ]
     )
+
+    def of_array(*args: Any, **kwargs: Any) -> KernelRelation:
+        given = signature.bind(*args, **kwargs).arguments
+        return build(_fresh(given.pop("coords"), given.pop("active_rows", None)), **given)
+
+    of_array.__name__ = of_array.__qualname__ = name
+    of_array.__doc__ = f"``{build.__name__}`` for an ``(N, 4)`` coordinate array."
+    vars(of_array)["__signature__"] = signature
+    return of_array
+
+
+kernel_relation = _of_tensor(relations.kernel_relation)
+submanifold_kernel_relation = _of_tensor(relations.submanifold_kernel_relation)
+transposed_kernel_relation = _of_tensor(relations.transposed_kernel_relation)
+generative_kernel_relation = _of_tensor(relations.generative_kernel_relation)
+
+build_kernel_relation = _of_array("build_kernel_relation", relations.kernel_relation)
+build_submanifold_kernel_relation = _of_array(
+    "build_submanifold_kernel_relation", relations.submanifold_kernel_relation
+)
+build_transposed_kernel_relation = _of_array(
+    "build_transposed_kernel_relation", relations.transposed_kernel_relation
+)
+build_generative_relation = _of_array(
+    "build_generative_relation", relations.generative_kernel_relation
+)
 
 
 def target_kernel_relation(
     x: SparseTensor,
     target: Target,
     *,
-    kernel_size: TripleLike = 3,
-    stride: TripleLike = 1,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
+    kernel_size: AxesLike = 3,
+    stride: AxesLike = 1,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
 ) -> KernelRelation:
     """The relation of ``conv3d`` onto target coordinates."""
-    spec = KernelSpec(kernel_size, stride, padding, dilation)
-    return relation(sparse(x)._sites, spec, target_sites(x, target, spec, up=False))
-
-
-def transposed_kernel_relation(
-    x: SparseTensor,
-    *,
-    kernel_size: TripleLike = 2,
-    stride: TripleLike = 2,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
-) -> KernelRelation:
-    """The relation of ``conv_transpose3d``."""
-    return free_relation(sparse(x)._sites, KernelSpec(kernel_size, stride, padding, dilation))
-
-
-def generative_kernel_relation(
-    x: SparseTensor, *, kernel_size: TripleLike = 2, stride: TripleLike = 2
-) -> KernelRelation:
-    """The relation of ``generative_conv_transpose3d``."""
-    return free_relation(sparse(x)._sites, KernelSpec(kernel_size, stride))
-
-
-def build_kernel_relation(
-    coords: ArrayLike,
-    active_rows: Count | None = None,
-    kernel_size: TripleLike = 3,
-    stride: TripleLike = 1,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
-) -> KernelRelation:
-    """``kernel_relation`` for a coordinate array."""
-    return relation(_fresh(coords, active_rows), KernelSpec(kernel_size, stride, padding, dilation))
-
-
-def build_submanifold_kernel_relation(
-    coords: ArrayLike,
-    active_rows: Count | None = None,
-    kernel_size: TripleLike = 3,
-    dilation: TripleLike = 1,
-) -> KernelRelation:
-    """``submanifold_kernel_relation`` for a coordinate array."""
-    spec = KernelSpec(kernel_size, dilation=dilation).require_submanifold()
-    return relation(_fresh(coords, active_rows), spec)
+    source = sparse(x).coordinates
+    spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=x.dimension)
+    return relation(source, spec, target_coordinates(source, Form("forward", spec), target))
 
 
 def build_target_kernel_relation(
@@ -103,10 +94,10 @@ def build_target_kernel_relation(
     *,
     active_rows: Count | None = None,
     target_active_rows: Count | None = None,
-    kernel_size: TripleLike = 3,
-    stride: TripleLike = 1,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
+    kernel_size: AxesLike = 3,
+    stride: AxesLike = 1,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
 ) -> KernelRelation:
     """``target_kernel_relation`` for coordinate arrays."""
     spec = KernelSpec(kernel_size, stride, padding, dilation)
@@ -114,33 +105,12 @@ def build_target_kernel_relation(
     return relation(_fresh(coords, active_rows), spec, target)
 
 
-def build_transposed_kernel_relation(
-    coords: ArrayLike,
-    active_rows: Count | None = None,
-    kernel_size: TripleLike = 2,
-    stride: TripleLike = 2,
-    padding: TripleLike = 0,
-    dilation: TripleLike = 1,
-) -> KernelRelation:
-    """``transposed_kernel_relation`` for a coordinate array."""
-    spec = KernelSpec(kernel_size, stride, padding, dilation)
-    return free_relation(_fresh(coords, active_rows, spec.stride), spec)
-
-
-def build_generative_relation(
-    coords: ArrayLike,
-    active_rows: Count | None = None,
-    kernel_size: TripleLike = 2,
-    stride: TripleLike = 2,
-) -> KernelRelation:
-    """``generative_kernel_relation`` for a coordinate array."""
-    return build_transposed_kernel_relation(coords, active_rows, kernel_size, stride)
-
-
-def _tensor_sides(source: SparseTensor, query: SparseTensor | None) -> tuple[Sites, Sites]:
-    return sparse(source, "source")._sites, sparse(
+def _tensor_sides(
+    source: SparseTensor, query: SparseTensor | None
+) -> tuple[Coordinates, Coordinates]:
+    return sparse(source, "source").coordinates, sparse(
         source if query is None else query, "query"
-    )._sites
+    ).coordinates
 
 
 def _array_sides(
@@ -148,7 +118,7 @@ def _array_sides(
     source_count: Count | None,
     query: ArrayLike | None,
     query_count: Count | None,
-) -> tuple[Sites, Sites]:
+) -> tuple[Coordinates, Coordinates]:
     if query is None:
         query, query_count = source, source_count if query_count is None else query_count
     return _fresh(source, source_count), _fresh(query, query_count)

@@ -7,49 +7,45 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..core.observe import observed
+from ..core.compat.padding import active_mask
 from ..core.tensor import SparseTensor, sparse
-from ..core.types import ArrayLike, TripleLike, host, host_integers
-from ..kernels import Array, RowMap, gather_rows, int32
+from ..core.types import COUNTED, ArrayLike, AxesLike, host, host_integers
+from ..extend import RowMap, gather_rows, primitive
+from ..kernels import Array, int32
 
 
 def _keep(x: SparseTensor, rows: Array, distinct: bool = True) -> SparseTensor:
-    feats = gather_rows(x._values, RowMap(int32(rows), x._sites.count, distinct))
-    return x._moved(x._sites.subset(rows), feats)
+    feats = gather_rows(x.values, RowMap.trusted(int32(rows), len(x.coordinates), distinct))
+    return x.moved_to(x.coordinates.subset(rows), feats)
 
 
-@observed
+@primitive
 def prune(x: SparseTensor, rows: ArrayLike) -> SparseTensor:
     """The listed rows, in the order given."""
-    kept = host_integers(rows, "rows", 0, sparse(x)._sites.count - 1)
+    kept = host_integers(rows, "rows", 0, len(sparse(x).coordinates) - 1)
     return _keep(x, kept, distinct=int(np.bincount(kept).max(initial=0)) <= 1)
 
 
-@observed
+@primitive
 def prune_mask(x: SparseTensor, mask: ArrayLike) -> SparseTensor:
     """The rows where ``mask``, a boolean per row, is true."""
-    keep = host(mask, "mask")
-    if keep.shape != (sparse(x).capacity,) or (keep.size and keep.dtype != bool):
-        raise ValueError(
-            f"mask must be booleans of shape ({x.capacity},), got {keep.dtype} {keep.shape}"
-        )
-    if keep[x._sites.count :].any():
-        raise ValueError("mask selects a padding row; it must be false past the active rows")
-    return _keep(x, np.flatnonzero(keep))
+    return _keep(x, np.flatnonzero(active_mask(mask, sparse(x).coordinates)))
 
 
-def _corner(value: Any, name: str) -> Array:
+def _corner(value: Any, name: str, dimension: int) -> Array:
     corner = host(value, name)
-    if corner.shape not in ((), (3,)) or corner.dtype.kind not in "iu":
-        raise ValueError(f"{name} must be an int or three ints, got {value!r}")
+    if corner.shape not in ((), (dimension,)) or corner.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be an int or {COUNTED[dimension]} ints, got {value!r}")
     return corner
 
 
-@observed
-def crop(x: SparseTensor, *, min_coord: TripleLike, max_coord: TripleLike) -> SparseTensor:
+@primitive
+def crop(x: SparseTensor, *, min_coord: AxesLike, max_coord: AxesLike) -> SparseTensor:
     """The rows inside a box of logical coordinates, both ends included."""
-    xyz = sparse(x)._sites.rows[:, 1:]
-    inside = (xyz >= _corner(min_coord, "min_coord")) & (xyz <= _corner(max_coord, "max_coord"))
+    xyz = sparse(x).coordinates.rows[:, 1:]
+    inside = (xyz >= _corner(min_coord, "min_coord", x.dimension)) & (
+        xyz <= _corner(max_coord, "max_coord", x.dimension)
+    )
     return _keep(x, np.flatnonzero(inside.all(axis=1)))
 
 
@@ -68,8 +64,8 @@ def topk_rows(x: SparseTensor, counts: Sequence[int] | ArrayLike, *, rho: float 
         raise ValueError(f"rho must be finite and not negative, got {rho!r}")
     if x.channels == 0:
         raise ValueError("topk_rows ranks by channel 0, but x has no channels")
-    batches = x._sites.rows[:, 0]
-    order = np.lexsort((host(x._values[:, 0], "the features that topk_rows ranks"), batches))
+    batches = x.coordinates.rows[:, 0]
+    order = np.lexsort((host(x.values[:, 0], "the features that topk_rows ranks"), batches))
     ends = np.cumsum(np.bincount(batches, minlength=len(wanted)))
     from_top = ends[batches[order]] - np.arange(len(order))
     return int32(order[from_top <= np.floor(wanted * float(rho))[batches[order]]])

@@ -1,28 +1,36 @@
 """The ways to name an op's output rows."""
 
-import mlx.core as mx
-
-from ..core.relation import Link
-from ..core.sites import CoordinateMapKey, Sites
-from ..core.tensor import SparseTensor
+from ..core.compat.manager import CoordinateMapKey, named_by
+from ..core.records import Form
+from ..core.tensor import SparseTensor, sparse
 from ..core.types import ArrayLike
-from ..core.window import KernelSpec, coarser, finer
+from ..core.window import coarser, finer
+from ..extend import Coordinates, Link, link_down, link_up
 
-type Target = SparseTensor | CoordinateMapKey | ArrayLike
-"""A tensor, a key of the input's manager, or an ``(M, 4)`` array of logical coordinates."""
+type Target = SparseTensor | Coordinates | CoordinateMapKey | ArrayLike
+"""A tensor, a coordinate set, a key of the input's manager, or an array of logical coordinates."""
 
 
-def target_sites(
-    x: SparseTensor, target: Target | None, spec: KernelSpec, *, up: bool
-) -> Sites | None:
-    if target is None:
-        return None
+def target_coordinates(
+    source: Coordinates, form: Form, target: Target | None
+) -> Coordinates | None:
+    if target is None or isinstance(target, Coordinates):
+        return target
     if isinstance(target, SparseTensor):
-        return target._sites
-    if isinstance(target, CoordinateMapKey):
-        return x.coord_manager._sites(target)
-    return x.coord_manager._insert(target, (finer if up else coarser)(x.stride, spec.stride), None)
+        return target.coordinates
+    source.check_dimension(form.spec.dimension, "the kernel")
+    stride = (finer if form.upsamples else coarser)(source.stride, form.spec.stride)
+    return named_by(target, source, stride)
 
 
-def on_link(x: SparseTensor, link: Link, feats: mx.array, target: Target | None) -> SparseTensor:
-    return x._moved(link.out, feats, *([target] if isinstance(target, SparseTensor) else []))
+def link_of(x: SparseTensor, form: Form, target: Target | None = None) -> Link:
+    source = sparse(x).coordinates
+    out = target_coordinates(source, form, target)
+    if form.upsamples:
+        return link_up(source, form.spec, out)
+    return link_down(source, form.spec, out, form.convention)
+
+
+def tensors_among(*values: object) -> list[SparseTensor]:
+    """Those whose batches a result inherits."""
+    return [value for value in values if isinstance(value, SparseTensor)]

@@ -77,7 +77,7 @@ def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batc
     with use_backend("native"):
         x = ops.voxelize_with_quantization(cells, features)
     slots = (np.asarray(cells.inverse_rows).astype(np.int64) * classes + labels)[labels != IGNORE]
-    counts = np.bincount(slots, minlength=x.capacity * classes).reshape(-1, classes)
+    counts = np.bincount(slots, minlength=len(x.coordinates) * classes).reshape(-1, classes)
     mx.eval(x.feats)
     return Batch(x, mx.array(counts.astype(np.float32)), cells.inverse_rows)
 

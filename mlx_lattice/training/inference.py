@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import mlx.core as mx
 import numpy as np
@@ -14,6 +14,7 @@ from ..core.types import integer, positive
 from ..io import PointCloud
 from ..kernels import Array
 from ..models import MinkUNet
+from ..nn.inspection import evaluating
 from .dataset import Schema
 from .features import HEIGHT, column_names, point_features, standardize
 from .tiling import Model, row_scores, tiles
@@ -36,18 +37,9 @@ def bounded_cache() -> Iterator[None]:
         mx.set_cache_limit(earlier)
 
 
-@contextmanager
-def _evaluating(model: Model) -> Iterator[None]:
+def _evaluating(model: Model) -> AbstractContextManager[None]:
     """In training mode a tile would be normalised by itself, and would change the statistics."""
-    modes = []
-    if isinstance(model, Module):
-        modes = [(module, module.training) for module in model.modules()]
-        model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes:  # parents come first
-            module.train(mode)
+    return evaluating(model) if isinstance(model, Module) else nullcontext()
 
 
 def _features(schema: Schema, cloud: PointCloud) -> Array:

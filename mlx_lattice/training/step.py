@@ -1,13 +1,14 @@
 """One optimizer step, on one machine or summed over several."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 from mlx.optimizers import Optimizer
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 
 from ..kernels import concatenate, cut_like, native
 from .batches import Batch, cross_entropy
@@ -29,11 +30,33 @@ def _snapshot(tree: Any) -> Any:
     return tree_map(lambda leaf: native.alias(leaf) if isinstance(leaf, mx.array) else leaf, tree)
 
 
+class _Places:
+    """Where some of a model's arrays are kept. MLX's tree functions would walk it for every use."""
+
+    def __init__(self, model: nn.Module, tree: Any) -> None:
+        self._places: list[tuple[Any, Any]] = []
+        self._find(model, tree)
+
+    def _find(self, holder: Any, tree: Any) -> None:
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            if isinstance(child, mx.array):
+                self._places.append((holder, key))
+            elif child:
+                self._find(holder[key], child)
+
+    def read(self) -> list[mx.array]:
+        return [native.alias(holder[key]) for holder, key in self._places]
+
+    def write(self, arrays: Sequence[mx.array]) -> None:
+        for (holder, key), array in zip(self._places, arrays, strict=True):
+            holder[key] = array
+
+
 @dataclass(frozen=True)
 class Step:
     """A step that the model and the optimizer already hold, but whose loss is not yet known."""
 
-    model: nn.Module
+    state: _Places
     optimizer: Optimizer
     dtype: mx.Dtype
     loss: mx.array
@@ -47,7 +70,7 @@ class Step:
         return self
 
     def undo(self) -> None:
-        self.model.update(self.earlier[0])
+        self.state.write(self.earlier[0])
         self.optimizer.state = self.earlier[1]
 
     def finish(self) -> float:
@@ -97,7 +120,8 @@ def build_step(
     scale = _FLOAT16_LOSS_SCALE if dtype == mx.float16 else 1.0
     mass = mx.maximum(total((batch.label_counts * weights).sum()), 1e-12)
 
-    def scaled_loss() -> mx.array:
+    def scaled_loss(parameters: list[mx.array]) -> mx.array:
+        trainable.write(parameters)
         logits = model(batch.x.astype(dtype)).feats
         entropy = cross_entropy(logits, batch.label_counts, weights) / mass
         own = _overlaps(logits, batch.label_counts)
@@ -109,17 +133,17 @@ def build_step(
         repeated = 0 if group is None or group.rank() == 0 else mx.stop_gradient(overlap)
         return (entropy + overlap - repeated) * scale
 
-    earlier = _snapshot(model.parameters()), _snapshot(optimizer.state)
-    loss, tree = nn.value_and_grad(model, scaled_loss)()
-    names, grads = zip(*tree_flatten(tree))
+    state = _Places(model, model.parameters())
+    trainable = _Places(model, model.trainable_parameters())
+    earlier, parameters = (state.read(), _snapshot(optimizer.state)), trainable.read()
+    if not parameters:
+        raise ValueError("the model has no trainable parameter; unfreeze some")
+    loss, grads = mx.value_and_grad(scaled_loss)(parameters)
     flat = total(concatenate([loss, *grads]))
     flat = flat if scale == 1 else flat / scale
     # One vector for the optimizer too: MLX's cost per op would otherwise exceed the arithmetic.
-    parameters = dict(tree_flatten(earlier[0]))
-    before = concatenate([parameters[name] for name in names])
-    after = optimizer.apply_gradients({"all": flat[1:]}, {"all": before})["all"]
-    pieces = iter(cut_like(after, grads))
-    model.update(tree_map(lambda _: next(pieces), tree))
+    after = optimizer.apply_gradients({"all": flat[1:]}, {"all": concatenate(parameters)})["all"]
+    trainable.write(cut_like(after, grads))
     checked = mx.where(mx.isfinite(flat.sum()), flat[0], math.nan)
-    changed = model.parameters(), _snapshot(optimizer.state)
-    return Step(model, optimizer, dtype, checked, changed, earlier)
+    changed = state.read(), _snapshot(optimizer.state)
+    return Step(state, optimizer, dtype, checked, changed, earlier)

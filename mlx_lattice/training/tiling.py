@@ -50,9 +50,11 @@ def tiles(xyz: Array, wanted: Array, most: int, overlap: int) -> Iterator[tuple[
 def row_scores(model: Model, x: SparseTensor) -> Array:
     """The float32 features of ``model(x)``, which must keep its rows."""
     y = sparse(model(x), "the model's result")
-    if not (x._sites is y._sites or np.array_equal(x._sites.rows, y._sites.rows)):
+    if not (
+        x.coordinates is y.coordinates or np.array_equal(x.coordinates.rows, y.coordinates.rows)
+    ):
         raise ValueError("the model must return its input's rows, in their order")
-    return np.array(y._values.astype(mx.float32))
+    return np.array(y.values.astype(mx.float32))
 
 
 def tiled_scores(model: Model, x: SparseTensor, max_voxels: int, overlap: int) -> Array:
@@ -62,7 +64,7 @@ def tiled_scores(model: Model, x: SparseTensor, max_voxels: int, overlap: int) -
     line up, and an overlap that covers the model's reach gives exactly the untiled result.
     """
     most, overlap = integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap")
-    xyz, scores = sparse(x)._sites.rows[:, 1:], None
+    xyz, scores = sparse(x).coordinates.rows[:, 1:], None
     for rows, own in tiles(xyz, np.ones(len(xyz), bool), most, overlap):
         tile = row_scores(model, ops.prune(x, rows))
         if scores is None:

@@ -2,22 +2,19 @@
 
 import csv
 import io
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
-import mlx.core as mx
 from mlx import nn
+from mlx.utils import tree_flatten
 
-from ..core.observe import observing
-from ..core.quantized import weight_by_tap
-from ..core.relation import link_down, link_up
-from ..core.tensor import SparseTensor
+from ..core.records import Record, recording
 from ..io.storage import PathLike, write_bytes
+from ..kernels import native
 from ..nn.inspection import LayerNames, evaluating
-from ..ops.conv import kernel_spec
-
-_PARAMETERS = ("weight", "bias", "scale")
+from .costs import cost_of
 
 
 @dataclass(frozen=True)
@@ -80,19 +77,6 @@ class Summary:
         write_bytes(path, text.getvalue().encode())
 
 
-def _pairs(op: str, a: dict[str, Any], result: SparseTensor) -> int:
-    spec = kernel_spec(
-        a["weight"], a["kernel_size"], a.get("stride", 1), a.get("padding", 0), a.get("dilation", 1)
-    )
-    source, out = a["x"]._sites, result._sites
-    link = (
-        link_up(source, spec, out)
-        if "transpose" in op
-        else link_down(source, spec, out, a.get("convention", "lattice"))
-    )
-    return link.table.pair_count()
-
-
 def summary(model: nn.Module, *inputs: Any, scale_sim: PathLike | None = None) -> Summary:
     """Each layer's rows, pairs, parameters and FLOPs for ``model(*inputs)`` in evaluation mode.
 
@@ -100,22 +84,20 @@ def summary(model: nn.Module, *inputs: Any, scale_sim: PathLike | None = None) -
     """
     names, layers = LayerNames(model), []
 
-    def record(op: str, a: dict[str, Any], result: Any) -> None:
-        rows = result._sites.count if isinstance(result, SparseTensor) else result.shape[0]
-        sizes = {key: a[key].size for key in _PARAMETERS if isinstance(a.get(key), mx.array)}
-        pairs, channels = 0, result.shape[1]
-        if "conv" in op or op.startswith("linear"):
-            kernel = weight_by_tap(a["weight"])
-            pairs, channels = _pairs(op, a, result) if "conv" in op else rows, kernel.shape[2]
-            sizes["weight"] = kernel.size
-        shown = a["kind"] if op.endswith("activation") else op
+    own = set(map(native.value_id, dict(tree_flatten(model.parameters())).values()))
+
+    def note(record: Record) -> None:
+        (rows, *rest), (parameters, pairs, inputs) = (
+            record.result.array.shape or (1,),
+            cost_of(record, own),
+        )
+        outputs = math.prod(rest)
+        channels = outputs if inputs is None else inputs, outputs
         layers.append(
-            LayerSummary(
-                names.current(), shown, rows, pairs, channels, result.shape[1], sum(sizes.values())
-            )
+            LayerSummary(names.current(), record.name, rows, pairs, *channels, parameters)
         )
 
-    with evaluating(model), observing(record):
+    with evaluating(model), names.followed(), recording(note):
         model(*inputs)
     found = Summary(tuple(layers))
     if scale_sim is not None:

@@ -8,7 +8,7 @@ import pytest
 from lattice_contract import LATTICE_DIALECT
 from mlx.optimizers import Adam
 
-from mlx_lattice import SparseTensor, artifact, nn, ops, training
+from mlx_lattice import SparseTensor, artifact, extend, kernels, nn, ops, training, use_backend
 from mlx_lattice.models import MinkUNet
 
 from support import assert_close, f64, randn, random_tensor, sites, values
@@ -23,6 +23,11 @@ class Model(mlx.nn.Module):
 
     def __call__(self, *inputs):
         return self.function(self, *inputs)
+
+
+@extend.primitive
+def convex_blur(x):
+    return x.with_values(x.values / 2)
 
 
 def everything(m, x, skip, points, batches, active):
@@ -157,7 +162,7 @@ def test_sparse_tensors_are_logical_on_both_sides_and_are_not_kept(tmp_path):
         program(x.replace(stride=1))
     with pytest.raises(ValueError, match="both as a SparseTensor and as x_active"):
         program(x=x, x_active=x.active_rows)
-    held = weakref.ref(x._sites)
+    held = weakref.ref(x.coordinates)
     del x
     gc.collect()
     assert held() is None
@@ -187,9 +192,10 @@ def test_sparse_tensors_are_logical_on_both_sides_and_are_not_kept(tmp_path):
         (nn.ELU(), r"layers.1 \(ELU\): the lattice dialect has no elu"),
         (nn.InstanceNorm(2), r"\(InstanceNorm\): the lattice dialect has no"),
         (nn.BatchNorm(2, track_running_stats=False), r"layers.1 \(BatchNorm\)"),
+        (Model(lambda m, x: convex_blur(x)), r"layers.1 \(Model\): .* has no convex_blur"),
         (
-            nn.Conv3d(2, 2, stride=2, padding=1, convention="torch"),
-            r"\(Conv3d\): the dialect cannot express",
+            mlx.nn.Sequential(nn.Conv3d(2, 2, convention="torch"), nn.MaxPool3d(kernel_size=3)),
+            r"\(MaxPool3d\): one graph cannot hold both",
         ),
     ],
 )
@@ -229,3 +235,68 @@ def test_fusing_a_norm_keeps_every_value_that_is_read_again(tmp_path, reused):
     got = program(*inputs)
     for pair in zip(got if reused else [got], model(*inputs), strict=True):
         assert_same(*pair)
+
+
+def exported(model, x, folder, **options):
+    artifact.export_lattice_artifact(model, x, folder)
+    return artifact.load_lattice_program(folder, **options)
+
+
+def test_a_marked_composite_op_exports_as_its_parts(tmp_path):
+    @extend.primitive
+    def convolve_twice(x, layer):
+        return ops.relu(layer(layer(x)))
+
+    model = Model(lambda m, x: convolve_twice(x, m.conv), conv=nn.SubmConv3d(2, 2))
+    x = random_tensor(np.random.default_rng(0), 30, 2)
+    assert_same(exported(model, x, tmp_path)(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda: nn.MaxPool3d(kernel_size=3, padding=1, convention="torch"),
+        lambda: nn.Conv3d(2, 2, stride=2),
+        lambda: nn.Conv3d(2, 2, kernel_size=(3, 2, 1), padding=1),
+        lambda: nn.ConvTranspose3d(2, 2, kernel_size=3),
+        lambda: nn.ConvBlock(nn.Conv3d(2, 2, dilation=2, convention="torch")),
+    ],
+)
+def test_layers_of_the_torch_convention_export_beside_any_other(tmp_path, rest):
+    model = mlx.nn.Sequential(nn.Conv3d(2, 2, stride=2, padding=1, convention="torch"), rest())
+    x, other = (random_tensor(np.random.default_rng(seed), 30, 2) for seed in (0, 1))
+    with pytest.warns(UserWarning, match="written for convention='torch'"):
+        program = exported(model.eval(), x, tmp_path)
+    assert_same(program(other), model(other))
+    with pytest.warns(UserWarning, match="not 'lattice'"):
+        artifact.load_lattice_program(tmp_path, "lattice")
+
+
+def test_a_transposed_layer_that_the_torch_reading_would_redirect_is_refused(tmp_path):
+    down = nn.Conv3d(2, 2, stride=2, padding=1, convention="torch")
+    model = mlx.nn.Sequential(down, nn.ConvTranspose3d(2, 2, kernel_size=3, padding=1))
+    with pytest.raises(ValueError, match="needs a target"):
+        exported(model, random_tensor(np.random.default_rng(0), 30, 2), tmp_path)
+
+
+def test_export_warns_that_a_program_drops_empty_last_batches(tmp_path):
+    x = SparseTensor([[0, 0, 0, 0], [0, 1, 0, 0]], [[1.0], [2.0]], batch_counts=(2, 0))
+    with pytest.warns(UserWarning, match="pass batch_size"):
+        exported(nn.GlobalSumPool(), x, tmp_path)
+    fixed = Model(lambda m, x: ops.global_sum_pool(x, batch_size=2))
+    assert exported(fixed, x, tmp_path)(x).tolist() == [[3], [0]]
+
+
+@pytest.mark.parametrize("dimension", [1, 2, 4])
+def test_other_dimensions_are_refused_by_name(tmp_path, dimension):
+    x = SparseTensor(np.eye(2, dimension + 1, dtype=int), np.ones((2, 2)), dimension=dimension)
+    with pytest.raises(ValueError, match=f"three dimensions, but here dimension={dimension}"):
+        exported(nn.SubmConv(2, 2, dimension=dimension), x, tmp_path)
+
+
+def test_a_program_runs_each_block_as_one_kernel(tmp_path, monkeypatch):
+    model, x = MinkUNet(2, 2, (4, 6)).eval(), random_tensor(np.random.default_rng(0), 30, 2)
+    program, want = exported(model, x, tmp_path), model(x)
+    monkeypatch.delattr(kernels, "finish")
+    with use_backend("native"):
+        assert_same(program(x), want)

@@ -77,7 +77,7 @@ def test_every_op_of_the_contract_is_lowered():
 
 
 def test_a_lowering_can_be_replaced_and_its_signature_is_checked(monkeypatch):
-    monkeypatch.setattr(lowering, "_adapters", lowering.lowerings())
+    monkeypatch.setattr(artifact.registry, "_adapters", lowering.lowerings())
 
     @lowering.lattice_lowering(op=dialect.softmax)
     def hardmax(x):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from lattice_contract import DIALECT_SCHEMA_DIGEST
 
-from mlx_lattice import artifact, quantize_weight
+from mlx_lattice import SparseTensor, artifact, quantize_weight
 
 from support.graphs import (
     ACCUMULATION,
@@ -138,10 +138,6 @@ RULES = [
     (graph(POOL, POOL, op("sparse.with_features", "z f")), "already defined"),
     (WITH.replace(f"({S}, {F})", f"({S}, {H})"), "used with type"),
     (WITH.replace(f"-> {S} {{", f"-> {S16} {{"), "differ from the signature"),
-    (CONV.replace('["sparse_tensor"]', '["tensor"]'), "has role tensor but type"),
-    (CONV.replace('"sparse_active", "tensor"', '"tensor", "sparse_active"'), "consecutive roles"),
-    (graph(result=F).replace("%y", "%f").replace("%x = ", "// ").replace(COUNT, COORDS), "with role sparse_active"),
-    (CONV.replace("@bias", "@linear"), "@linear is repeated"),
     # Any op.
     (swap(CONV, 2, "bias bias"), "takes 2 or 3 operands, got 4"),
     (CONV.replace("%y =", "%y, %z =").replace(f"-> {S}\nreturn", f"-> ({S}, {S})\nreturn"), "has 1 results, got 2"),
@@ -167,6 +163,7 @@ RULES = [
     (CONV.replace(ACCUMULATION, f"{ACCUMULATION}, groups = 2"), "does not take the attribute 'groups'"),
     # Op by op.
     (CONV.replace('storage_key = "bias"', 'storage_key = ""'), "storage_key is empty"),
+    (CONV.replace("conv3d, f32", "conv3d, i8"), "only a packed weight may be i8"),
     (CONV.replace("weight<linear", "weight<lstm"), "family must be one of"),
     (CONV.replace("<linear_o_i>", "<bias_c>"), "family linear has layout linear_o_i"),
     *((CONV.replace(f"{layout}>, packing = #lattice.packing<dense>", f"{layout}>, packing = #lattice.{INT4}"), "cannot be packed")
@@ -316,3 +313,38 @@ def test_a_wrong_argument_fails_on_calling(changed, cause):
         program(*valid.values(), [1])
     with pytest.raises(ValueError, match=cause):
         program(**{k: v for k, v in (valid | changed).items() if v is not None})
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('output_roles = ["sparse_tensor"]', 'output_roles = ["tensor"]'),
+        ('"sparse_active", "tensor"', '"tensor", "sparse_active"'),
+        ("@bias", "@linear"),
+        ("conv3d, f32", "conv3d, i4"),
+        ("conv3d, f32", "conv3d, i8"),
+        (f"return %y : {S}\n}}\n}}", f'return %y : {S} loc(#l2)\n}} loc(#l1)\n}} loc(#l1)\n#l1 = loc("a":1:2)\n#l2 = loc(callsite(#l1 at #l1))'),
+    ],
+)  # fmt: skip
+def test_what_the_published_verifier_lets_pass_runs_the_same(old, new):
+    assert old in PACKED
+    stored = weights(np.random.default_rng(0)) | packed()
+    call = np.eye(2, 4, dtype=int), np.ones((2, 2)), [2], np.ones((2, 3)), [0, 1]
+    got, want = (
+        artifact.compile_lattice_artifact(
+            artifact.LatticeArtifact(text, stored), convention="lattice"
+        )(*call)
+        for text in (PACKED.replace(old, new), PACKED)
+    )
+    assert got.feats.tolist() == want.feats.tolist()
+
+
+def test_an_argument_may_be_a_sparse_value():
+    text = graph(op("sparse.cat", "x s", JOIN)).replace(f"%i: {TYPES['i']}", f"%s: {S}")
+    program = artifact.compile_lattice_artifact(
+        artifact.LatticeArtifact(text, weights(np.random.default_rng(0)))
+    )
+    x = SparseTensor(np.eye(2, 4, dtype=int), [[1.0, 2], [3, 4]])
+    assert program(x, np.ones((2, 3)), x * 2).feats.tolist() == [[1, 2, 2, 4], [3, 4, 6, 8]]
+    with pytest.raises(ValueError, match="takes a SparseTensor"):
+        program(x, np.ones((2, 3)), x.feats)

@@ -189,3 +189,12 @@ def test_a_radius_that_is_a_root_reaches_that_distance():
         for r in (3**0.5, 1.732)
     ]
     assert found == [27, 19]
+
+
+def test_equal_points_give_their_lowest_rows():
+    rng = np.random.default_rng(0)
+    coords = np.zeros((3000, 4), np.int32)
+    coords[:, 1:3] = rng.integers(0, 3, (3000, 2)) * (rng.random((3000, 1)) < 0.2)
+    found = np.array(ops.build_knn_relation(coords, coords[:40], k=70).edges.source_rows)
+    distances = ((coords[:40, None] - coords) ** 2).sum(axis=2)
+    assert (found.reshape(40, 70) == np.argsort(distances, axis=1, kind="stable")[:, :70]).all()

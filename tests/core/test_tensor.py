@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice import SparseTensor, ops
+from mlx_lattice import Coordinates, SparseTensor, ops
 from mlx_lattice.core.coords import CoordinateManager
 
 from support import line, on_line, sites
@@ -84,7 +84,7 @@ def test_geometry_goes_with_its_last_tensor_without_a_collection():
             ops.conv3d(x, mx.ones((1, 1)), coordinates=target),
             ops.pool_transpose3d(coarse, x),
         ]
-        alive = [weakref.ref(t._sites) for t in (target, results[0], x, coarse)]
+        alive = [weakref.ref(t.coordinates) for t in (target, results[0], x, coarse)]
         del target, results
         assert [ref() is None for ref in alive] == [True, True, False, False]
         del x, coarse
@@ -150,10 +150,12 @@ def test_assigning_to_features_changes_no_tensor():
 
 
 def test_an_iterated_model_does_not_keep_its_history():
-    first = y = line({0: 1, 1: 2})
+    _first = y = line({0: 1, 1: 2})
+    history = []
     for _ in range(100):
         y = ops.pool_transpose3d(ops.avg_pool3d(y))
-    assert len(first.coord_manager._sets) < 20
+        history.append(weakref.ref(y.coordinates))
+    assert sum(kept() is not None for kept in history) < 10
     assert ops.avg_pool3d(y).same_coords(ops.max_pool3d(y))
 
 
@@ -161,3 +163,47 @@ def test_a_negative_batch_survives_a_pickle():
     assert sites(pickle.loads(pickle.dumps(SparseTensor([[-1, 0, 0, 0]], [[1.0]])))) == [
         (-1, 0, 0, 0)
     ]
+
+
+def test_a_chain_of_joins_keeps_no_intermediate_set():
+    frames, history = [line({i: 1, i + 1: 1}) for i in range(5)], []
+    total = frames[0]
+    for frame in frames[1:]:
+        total = total + frame
+        history.append(weakref.ref(total.coordinates))
+    assert [kept() is None for kept in history] == [True, True, True, False]
+    assert (frames[0] + frames[1]).same_coords(frames[0] + frames[1])
+
+
+def test_the_coordinate_set_has_no_padding_and_cannot_be_changed():
+    x = padded()
+    assert (len(x.coordinates), x.values.tolist(), x.dimension) == (3, [[0], [1], [2]], 3)
+    assert x.with_values(x.values + 1).feats.tolist() == [[1], [2], [3], [0]]
+    assert x.coordinates.lookup(COORDS[::-1]).tolist() == [-1, 2, 1, 0]
+    with pytest.raises(ValueError, match="read-only"):
+        x.coordinates.rows[0, 0] = 5
+    own = Coordinates([[0, 5], [1, 6]], 2, dimension=1)
+    a, b = (SparseTensor(own, [[1.0], [2.0]]) for _ in range(2))
+    assert (a.same_coords(b), a.stride, a.coords.tolist()) == (True, (2,), [[0, 5], [1, 6]])
+    assert pickle.loads(pickle.dumps([a, own]))[0].coords.tolist() == own.rows.tolist()
+    with pytest.raises(ValueError, match="one row per coordinate"):
+        x.with_values(x.feats)
+
+
+def test_derived_sets_belong_to_their_source_s_manager():
+    x = line({0: 1, 1: 2})
+    y = ops.pool3d(x)
+    assert x.coord_manager.owns(y.coord_key)
+    assert x.coord_manager.insert_coords(y.coords, 2) == y.coord_key
+
+
+def test_many_batches_decompose_with_their_gradient():
+    batches = np.random.default_rng(0).integers(0, 1500, 4000)
+    x = SparseTensor(np.column_stack([batches, np.arange(4000)]), mx.ones((4000, 1)), dimension=1)
+
+    def weighted(feats):
+        parts = x.replace(feats=feats).decomposed_features
+        assert [len(part) for part in parts] == np.bincount(batches).tolist()
+        return mx.stack([i * part.sum() for i, part in enumerate(parts)]).sum()
+
+    assert mx.grad(weighted)(x.feats)[:, 0].tolist() == batches.tolist()

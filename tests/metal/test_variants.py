@@ -164,7 +164,7 @@ def test_linear_layers_use_mlx_s_products_with_no_table_or_unpacked_weight(launc
     [(9000, 24, "direct"), (9000, 128, "staged"), (1500, 48, "split"), (300, 64, "fine")],
 )
 def test_the_fixed_rule_fills_the_gpu(rows, channels, name):
-    table = Table(int32(np.zeros((27, rows))), rows)
+    table = Table(np.tile(np.arange(rows), (27, 1)), rows)
     x, weight = mx.zeros((rows, channels)), mx.zeros((channels, 27, channels))
     assert kernels.candidates("gather_gemm", x, weight, table, 1, Epilogue(), False)[0].name == name
 

@@ -125,3 +125,84 @@ def test_blocks_are_their_unfused_formula(kind, width):
         y = ops.batch_norm(layer.conv(ops.relu(y) if i else y))
     skip = X if width == 32 else ops.batch_norm(block.shortcut.conv(X))
     assert_close(values(block(X)), values(ops.relu(y + skip)))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(
+            getattr(nn, name)()
+            for name in ("ELU", "SELU", "PReLU", "BinaryStep", "Dropout", "GELU")
+        ),
+        *(getattr(nn, name)(32) for name in ("BatchNorm", "LayerNorm", "RMSNorm", "InstanceNorm")),
+        nn.GroupNorm(4, 32),
+        nn.BatchNorm(32).eval(),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_a_rowwise_layer_takes_a_plain_matrix(layer):
+    x, results = random_tensor(np.random.default_rng(0), 20, 32, batches=(0,)), []
+    for given in (x, x.feats):
+        mx.random.seed(1)
+        results.append(layer(given))
+    assert_close(results[0].feats, results[1])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Conv3d(32, 8),
+        lambda: nn.SubmConv3d(32, 8),
+        lambda: nn.NormalizedSubmConv3d(32, 8),
+        lambda: nn.QuantizedSubmConv3d(32, 8),
+        lambda: nn.GenerativeConvTranspose3d(32, 8),
+        lambda: nn.ConvBlock(nn.ConvTranspose3d(32, 8)).eval(),
+        lambda: nn.ResidualBlock(32, 8).eval(),
+        lambda: nn.BottleneckBlock(32, 32).eval(),
+    ],
+)
+def test_every_convolution_and_block_takes_its_target_second(make):
+    layer = make()
+    whole = layer(X)
+    want = ops.prune(whole, [5, 1, 7])
+    for target in (want, want.coordinates, want.coords):
+        got = layer(X, target)
+        assert sites(got) == sites(want)
+        assert_close(got.feats, want.feats)
+
+
+def test_quantizing_a_subclass_keeps_its_behaviour_or_refuses():
+    class Wide(nn.SubmConv3d):
+        def __init__(self):
+            super().__init__(32, 4, kernel_size=5)
+
+    class Doubled(nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x) * 2
+
+    model = mlx.nn.Sequential(Wide())
+    want = values(model(X))
+    mlx.nn.quantize(model, bits=8)
+    mlx.nn.quantize(model, bits=8)
+    assert np.abs(values(model(X)) - want).max() < 0.01
+    gated = Wide()
+    gated.gate = mx.ones(4)
+    for layer, lost in ((Doubled(32, 4), "__call__"), (gated, "gate")):
+        with pytest.raises(ValueError, match=f"cannot quantize {type(layer).__name__}.*{lost}"):
+            mlx.nn.quantize(mlx.nn.Sequential(layer))
+
+
+def test_running_statistics_stay_float32_in_a_narrow_model(backend):
+    model = mlx.nn.Sequential(norm := nn.BatchNorm(1, momentum=0.001))
+    norm.running_mean = mx.array([5.001])
+    model.set_dtype(mx.bfloat16)
+    assert (norm.weight.dtype, norm.running_mean.item()) == (mx.bfloat16, np.float32(5.001))
+    model(mx.full((4, 1), 6, mx.bfloat16))
+    assert norm.running_mean.item() == pytest.approx(5.002, abs=1e-5)
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(1, 1), nn.SubmConv3d(1, 1), nn.PReLU()])
+def test_a_float32_weight_s_gradient_does_not_pass_through_half_precision(backend, layer):
+    x = line(dict.fromkeys(range(0, 600, 2), -1000)).astype(mx.float16)
+    _, grads = mlx.nn.value_and_grad(layer, lambda: layer(x).feats.astype(mx.float32).sum())()
+    assert grads["weight"].min().item() == -300_000

@@ -45,3 +45,12 @@ def test_damage_is_an_error(encode, decode):
         decode(prob[::-1], stream)
     with pytest.raises(ValueError, match="out of range"):
         encode(prob, np.full(200, 4))
+
+
+def test_a_stream_does_not_depend_on_the_table_s_memory_order():
+    prob = np.tile([[0.1, 0.8, 0.1], [0.5, 0.125, 0.375]], (6, 1))
+    cdf, symbols = np.array(ops.normalized_cdf(prob)), [0, 1, 2] * 4
+    by_columns = np.asfortranarray(cdf)
+    assert ops.range_encode(by_columns, symbols) == ops.range_encode(cdf, symbols)
+    first_release = bytes.fromhex("0152000098808d2b6acb9613")  # from `by_columns`
+    assert ops.range_decode(by_columns, first_release).tolist() == symbols

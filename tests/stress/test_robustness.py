@@ -57,7 +57,8 @@ def test_python_threads_share_a_tensor():
         assert results == {forward_and_backward(x, weight)}
 
 
-def test_the_pool_survives_fork():
+@pytest.mark.skipif(mx.metal.is_available(), reason="with Metal a forked child is refused")
+def test_a_forked_child_works():
     code = """
 import os, signal, threading, mlx.core as mx, numpy as np
 from mlx_lattice import SparseTensor, ops
@@ -69,13 +70,12 @@ def keep_busy():
     while True:
         ops.lookup_coords(coords, coords)
 mx.set_default_device(mx.cpu)
-before = total()
+before, pending = total(), mx.ones(3).sum() * 2
 threading.Thread(target=keep_busy, daemon=True).start()
 for _ in range(5):
     if os.fork() == 0:
         signal.alarm(30)
-        with mx.stream(mx.new_stream(mx.cpu)):  # the parent's stream has no thread here
-            os._exit(total() != before)
+        os._exit(total() != before or pending.item() != 6)
     assert os.wait()[1] == 0
 print(before, flush=True)
 os._exit(0)
@@ -171,3 +171,79 @@ def test_what_a_loader_thread_builds_from_numpy_can_be_used_here():
         )
     assert ops.global_sum_pool(x).tolist() == [[3], [3]]
     assert [(matrix @ [3.0]).item() for matrix in matrices.result()] == [6, 6]
+
+
+def test_any_op_may_run_in_a_loader_thread():
+    points, lazy = np.eye(3), mx.ones((1, 1)) * 3
+
+    def load():
+        merged = ops.sparse_collate([np.zeros((3, 3), int)], [points], duplicate_reduction="sum")
+        passed = SparseTensor([[0, 0, 0, 0]], lazy)
+        return merged, ops.relu(ops.voxelize(points, points, 2.0) * 3), passed
+
+    with ThreadPoolExecutor(1) as loader:
+        loaded = loader.submit(load).result()
+    assert [ops.relu(x).feats.sum().item() for x in loaded] == [3, 3, 3]
+
+
+def test_with_metal_a_forked_child_is_told_to_spawn():
+    code = """
+import os, numpy as np
+from mlx_lattice import ops
+from mlx_lattice.kernels import extension
+extension._HAS_METAL = True
+if os.fork() == 0:
+    try:
+        ops.voxelize(np.eye(3), np.eye(3))
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert "get_context('spawn')" in succeeded(code)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "ops.build_knn_relation(sphere, np.zeros((10**6, 4), int), k=1)",
+        "events.JITCScalar(1.0, 0.9, 0, shape=(1, 2**31 - 2)).tocsr()",
+    ],
+)
+def test_ctrl_c_ends_a_call_that_would_take_minutes(call):
+    code = f"""
+import os, signal, threading, numpy as np
+from mlx_lattice import events, ops
+around = np.random.default_rng(0).normal(size=(10**5, 3))
+around *= 1e9 / np.linalg.norm(around, axis=1)[:, None]
+sphere = np.pad(around.astype(int), ((0, 0), (1, 0)))
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    {call}
+except KeyboardInterrupt:
+    print(ops.build_knn_relation(sphere[:9], k=2).edge_capacity)
+"""
+    assert succeeded(code, timeout=20).split() == ["18"]
+
+
+def test_limits_are_refused_before_the_large_allocation():
+    code = """
+import numpy as np
+from mlx_lattice import SparseTensor, ops
+from support import peak_resident
+def line(rows, gap=1, stride=1):
+    coords = np.zeros((rows, 4), "i4")
+    coords[:, 1], coords[-1, 0] = np.arange(rows) * gap, 1
+    return SparseTensor(coords, np.ones((rows, 1), "f"), stride)
+for call in (
+    lambda: ops.radius_relation(line(24_000), radius=1e6),
+    lambda: ops.knn_relation(line(30_000), k=30_000),
+    lambda: ops.pool_transpose3d(line(100_000, 10, 2), kernel_size=9, stride=2),
+):
+    try:
+        call()
+    except ValueError:
+        print(peak_resident())
+"""
+    assert [int(peak) < 1.5e9 for peak in succeeded(code).split()] == [True] * 3

@@ -32,7 +32,7 @@ def _split(offsets: Array, most: int) -> tuple[mx.array, Segments]:
     firsts = np.concatenate([[0], np.cumsum(counts)])
     pieces = np.arange(firsts[-1])
     starts = np.repeat(offsets[:-1] - firsts[:-1] * most, counts) + pieces * most
-    return int32(np.append(starts, offsets[-1])), Segments(
+    return int32(np.append(starts, offsets[-1])), Segments.trusted(
         int32(firsts), int32(pieces), len(pieces)
     )
 
@@ -48,7 +48,7 @@ def two_levels(segments: Segments) -> tuple[Segments, Segments] | None:
     if np.asarray(segments.lengths).max(initial=0) <= LONGEST_SEGMENT:
         return None
     offsets, grouping = _split(np.asarray(segments.offsets), LONGEST_SEGMENT)
-    return Segments(offsets, segments.indices, segments.sources), grouping
+    return Segments.trusted(offsets, segments.indices, segments.sources), grouping
 
 
 @_kept
@@ -115,7 +115,11 @@ def pairs(table: Table) -> tuple[mx.array, mx.array, Segments]:
     """By tap, each pair's source and tap; and the pairs of each output row."""
     rows = np.asarray(pair_rows(table))
     taps = np.repeat(np.arange(table.taps, dtype=np.uint32), np.diff(tap_starts(table)))
-    return int32(table.host()[taps, rows]), mx.array(taps), Segments.grouping(rows, table.outputs)
+    return (
+        int32(table.host()[taps, rows]),
+        mx.array(taps),
+        Segments.trusted_grouping(rows, table.outputs),
+    )
 
 
 def for_convolution(table: Table) -> None:

@@ -1,6 +1,8 @@
 """Per-channel sums and maps: batch normalisation in two launches each way, and the epilogue."""
 
 import math
+from collections.abc import Mapping
+from functools import lru_cache
 
 import mlx.core as mx
 
@@ -41,9 +43,9 @@ def affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu:
     return launch("affine", x.dtype, inputs, sizes, outputs, per_four(*x.shape))[0]
 
 
-def _strips(x: mx.array) -> tuple[dict[str, int], tuple[Grid, Grid]]:
+@lru_cache(maxsize=32)
+def _strips(rows: int, channels: int) -> tuple[Mapping[str, int], tuple[Grid, Grid]]:
     """The sizes and launch shape that ``strip_of`` in channels.h expects."""
-    rows, channels = x.shape
     columns = blocks(channels, 32)
     across = blocks(channels, 4 * max(columns, 1))
     parts = min(blocks(math.isqrt(rows), 2), blocks(rows, 2 * _DOWN))
@@ -54,8 +56,8 @@ def _strips(x: mx.array) -> tuple[dict[str, int], tuple[Grid, Grid]]:
 def _sums_by_part(
     a: mx.array, b: mx.array, gate: mx.array | None, centres: mx.array, centring: int
 ) -> mx.array:
-    sizes, shape = _strips(a)
-    sizes.update(centring=centring, gated=gate is not None)
+    strips, shape = _strips(*a.shape)
+    sizes = {**strips, "centring": centring, "gated": gate is not None}
     inputs = {"a": a, "b": b, "y": a if gate is None else gate, "centres": centres}
     outputs = {"out": ((sizes["parts"], 2, a.shape[1]), mx.float32)}
     return launch("channel_sums", a.dtype, inputs, sizes, outputs, shape)[0]
@@ -83,8 +85,8 @@ def normalize(
         "running_mean": running.mean,
         "running_var": running.var,
     }
-    sizes, shape = _strips(x)
-    sizes["steps"] = (residual is not None) + 2 * relu
+    strips, shape = _strips(*x.shape)
+    sizes = {**strips, "steps": (residual is not None) + 2 * relu}
     sizes.update(eps=float_bits(eps), momentum=float_bits(running.momentum))
     vector = scale.shape, mx.float32
     outputs = {
@@ -113,8 +115,8 @@ def normalize_gradient(
         "scale": scale,
         "moments": moments,
     }
-    sizes, shape = _strips(x)
-    sizes.update(gated=gate is not None, eps=float_bits(eps))
+    strips, shape = _strips(*x.shape)
+    sizes = {**strips, "gated": gate is not None, "eps": float_bits(eps)}
     vector = scale.shape, mx.float32
     outputs = {"by_x": (x.shape, x.dtype), "by_scale": vector, "by_shift": vector}
     by_x, by_scale, by_shift = launch("normalize_gradient", x.dtype, inputs, sizes, outputs, shape)

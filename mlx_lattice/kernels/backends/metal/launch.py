@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from ctypes import c_float, c_int32
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -56,6 +56,11 @@ def _padded(array: mx.array) -> mx.array:
     return mx.concatenate([array.reshape(-1), filler])
 
 
+@lru_cache(maxsize=512)  # a network's layers repeat their sizes
+def _numbers(*sizes: int) -> mx.array:
+    return mx.array(list(map(int, sizes)), mx.int32)
+
+
 def float_bits(value: float) -> int:
     """A float32 as one of a launch's sizes, which the kernel reads with ``as_type<float>``."""
     return c_int32.from_buffer(c_float(value)).value
@@ -95,7 +100,7 @@ def launch(
     buffers = [a if a.size >= _LEAST_ELEMENTS else _padded(a) for a in inputs.values()]
     kernel = compiled(name, constants, tuple(inputs), tuple(outputs), tuple(sizes), atomic)
     results: list[mx.array] = kernel(
-        inputs=[*buffers, mx.array(list(map(int, sizes.values())), mx.int32)],
+        inputs=[*buffers, _numbers(*sizes.values())],
         template=[("T", dtype)],
         output_shapes=extents,
         output_dtypes=kinds,

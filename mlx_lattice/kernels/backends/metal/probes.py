@@ -26,7 +26,7 @@ def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
 
     def segments(*lengths: int) -> Segments:
         indices = int32(rng.integers(0, _ROWS, sum(lengths)))
-        return Segments(int32(np.cumsum([0, *lengths])), indices, _ROWS)
+        return Segments.trusted(int32(np.cumsum([0, *lengths])), indices, _ROWS)
 
     def partial_permutation() -> Any:
         return np.where(rng.random(_ROWS) < 0.7, rng.permutation(_ROWS), -1)
@@ -48,9 +48,9 @@ def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
         )
 
     x, y, f32 = values(_ROWS, _CHANNELS), values(_ROWS, _CHANNELS), mx.float32
-    rows = RowMap(int32(partial_permutation()), _ROWS)
+    rows = RowMap.trusted(int32(partial_permutation()), _ROWS)
     mixed, split = segments(3, 0, LONG_SEGMENT + 9, 1), segments(2, LONGEST_SEGMENT + 1)
-    table = Table(int32(np.stack([partial_permutation() for _ in range(5)])), _ROWS)
+    table = Table.trusted(int32(np.stack([partial_permutation() for _ in range(5)])), _ROWS)
     table = Table.identity(_ROWS) if variant.name == "matmul" else table
     groups = _CHANNELS if variant.name == "depthwise" else 1
     # One short of a whole block, or for the staged kernels, a little more than one.
@@ -88,7 +88,7 @@ def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
         case "gather_outer":
             if variant.name != "matmul":  # one tap of two parts, and one of a few pairs
                 full = rng.integers(0, _ROWS, 530)
-                table = Table(int32(np.stack([full, np.where(full < 5, full, -1)])), _ROWS)
+                table = Table.trusted(int32(np.stack([full, np.where(full < 5, full, -1)])), _ROWS)
             yield values(_ROWS, width), values(table.outputs, height) / 4, table, 1
         case "finish":
             yield x, epilogue(_CHANNELS)

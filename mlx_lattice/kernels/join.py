@@ -1,4 +1,4 @@
-"""Row gather with fill, alone or fused with the operation of a join."""
+"""Putting arrays together: the rows of a join, and whole arrays end to end."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -8,31 +8,8 @@ import mlx.core as mx
 from .autodiff import define, jvp_of
 from .backends import FLOATS, portable
 from .dispatch import backend
+from .segment import gather_rows
 from .tables import RowMap
-
-
-def gather_rows(x: mx.array, rows: RowMap | None, fill: float = 0) -> mx.array:
-    """``x[rows]``, with ``fill`` where the row is -1. No map is the identity."""
-    if rows is None:
-        return x
-    if x.shape[0] != rows.sources:
-        raise ValueError(f"expected features with {rows.sources} rows, got shape {x.shape}")
-    if x.dtype not in FLOATS:
-        return portable.gather_rows(x, rows, fill)
-
-    def transpose(grad: mx.array) -> mx.array:
-        from .segment import segment_sum  # the two kernels are each other's transpose
-
-        return gather_rows(grad, rows.inverse) if rows.distinct else segment_sum(grad, rows.readers)
-
-    result: mx.array = define(
-        lambda x: backend().gather_rows(x, rows, fill),
-        [x],
-        again=lambda x: gather_rows(x, rows, fill),
-        vjp=lambda grad, _output, _x: [transpose(grad)],
-        jvp=lambda tangents, _x: gather_rows(tangents[0], rows),
-    )
-    return result
 
 
 def concatenate(arrays: Sequence[mx.array]) -> mx.array:
@@ -55,6 +32,20 @@ def cut_like(vector: mx.array, arrays: Sequence[mx.array]) -> list[mx.array]:
         mx.as_strided(vector, array.shape, offset=offset).astype(array.dtype)
         for array, offset in zip(arrays, offsets)
     ]
+
+
+def split_rows(x: mx.array, offsets: Sequence[int]) -> list[mx.array]:
+    """``x[offsets[i]:offsets[i + 1]]`` for each i, where the offsets run from 0 to the end.
+
+    A slice each would cost the gradient one pass over ``x`` for each, and in one split MLX lists
+    every result with every other. So the splits form a tree.
+    """
+    if len(offsets) <= 2:
+        return [x] * (len(offsets) - 1)
+    step = -(-(len(offsets) - 1) // 32)
+    groups = [offsets[i : i + step + 1] for i in range(0, len(offsets) - 1, step)]
+    parts = mx.split(x, [group[0] - offsets[0] for group in groups[1:]])
+    return [piece for part, group in zip(parts, groups) for piece in split_rows(part, group)]
 
 
 def join_rows(

@@ -1,0 +1,233 @@
+"""Managers and keys, which name coordinate sets, and the MLX arrays that show them."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, Concatenate
+
+import mlx.core as mx
+import numpy as np
+
+from ...kernels import int32, native
+from ..coordinates import Coordinates, Lineage
+from ..types import ArrayLike, Axes, AxesLike, Count, active, count_array, host_coords, per_axis
+from ..window import KernelSpec
+from . import relations
+from .padding import capacity, padded_rows, without_padding
+
+_ids = itertools.count()
+
+
+@dataclass(frozen=True)
+class CoordinateMapKey:
+    """A hashable handle on a coordinate set, which it keeps alive."""
+
+    id: int
+    stride: Axes
+    manager_id: int
+    _sites: Coordinates | None = field(default=None, compare=False, repr=False)
+
+
+def _by_key[**P, R](
+    build: Callable[Concatenate[Coordinates, P], R],
+) -> Callable[Concatenate[CoordinateManager, CoordinateMapKey, P], R]:
+    """A function of a coordinate set, as a manager's method that takes the set's key."""
+
+    @wraps(build)
+    def method(self: CoordinateManager, key: CoordinateMapKey, *args: Any, **kwargs: Any) -> R:
+        return build(self.coordinates(key), *args, **kwargs)
+
+    first, *rest = inspect.signature(build).parameters.values()
+    leading = (inspect.Parameter(name, first.kind) for name in ("self", "key"))
+    vars(method)["__signature__"] = inspect.Signature([*leading, *rest])
+    return method  # type: ignore[return-value]
+
+
+class CoordinateManager:
+    """Names coordinate sets by key, for code written for the published package.
+
+    It keeps none alive: a set goes with its last tensor and key.
+    """
+
+    def __init__(self) -> None:
+        self.id = next(_ids)
+        self._sets = weakref.WeakValueDictionary[int, Coordinates]()
+        self._by_array = weakref.WeakValueDictionary[tuple[int, Axes, int], Coordinates]()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CoordinateManager:
+        return self
+
+    def insert_coords(
+        self,
+        coords: ArrayLike,
+        stride: AxesLike = 1,
+        active_rows: Count | None = None,
+        *,
+        dimension: int = 3,
+    ) -> CoordinateMapKey:
+        """Register ``(N, 1 + dimension)`` coordinates. One unchanged MLX array gives one key."""
+        return key_of(register(self, coords, per_axis(stride, "stride", 1, dimension), active_rows))
+
+    def owns(self, key: CoordinateMapKey) -> bool:
+        """Whether ``key`` names one of this manager's sets."""
+        found = self._sets.get(key.id) if isinstance(key, CoordinateMapKey) else None
+        return found is not None and key_of(found) == key
+
+    def coordinates(self, key: CoordinateMapKey) -> Coordinates:
+        """The coordinate set that ``key`` names."""
+        if not self.owns(key):
+            raise ValueError(f"{key!r} does not belong to this coordinate manager")
+        return self._sets[key.id]
+
+    def coords(self, key: CoordinateMapKey) -> mx.array:
+        """The set's coordinates, padding included."""
+        return coords_array(self.coordinates(key))
+
+    def active_rows(self, key: CoordinateMapKey) -> mx.array:
+        """How many of the set's rows exist, as an int32 array of shape ``(1,)``."""
+        return active_array(self.coordinates(key))
+
+    def inverse_map(self, source: CoordinateMapKey, target: CoordinateMapKey) -> mx.array:
+        """For each row of ``target``, its row in ``source`` or -1."""
+        wanted = self.coordinates(target)
+        rows = np.asarray(self.coordinates(source).lookup(wanted.rows))
+        return int32(np.pad(rows, (0, capacity(wanted) - len(wanted)), constant_values=-1))
+
+    kernel_relation = _by_key(relations.kernel_relation)
+    submanifold_kernel_relation = _by_key(relations.submanifold_kernel_relation)
+    transposed_kernel_relation = _by_key(relations.transposed_kernel_relation)
+    generative_relation = _by_key(relations.generative_kernel_relation)
+
+    def target_kernel_relation(
+        self,
+        key: CoordinateMapKey,
+        target_key: CoordinateMapKey,
+        *,
+        kernel_size: AxesLike = 3,
+        stride: AxesLike = 1,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
+    ) -> relations.KernelRelation:
+        """The relation of ``conv3d`` onto target coordinates."""
+        spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=len(key.stride))
+        return relations.relation(self.coordinates(key), spec, self.coordinates(target_key))
+
+    def target_transposed_view(
+        self,
+        key: CoordinateMapKey,
+        target_key: CoordinateMapKey,
+        *,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
+    ) -> relations.RelationTable:
+        """The table of ``conv_transpose3d`` onto target coordinates."""
+        source, target = self.coordinates(key), self.coordinates(target_key)
+        spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=source.dimension)
+        return relations.relation(source, spec, target, transposed=True).require_implicit_gemm()
+
+
+def manager_of(coordinates: Coordinates) -> CoordinateManager:
+    if coordinates.lineage.owner is None:
+        coordinates.lineage.owner = CoordinateManager()
+    manager: CoordinateManager = coordinates.lineage.owner
+    return manager
+
+
+def key_of(coordinates: Coordinates) -> CoordinateMapKey:
+    kept: list[weakref.ref[CoordinateMapKey]] = coordinates.cached("key", list)
+    if not kept or (key := kept[0]()) is None:
+        manager, number = manager_of(coordinates), coordinates.cached("id", lambda: next(_ids))
+        key = CoordinateMapKey(number, coordinates.stride, manager.id, coordinates)
+        kept[:], manager._sets[number] = [weakref.ref(key)], coordinates
+    return key
+
+
+def _handles(coordinates: Coordinates) -> dict[str, tuple[mx.array, mx.array]]:
+    """The arrays that callers were given, each beside a private handle on its first value."""
+    return coordinates.cached("handles", dict)
+
+
+def _hand_out(coordinates: Coordinates, name: str, array: mx.array) -> None:
+    _handles(coordinates)[name] = array, native.alias(array)
+    if name == "coords":
+        known = id(array), coordinates.stride, len(coordinates)
+        manager_of(coordinates)._by_array[known] = coordinates
+
+
+def _shown(coordinates: Coordinates, name: str, make: Callable[[], mx.array]) -> mx.array:
+    """The same array every time, unless the caller has since assigned to it."""
+    handles = _handles(coordinates)
+    if name not in handles or len(set(map(native.value_id, handles[name]))) > 1:
+        _hand_out(coordinates, name, make())
+    return handles[name][0]
+
+
+def coords_array(coordinates: Coordinates) -> mx.array:
+    return _shown(coordinates, "coords", lambda: mx.array(padded_rows(coordinates)))
+
+
+def active_array(coordinates: Coordinates) -> mx.array:
+    return _shown(coordinates, "count", lambda: count_array(len(coordinates)))
+
+
+def is_array_of(coords: Any, coordinates: Coordinates) -> bool:
+    """Whether ``coords`` is the set's own array, and still holds its rows."""
+    return _handles(coordinates).get("coords", (None,))[0] is coords and np.array_equal(
+        host_coords(coords, dimension=coordinates.dimension), padded_rows(coordinates)
+    )
+
+
+def register(
+    manager: CoordinateManager | None, coords: ArrayLike, stride: Axes, count: Count | None
+) -> Coordinates:
+    """The manager's set for this very array, or else a new one."""
+    if manager is not None and isinstance(coords, mx.array) and coords.ndim == 2:
+        known = manager._by_array.get((id(coords), stride, active(count, coords.shape[0])))
+        if known is not None and is_array_of(coords, known):
+            return known
+    coordinates = without_padding(coords, stride, count, Lineage(manager))
+    if isinstance(coords, mx.array) and coords.dtype in (mx.int32, mx.int64):
+        _hand_out(coordinates, "coords", coords)
+    if isinstance(count, mx.array) and (count.shape, count.dtype) == ((1,), mx.int32):
+        _hand_out(coordinates, "count", count)
+    return coordinates
+
+
+def keyed(
+    key: CoordinateMapKey,
+    manager: CoordinateManager | None,
+    coords: ArrayLike,
+    stride: AxesLike,
+    count: Count | None,
+) -> Coordinates:
+    """The set of ``key``, once the other arguments are known to agree with it."""
+    if manager is None:
+        raise ValueError("coord_key needs the coord_manager that owns it")
+    found = manager.coordinates(key)
+    if per_axis(stride, "stride", 1, found.dimension) != found.stride:
+        raise ValueError(f"stride must be that of coord_key, {found.stride}, got {stride}")
+    # NumPy input was copied when it was registered, so only its contents can vouch for it.
+    if not (
+        is_array_of(coords, found)
+        if isinstance(coords, mx.array)
+        else np.array_equal(host_coords(coords, dimension=found.dimension), padded_rows(found))
+    ):
+        raise ValueError("coords must be the manager-owned array that is registered for coord_key")
+    if count is not None and active(count, capacity(found)) != len(found):
+        raise ValueError(f"active_rows must be that of coord_key, {len(found)}")
+    return found
+
+
+def named_by(name: CoordinateMapKey | ArrayLike, beside: Coordinates, stride: Axes) -> Coordinates:
+    """The set that a key or an array names, for the manager of the set ``beside``."""
+    manager = manager_of(beside)
+    if isinstance(name, CoordinateMapKey):
+        return manager.coordinates(name)
+    return register(manager, name, stride, None)

@@ -1,0 +1,234 @@
+"""Coordinate sets: the immutable rows of a tensor, and all geometry that follows from them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..kernels import Array, RowMap, Segments, Table, int32, native
+from .types import ArrayLike, Axes, AxesLike, host_coords, host_integers, integer, per_axis
+from .window import Window, coarser, finer
+
+MAX_BATCHES = 2**24
+MAX_GENERATED_ROWS = 2**29
+
+_KEPT_GENERATIONS = 16
+
+
+@dataclass
+class Lineage:
+    """Shared by a set and every set that is derived from it, for whoever needs to tell them."""
+
+    owner: Any = None
+
+
+class Coordinates:
+    """A coordinate set: the distinct integer positions of a sparse tensor's rows.
+
+    It never changes. It keeps what is derived from it, such as its hash index, its coarser sets
+    and its neighbour tables, so tensors that share one set share that work. Sets compare by
+    identity, and ``len`` gives the number of rows.
+
+    Args:
+        rows: ``(N, 1 + dimension)`` integers, each a batch index and then a position. They are
+            copied. A repeated row is a ValueError at the first lookup.
+        stride: How many cells of the finest grid one cell spans, on each axis or on all.
+        dimension: The number of spatial axes, from 1 to 4.
+
+    Attributes:
+        rows: The rows, as a read-only NumPy array of int32 or int64.
+        stride: One int for each spatial axis.
+    """
+
+    rows: Array
+    stride: Axes
+    lineage: Lineage
+
+    def __init__(self, rows: ArrayLike, stride: AxesLike = 1, *, dimension: int = 3) -> None:
+        own = host_coords(rows, dimension=dimension).copy()
+        self._adopt(own, per_axis(stride, "stride", 1, dimension), Lineage())
+
+    def _adopt(self, rows: Array, stride: Axes, lineage: Lineage) -> None:
+        rows.flags.writeable = False
+        self.rows, self.stride, self.lineage, self._generation = rows, stride, lineage, 0
+        self._own: dict[Hashable, Any] = {}
+        self._shared: weakref.WeakKeyDictionary[Coordinates, dict[Hashable, Any]]
+        self._shared = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def trusted(cls, rows: Any, stride: Axes, lineage: Lineage | None = None) -> Coordinates:
+        """A set that takes over a C-ordered int32 or int64 matrix, or a hash index, unchecked."""
+        made = cls.__new__(cls)
+        if not isinstance(rows, np.ndarray):
+            made.index, rows = rows, rows.coords()
+        made._adopt(rows, stride, lineage or Lineage())
+        return made
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"Coordinates(rows={len(self)}, dimension={self.dimension}, stride={self.stride})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Coordinates:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Coordinates.trusted, (np.array(self.rows), self.stride)
+
+    @property
+    def dimension(self) -> int:
+        """The number of spatial axes."""
+        return len(self.stride)
+
+    @cached_property
+    def index(self) -> Any:
+        """The hash index. Building it is where repeated coordinates are found."""
+        index, rows = native.index_rows(self.rows)
+        if len(index) < len(self):
+            repeat = int(np.argmax(np.asarray(rows) != np.arange(len(self))))
+            raise ValueError(
+                f"coordinate {tuple(self.rows[repeat].tolist())} is repeated (rows "
+                f"{int(np.asarray(rows)[repeat])} and {repeat}); merge duplicates with "
+                "sparse_from_coordinates(..., duplicate_reduction='mean')"
+            )
+        return index
+
+    @property
+    def distinct_rows(self) -> Array:
+        """``rows``, once it is known that none is repeated."""
+        rows: Array = self.index.coords()
+        return rows
+
+    def lookup(self, queries: ArrayLike) -> mx.array:
+        """For each of ``(M, 1 + dimension)`` coordinates, its int32 row here or -1."""
+        rows: mx.array = self.index.lookup(host_coords(queries, "queries", self.dimension))
+        return rows
+
+    def cached[T](
+        self, key: Hashable, build: Callable[[], T], other: Coordinates | None = None
+    ) -> T:
+        """``build()``, worked out once for ``key`` and kept while this set and ``other`` live.
+
+        The value must not refer to either set, or it would keep them alive.
+        """
+        store = self._own if other is None else self._shared.get(other)
+        if store is None and other is not None:
+            store = self._shared.setdefault(other, {})
+        assert store is not None
+        value: T = store[key] if key in store else store.setdefault(key, build())
+        return value
+
+    def _child(self, key: Hashable, build: Callable[[], tuple[Any, Axes]]) -> Coordinates:
+        """Kept with this set, unless an iterated model would so keep its whole history."""
+        kept = self._own.get(key)
+        child: Coordinates | None = kept() if isinstance(kept, weakref.ref) else kept
+        if child is None:
+            child = Coordinates.trusted(*build(), self.lineage)
+            child._generation = self._generation + 1
+            self._own[key] = child if self._generation < _KEPT_GENERATIONS else weakref.ref(child)
+        return child
+
+    def subset(self, rows: ArrayLike) -> Coordinates:
+        """A new set of the listed rows, in the order given."""
+        listed = host_integers(rows, "rows", 0, len(self) - 1)
+        return Coordinates.trusted(self.rows.take(listed, axis=0), self.stride, self.lineage)
+
+    def parents(self, by: AxesLike) -> Coordinates:
+        """The distinct ``floor(c / by)`` in first-seen order, with a stride ``by`` times this."""
+        steps = per_axis(by, "by", 1, self.dimension)
+        if max(steps) == 1:
+            return self
+        return self._child(
+            ("parents", steps),
+            lambda: (native.index_parents(self.rows, steps)[0], coarser(self.stride, steps)),
+        )
+
+    def reach(self, window: Window, *, to_fine: bool) -> Coordinates:
+        """Every finer or coarser site that a ``KernelSpec.window`` links to one of these."""
+        if window.taps == 1 and window.symmetric:
+            return self
+
+        def build() -> tuple[Any, Axes]:
+            self.check_dimension(len(window.size), "the kernel")
+            stride = (finer if to_fine else coarser)(self.stride, window.stride)
+            if len(self) * window.taps > MAX_GENERATED_ROWS:
+                raise ValueError(
+                    f"{len(self)} rows times {window.taps} taps is over the limit of 2^29 "
+                    "generated rows; prune the input or pass target coordinates"
+                )
+            index = native.index_reach(self.rows, window, to_fine)
+            window.check_table(len(index))
+            return index, stride
+
+        return self._child(("reach", window, to_fine), build)
+
+    def table_from(self, fine: Coordinates, window: Window) -> Table:
+        """For each tap of a window and each of these rows, the row of ``fine`` that it links."""
+
+        def build() -> Table:
+            self.check_dimension(len(window.size), "the kernel")
+            self.check_dimension(fine.dimension, "the other set")
+            symmetric = fine is self and window.symmetric
+            if symmetric and window.taps == 1:
+                return Table.identity(len(self))
+            window.check_table(max(len(self), len(fine)))
+            neighbours = fine.index.neighbours(self.distinct_rows, window, symmetric)
+            return Table.trusted(neighbours, len(fine), symmetric)
+
+        return self.cached(("table", window), build, fine)
+
+    def rows_in(self, source: Coordinates) -> RowMap | None:
+        """For each of these rows, its row in ``source`` or -1; None if they are the same set."""
+        if source is self:
+            return None
+
+        def build() -> RowMap:
+            self.check_dimension(source.dimension, "the other set")
+            return RowMap.trusted(source.index.lookup(self.distinct_rows), len(source), True)
+
+        return self.cached("rows", build, source)
+
+    def check_dimension(self, dimension: int, what: str) -> None:
+        """A ValueError that names ``what``, unless this set has that many spatial axes."""
+        if dimension != self.dimension:
+            raise ValueError(
+                f"{what} has dimension {dimension}, but the coordinates have {self.dimension}"
+            )
+
+    @cached_property
+    def batch_range(self) -> tuple[int, int]:
+        """The lowest batch index, and one more than the highest."""
+        column = self.rows[:, 0]
+        return (int(column.min()), int(column.max()) + 1) if len(self) else (0, 0)
+
+    def batch_size(self) -> int:
+        """One more than the highest batch index. A negative index is a ValueError."""
+        low, high = self.batch_range
+        if low < 0 or high > MAX_BATCHES:
+            wrong = low if low < 0 else high - 1
+            raise ValueError(f"batch indices must be from 0 to {MAX_BATCHES - 1}, got {wrong}")
+        return high
+
+    def batches(self, size: int) -> RowMap:
+        """Each row's batch, or -1 if it is not among the first ``size``."""
+
+        def build() -> RowMap:
+            column, count = self.rows[:, 0], integer(size, "size", 0, MAX_BATCHES)
+            inside = (column >= 0) & (column < count)
+            return RowMap.trusted(int32(np.where(inside, column, -1)), count)
+
+        return self.cached(("batches", size), build)
+
+    def by_batch(self, size: int) -> Segments:
+        """The rows of each of the first ``size`` batches."""
+        return self.batches(size).readers

@@ -1,0 +1,66 @@
+"""Which input rows each output row of a convolution or pooling reads, and by which tap."""
+
+from typing import NamedTuple
+
+from ..kernels import Table
+from .coordinates import Coordinates
+from .types import Axes
+from .window import KernelSpec, coarser, finer
+
+
+class Link(NamedTuple):
+    """The geometry of one convolution or pooling: its ``out`` coordinates and its ``table``."""
+
+    out: Coordinates
+    table: Table
+
+
+def _checked(target: Coordinates, stride: Axes) -> Coordinates:
+    target.check_dimension(len(stride), "the input")
+    if target.stride != stride:
+        raise ValueError(f"the target coordinates must have stride {stride}, got {target.stride}")
+    return target
+
+
+def link_down(
+    source: Coordinates,
+    spec: KernelSpec,
+    target: Coordinates | None = None,
+    convention: str = "lattice",
+) -> Link:
+    """The geometry of a forward kernel. It is cached on the coordinates.
+
+    Args:
+        source: The input rows.
+        spec: The kernel. With an odd size and the defaults, the output rows are ``source``.
+        target: The output rows, if not the convention's own.
+        convention: ``'lattice'`` centres odd axes and gives the rows ``floor(c / stride)``.
+            ``'torch'`` starts the window at the site and gives every site that it reaches.
+    """
+    source.check_dimension(spec.dimension, "the kernel")
+    window = spec.window(convention)
+    if target is not None:
+        out = _checked(target, coarser(source.stride, spec.stride))
+    elif convention == "lattice" or window.tiles:
+        out = source if max(spec.stride) == 1 else source.parents(spec.stride)
+    else:
+        out = source.reach(window, to_fine=False)
+    return Link(out, out.table_from(source, window))
+
+
+def link_up(source: Coordinates, spec: KernelSpec, target: Coordinates | None = None) -> Link:
+    """The geometry of a transposed kernel. It is cached on the coordinates.
+
+    Args:
+        source: The input rows, whose stride must be divisible by the kernel's.
+        spec: The kernel.
+        target: The output rows, if not every site that the kernel reaches.
+    """
+    source.check_dimension(spec.dimension, "the kernel")
+    window = spec.window("torch")
+    if target is None:
+        out = source.reach(window, to_fine=True)
+    else:
+        out = _checked(target, finer(source.stride, spec.stride))
+    table = source.table_from(out, window)
+    return Link(out, table if table.neighbours is None else table.inverse)
