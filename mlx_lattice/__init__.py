@@ -2,8 +2,9 @@
 
 from importlib.metadata import version
 
-from . import artifact, core, events, interop, io, models, nn, ops, validation
+from . import artifact, core, events, extend, interop, io, models, nn, ops, validation
 from .core import (
+    Coordinates,
     QuantizedWeight,
     SparseTensor,
     SparseTensorComponents,
@@ -11,11 +12,16 @@ from .core import (
     quantize_weight,
 )
 from .kernels import backend_info, set_num_threads, use_backend
+
+# Not in __all__, or a star import would hide Python's own.
+from .transforms import compile as compile
+from .transforms import eval as eval
 from .validation import summary
 
 __version__ = version("mlx-lattice")
 
 __all__ = [
+    "Coordinates",
     "QuantizedWeight",
     "SparseTensor",
     "SparseTensorComponents",
@@ -25,6 +31,7 @@ __all__ = [
     "core",
     "dequantize_weight",
     "events",
+    "extend",
     "interop",
     "io",
     "models",

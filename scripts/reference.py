@@ -8,7 +8,9 @@ from typing import Any
 
 MODULES = (
     "",
+    ".transforms",
     ".core",
+    ".extend",
     ".ops",
     ".nn",
     ".models",

@@ -199,10 +199,10 @@ class Compressed(Matrix):
         entries = np.repeat(starts - offsets[:-1], lengths) + np.arange(
             integer(offsets[-1], "the entries")
         )
-        segments = Segments(
+        segments = Segments.trusted(
             int32(offsets), int32(np.asarray(source._segments.indices)[entries]), self.shape[1]
         )
-        selected = CSR._of(source._picked(RowMap(int32(entries), self.nse)), segments)
+        selected = CSR._of(source._picked(RowMap.trusted(int32(entries), self.nse)), segments)
         return selected if wanted.ndim else selected.todense()[0]
 
     def _multiply(self, x: mx.array, binary: bool, on_left: bool) -> mx.array:
@@ -269,8 +269,10 @@ class _General(Compressed):
         """From each entry's row and column. Repeated entries are kept, and add up."""
         size = checked_shape(shape)
         offsets, indices, order = coo2csr(rows, cols, shape=size)
-        unsorted = CSR._of(data, Segments(offsets, indices, size[1]))
-        matrix = unsorted._holding(unsorted._picked(RowMap(order, order.size, True)))._as(cls)
+        unsorted = CSR._of(data, Segments.trusted(offsets, indices, size[1]))
+        matrix = unsorted._holding(unsorted._picked(RowMap.trusted(order, order.size, True)))._as(
+            cls
+        )
         if not native.in_transform():
             mx.eval(matrix._data)  # so that other threads may use it
         return matrix

@@ -41,7 +41,7 @@ def checked_segments(
         raise ValueError(
             f"indptr must end at the number of indices, {len(minor)}, got {offsets[-1]}"
         )
-    return Segments(int32(offsets), int32(minor), sources)
+    return Segments.trusted(int32(offsets), int32(minor), sources)
 
 
 def csr_to_coo_index(indptr: ArrayLike, indices: ArrayLike) -> tuple[mx.array, mx.array]:

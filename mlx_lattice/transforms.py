@@ -1,0 +1,85 @@
+"""MLX's ``eval`` and ``compile``, for trees that hold sparse tensors."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import mlx.core as mx
+
+from .core.coordinates import Coordinates
+from .core.trees import Skeleton, Slot, take_arrays
+
+__all__ = ["compile", "eval"]
+
+KEPT_TRACES = 4
+
+
+def eval(*trees: Any) -> None:
+    """``mx.eval``, which would pass over a ``SparseTensor`` without a word.
+
+    Args:
+        trees: Tensors and arrays, or lists, tuples, dicts, dataclasses and modules that hold them.
+    """
+    mx.eval(take_arrays(trees)[0])
+
+
+def _signature(tree: Any) -> Any:
+    """All of a skeleton that a trace depends on. MLX itself tells shapes and types apart."""
+    if isinstance(tree, Slot):
+        return tree.coordinates, tree.batches
+    if isinstance(tree, list | tuple):
+        return type(tree), *map(_signature, tree)
+    if isinstance(tree, dict):
+        return type(tree), *((key, _signature(value)) for key, value in tree.items())
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return type(tree), *(_signature(getattr(tree, f.name)) for f in dataclasses.fields(tree))
+    if tree is None or isinstance(tree, bool | int | float | str | mx.Dtype | Coordinates):
+        return type(tree), tree
+    raise ValueError(
+        "a compiled function takes tensors, arrays, coordinate sets, numbers, strings and trees of "
+        f"them, got {type(tree).__name__}; convert it, or close over it"
+    )
+
+
+class _Opaque:
+    """Carries a skeleton through MLX, which would look inside a tuple."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self.skeleton = skeleton
+
+
+def compile[**P, R](fun: Callable[P, R], inputs: Any = None, outputs: Any = None) -> Callable[P, R]:
+    """``mx.compile`` for a function that takes or returns tensors, anywhere in a tree.
+
+    A trace belongs to the coordinate sets that it was made with, so this pays only where the same
+    tensors' coordinates come back with new features. The four traces used last are kept, and keep
+    their coordinate sets alive.
+
+    Args:
+        fun: The function or module. Its output rows must not depend on the features.
+        inputs: State that ``fun`` reads, such as ``model.state``, as for ``mx.compile``.
+        outputs: State that ``fun`` changes, likewise.
+    """
+    traces: dict[Hashable, Any] = {}
+
+    def trace(skeleton: Skeleton) -> Any:
+        def on_arrays(arrays: list[mx.array]) -> tuple[list[mx.array], _Opaque]:
+            args, kwargs = skeleton.filled(arrays)
+            results, returned = take_arrays(fun(*args, **kwargs))
+            return results, _Opaque(returned)
+
+        return mx.compile(on_arrays, inputs=inputs, outputs=outputs)
+
+    @functools.wraps(fun, updated=())
+    def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
+        arrays, skeleton = take_arrays((args, kwargs))
+        key = _signature(skeleton.tree)
+        traces[key] = function = traces.pop(key, None) or trace(skeleton)
+        for stale in list(traces)[:-KEPT_TRACES]:
+            traces.pop(stale, None)
+        results, returned = function(arrays)
+        result: R = returned.skeleton.filled(results)
+        return result
+
+    return compiled

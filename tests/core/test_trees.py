@@ -1,0 +1,117 @@
+"""`eval`, `compile` and `checkpoint`, for tensors anywhere in a tree."""
+
+import copy
+import gc
+import io
+import weakref
+from collections import namedtuple
+
+import mlx.core as mx
+import mlx.nn
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+
+import mlx_lattice
+from mlx_lattice import SparseTensor, nn, ops, training
+
+from support import assert_close, line, random_tensor
+
+Both = namedtuple("Both", "fine coarse")
+
+
+def is_pending(x):
+    mx.export_to_dot(graph := io.StringIO(), x.values)
+    return "->" in graph.getvalue()
+
+
+def test_eval_finds_tensors_anywhere():
+    a, b, c = (line({0: 1}) * factor for factor in (2, 3, 4))
+    assert all(map(is_pending, (a, b, c)))
+    mlx_lattice.eval({"a": [Both(a, None)]}, "text", training.Batch(b, mx.ones(1), None), c)
+    assert not any(map(is_pending, (a, b, c)))
+
+
+def test_a_compiled_function_traces_once_for_each_set_and_keeps_few(lazy_backend):
+    layer, traces = nn.SubmConv3d(2, 3), []
+
+    def model(inputs, scale):
+        traces.append(1)
+        y = layer(inputs["x"]) * scale
+        return {"both": Both(y, ops.pool3d(y)), "mean": ops.global_sum_pool(y), "note": "kept"}
+
+    compiled, rng, sets = (
+        mlx_lattice.compile(model, inputs=layer.state),
+        np.random.default_rng(0),
+        [],
+    )
+    for _ in range(8):
+        x = random_tensor(rng, 20, 2, padding=1)
+        compiled({"x": x}, scale=2)
+        layer.bias = layer.bias + 1
+        got, want = compiled({"x": x * 3}, scale=2), model({"x": x * 3}, 2)
+        assert (got["both"].fine.same_coords(x), got["note"]) == (True, "kept")
+        assert_close(got["both"].coarse.feats, want["both"].coarse.feats)
+        assert_close(got["mean"], want["mean"])
+        sets.append(weakref.ref(x.coordinates))
+    del x, got, want
+    gc.collect()
+    assert (len(traces), sum(kept() is not None for kept in sets)) == (16, 4)
+
+
+def test_compile_tells_constants_and_empty_batches_apart():
+    compiled = mlx_lattice.compile(lambda x, factor: ops.global_sum_pool(x * factor))
+    x = line({0: 1, 1: 2})
+    assert [compiled(x, 2).tolist(), compiled(x, 3).tolist()] == [[[6]], [[9]]]
+    assert compiled(SparseTensor.on(x.coordinates, x.values, 2), 2).tolist() == [[6], [0]]
+    with pytest.raises(ValueError, match="got ndarray"):
+        compiled(x, np.ones(1))
+
+
+class Block(mlx.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.drop, self.raw = (
+            nn.ConvBlock(nn.Conv3d(4, 4, stride=2)),
+            nn.Dropout(),
+            mlx.nn.Dropout(),
+        )
+
+    def __call__(self, inputs, *, scale):
+        y = self.drop(self.conv(inputs[0]))
+        return {"y": y.with_values(self.raw(y.values) * scale)}
+
+
+def test_a_checkpoint_changes_no_gradient_mask_or_statistic(backend):
+    x, first, results = random_tensor(np.random.default_rng(0), 60, 4, padding=2), Block(), []
+    for block, wrap in ((copy.deepcopy(first), nn.checkpoint), (first, lambda block: block)):
+        mx.random.seed(1)
+
+        def loss(feats, call=wrap(block)):  # noqa: B008
+            y = call([x.with_values(feats)], scale=2)["y"]
+            return call([y], scale=3)["y"].values.square().sum()
+
+        value, grads = mlx.nn.value_and_grad(block, loss)(x.values)
+        after = mx.random.uniform()
+        results.append(
+            tree_flatten([value, grads, block.parameters(), after, mx.grad(loss)(x.values)])
+        )
+    for (name, got), (_, want) in zip(*results, strict=True):
+        assert got.shape == want.shape, name
+        assert_close(got, want)
+
+
+def test_a_checkpoint_saves_memory():
+    x = random_tensor(np.random.default_rng(0), 8000, 32, extent=20)
+    layers = lambda: (f for _ in range(4) for f in (nn.SubmConv3d(32, 32), nn.ReLU()))  # noqa: E731
+    blocks = [mlx.nn.Sequential(*layers()) for _ in range(6)]
+    model = mlx.nn.Sequential(*blocks)
+    mlx_lattice.eval(model, model(x))
+
+    def peak(network):
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(mlx.nn.value_and_grad(model, lambda: network(x).values.square().mean())())
+        return mx.get_peak_memory() - before
+
+    assert peak(mlx.nn.Sequential(*map(nn.checkpoint, blocks))) < 0.75 * peak(model)
