@@ -1,10 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
+set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS that MLX runs on")
 project(mlx_lattice LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
 
 function(ask_python variable code)
   execute_process(COMMAND ${Python_EXECUTABLE} -c "${code}"
@@ -20,20 +21,22 @@ find_package(MLX CONFIG REQUIRED)
 
 add_subdirectory(native)
 
-# NB_DOMAIN shares MLX's type registry, which is what lets mx.array cross into C++.
-nanobind_add_module(_native NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx
-  native/bind/module.cpp native/bind/geometry.cpp native/bind/kernels.cpp
-  native/bind/primitive.cpp)
-target_link_libraries(_native PRIVATE lattice_core mlx)
+nanobind_add_module(_geometry STABLE_ABI NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx_lattice
+  native/bind/geometry.cpp)
+target_link_libraries(_geometry PRIVATE lattice_geometry)
+
+nanobind_add_module(_kernels STABLE_ABI NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx_lattice
+  native/bind/kernels_module.cpp native/bind/kernels.cpp native/bind/primitive.cpp)
+target_link_libraries(_kernels PRIVATE lattice_kernels mlx)
 
 # libmlx lies in the sibling package, wherever the two are installed.
 if(APPLE)
-  set_target_properties(_native PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
+  set_target_properties(_kernels PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
 else()
-  set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../mlx/lib")
+  set_target_properties(_kernels PROPERTIES INSTALL_RPATH "$ORIGIN/../mlx/lib")
 endif()
 
-# Read before the extension is loaded: loading it against another MLX could crash.
+# Read before the kernels are loaded: loading them against another MLX could crash.
 file(WRITE ${CMAKE_BINARY_DIR}/_build.py "MLX_VERSION = \"${mlx_version}\"\n")
-install(TARGETS _native LIBRARY DESTINATION mlx_lattice)
+install(TARGETS _geometry _kernels LIBRARY DESTINATION mlx_lattice)
 install(FILES ${CMAKE_BINARY_DIR}/_build.py DESTINATION mlx_lattice)

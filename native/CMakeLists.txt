@@ -12,12 +12,15 @@ target_compile_options(lattice_options INTERFACE -fno-trapping-math -Wno-psabi)
 
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-add_library(lattice_core STATIC
+add_library(lattice_geometry STATIC
   runtime/pool.cpp runtime/memory.cpp runtime/interrupt.cpp
-  geometry/tables.cpp geometry/nearest.cpp
-  geometry/plans.cpp kernels/choose.cpp)
-target_link_libraries(lattice_core PUBLIC lattice_options Threads::Threads)
-target_compile_options(lattice_core PRIVATE -Wall -Wextra)
+  geometry/tables.cpp geometry/nearest.cpp geometry/plans.cpp geometry/streams.cpp)
+# Whoever links this one supplies the thread pool.
+add_library(lattice_kernels STATIC kernels/choose.cpp runtime/memory.cpp)
+foreach(library lattice_geometry lattice_kernels)
+  target_link_libraries(${library} PUBLIC lattice_options Threads::Threads)
+  target_compile_options(${library} PRIVATE -Wall -Wextra)
+endforeach()
 
 # One copy of the kernels: its name, floats per register, registers across a GEMM tile, its flags.
 function(add_kernel_set owner name lanes tile_vectors)
@@ -35,21 +38,21 @@ if(CMAKE_OSX_ARCHITECTURES)
   set(processor ${CMAKE_OSX_ARCHITECTURES})
 endif()
 
-add_kernel_set(lattice_core baseline 4 2)
+add_kernel_set(lattice_kernels baseline 4 2)
 if(processor MATCHES "x86_64|AMD64")
-  add_kernel_set(lattice_core avx2 8 2 -mavx2 -mfma -mf16c)
-  add_kernel_set(lattice_core avx512 16 4
+  add_kernel_set(lattice_kernels avx2 8 2 -mavx2 -mfma -mf16c)
+  add_kernel_set(lattice_kernels avx512 16 4
     -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c)
   # GCC 12 reports these hundreds of times, from its own AVX-512 header.
   target_compile_options(kernels_avx512 PRIVATE
     "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 elseif(processor MATCHES "aarch64|arm64")
-  add_kernel_set(lattice_core neon 4 4)
+  add_kernel_set(lattice_kernels neon 4 4)
 endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   add_executable(check check/main.cpp check/kernels.cpp check/geometry.cpp check/pool.cpp)
-  target_link_libraries(check PRIVATE lattice_core)
+  target_link_libraries(check PRIVATE lattice_kernels lattice_geometry)
   # AVX-512's vector and tile shapes in ordinary instructions, so that any CPU can check them.
   option(LATTICE_CHECK_WIDE "Also check the 16-lane tiles" OFF)
   if(LATTICE_CHECK_WIDE)

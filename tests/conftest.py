@@ -1,5 +1,8 @@
 import os
 
+# An M5 would otherwise round the operands of float32 products to 10 bits. MLX reads this once.
+os.environ["MLX_ENABLE_TF32"] = "0"
+
 import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,7 +24,7 @@ EMULATOR = None
 if not mx.metal.is_available():
     mx.fast.metal_kernel = EMULATOR = emulator.Emulator(emulator.default_toolchain())
 
-_NATIVE = [f"native-{name}" for name in native.instruction_sets()]
+_NATIVE = [f"native-{name}" for name in native.instruction_sets()] if native else []
 _METAL = pytest.param("metal", marks=pytest.mark.metal)
 
 
@@ -35,7 +38,8 @@ def _use(request):
         native.set_instruction_set(native.instruction_sets().index(instruction_set))
     with mlx_lattice.use_backend(name):
         yield name
-    native.set_instruction_set(0)
+    if instruction_set:
+        native.set_instruction_set(0)
 
 
 @pytest.fixture(params=[*_NATIVE, "portable", _METAL])
@@ -44,7 +48,9 @@ def backend(request):
     yield from _use(request)
 
 
-@pytest.fixture(params=["native", "portable", *([] if EMULATOR else [_METAL])])
+@pytest.fixture(
+    params=[*(["native"] if native else []), "portable", *([] if EMULATOR else [_METAL])]
+)
 def lazy_backend(request):
     """The back ends that can be traced; the emulator evaluates at once."""
     yield from _use(request)
@@ -58,6 +64,16 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     mx.random.seed(0)
+
+
+def pytest_configure(config):
+    if native is None:
+        config.addinivalue_line("filterwarnings", "ignore:mlx_lattice's CPU kernels are not in use")
+
+
+def pytest_runtest_setup(item):
+    if native is None and item.get_closest_marker("native"):
+        pytest.skip("the native kernels were built for another MLX")
 
 
 def pytest_sessionfinish(session):

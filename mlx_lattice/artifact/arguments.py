@@ -10,7 +10,7 @@ from ..core.compat.padding import capacity
 from ..core.coordinates import Coordinates
 from ..core.tensor import SparseTensor
 from ..core.types import INT32_MAX, as_array, host
-from ..kernels import native
+from ..kernels import alias
 from .plan import DTYPES, PlanArgument, RuntimePlan, require
 from .rules import is_sparse_input
 
@@ -44,7 +44,7 @@ def physical_coords(coordinates: Coordinates) -> mx.array:
         )
         return mx.array(rows)
 
-    coords: mx.array = native.alias(coordinates.cached("physical", build))
+    coords = alias(coordinates.cached("physical", build))
     return coords
 
 

@@ -16,7 +16,7 @@ from ..core.coordinates import Coordinates
 from ..core.tensor import SparseTensor, value_of
 from ..core.types import as_array, host
 from ..io.storage import PathLike
-from ..kernels import native
+from ..kernels import Identity, alias
 from ..nn.inspection import LayerNames, evaluating
 from ..ops import prune_mask
 from .bundle import LatticeArtifact, save_lattice_artifact, verified_plan
@@ -109,20 +109,17 @@ def _needs_torch(record: records.Record) -> bool:
 def _trace(model: nn.Module, inputs: dict[str, Value], by_keyword: bool) -> Tracer:
     layers = LayerNames(model)
     calls: list[tuple[str, records.Record]] = []
-    makers: dict[int, tuple[str, mx.array]] = {}
+    makers: dict[Identity, str] = {}
 
     def note_maker(layer: str, returned: Any) -> None:
         """The innermost layer to return a value is the one to name if it cannot be followed."""
         if isinstance(returned, SparseTensor | mx.array):
-            array = native.alias(_features(returned))
-            makers.setdefault(native.value_id(array), (layer, array))
+            makers.setdefault(Identity(_features(returned)), layer)
 
     def note(record: records.Record) -> None:
         calls.append((layers.current(), records.frozen(record)))
 
-    given = {
-        name: v if isinstance(v, SparseTensor) else native.alias(v) for name, v in inputs.items()
-    }
+    given = {name: v if isinstance(v, SparseTensor) else alias(v) for name, v in inputs.items()}
     with layers.followed(note_maker), records.recording(note):
         outputs = _named_outputs(model(**given) if by_keyword else model(*given.values()))
     convention = "torch" if any(_needs_torch(record) for _, record in calls) else "lattice"
@@ -136,7 +133,7 @@ def _trace(model: nn.Module, inputs: dict[str, Value], by_keyword: bool) -> Trac
         layer, values = layers.root, map(value_of, outputs.values())
         results = [tracer.sparse(v) if v.coordinates else tracer.dense(v.array) for v in values]
     except UntracedValue as error:
-        maker = makers[error.value_id][0] if error.value_id in makers else f"the input of {layer}"
+        maker = makers.get(error.value, f"the input of {layer}")
         raise ValueError(f"cannot export {maker}: {error}") from None
     except ValueError as error:
         raise ValueError(f"cannot export {layer}: {error}") from None

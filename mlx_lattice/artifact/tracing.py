@@ -10,7 +10,7 @@ from ..core.coordinates import Coordinates
 from ..core.quantized import QuantizedWeight
 from ..core.records import Value
 from ..core.types import as_array
-from ..kernels import native
+from ..kernels import Identity
 from .plan import require
 from .writer import GraphWriter, dtype_name, tensor_type
 
@@ -18,12 +18,12 @@ from .writer import GraphWriter, dtype_name, tensor_type
 class UntracedValue(ValueError):
     """A value that no dialect op made."""
 
-    def __init__(self, value_id: int) -> None:
+    def __init__(self, value: Identity) -> None:
         super().__init__(
             "a raw MLX op, or a layer that the lattice dialect lacks, changes the features; an "
             "artifact can hold only mlx_lattice's own layers and ops"
         )
-        self.value_id = value_id
+        self.value = value
 
 
 def check_three_dimensions(value: Value) -> None:
@@ -39,7 +39,7 @@ def type_of(value: Value) -> SparseTensorType | str:
 
 
 class Tracer:
-    """Follows arrays by value. It holds each one, so no identity can change or be used again.
+    """Follows arrays by value.
 
     ``convention`` is the reading that the graph is written for.
     """
@@ -47,21 +47,18 @@ class Tracer:
     def __init__(self, parameters: dict[str, mx.array], convention: str) -> None:
         self.writer, self.convention = GraphWriter(), convention
         self.warnings: list[str] = []
-        self._held: list[Any] = []
-        self._keys = {self._id(array): name for name, array in parameters.items()}
-        self._dense: dict[int, SSAValue] = {}
-        self._sparse: dict[tuple[Coordinates | None, int], SSAValue] = {}
+        self._keys = {Identity(array): name for name, array in parameters.items()}
+        self._dense: dict[Identity, SSAValue] = {}
+        self._sparse: dict[tuple[Coordinates | None, Identity], SSAValue] = {}
         self._sets: dict[Coordinates | None, SSAValue] = {}
-        self._carriers: dict[int, SSAValue] = {}  # features that are still inside a sparse value
+        self._carriers: dict[
+            Identity, SSAValue
+        ] = {}  # features that are still inside a sparse value
         self._weights: dict[Any, SSAValue] = {}
-
-    def _id(self, array: mx.array) -> int:
-        self._held.append(native.alias(array))
-        return int(native.value_id(array))
 
     def follows(self, array: mx.array) -> bool:
         """Whether the array depends on the input."""
-        return (key := self._id(array)) in self._dense or key in self._carriers
+        return (key := Identity(array)) in self._dense or key in self._carriers
 
     def carry(self, value: Value, made: SSAValue) -> SSAValue:
         """Note that ``made`` has the value's coordinates, whatever its features."""
@@ -69,7 +66,7 @@ class Tracer:
         return made
 
     def define(self, value: Value, made: SSAValue) -> None:
-        key = self._id(value.array)
+        key = Identity(value.array)
         if value.coordinates is None:
             self._dense[key] = made
         else:
@@ -86,7 +83,7 @@ class Tracer:
         return parts[1]
 
     def dense(self, array: Any) -> SSAValue:
-        key = self._id(as_array(array, "a tensor"))
+        key = Identity(as_array(array, "a tensor"))
         if key not in self._dense:
             if key not in self._carriers:
                 raise UntracedValue(key)
@@ -108,7 +105,7 @@ class Tracer:
         return made
 
     def sparse(self, value: Value) -> SSAValue:
-        key = value.coordinates, self._id(value.array)
+        key = value.coordinates, Identity(value.array)
         if key not in self._sparse:
             self.define(value, self.on(value, self.dense(value.array)))
         return self._sparse[key]
@@ -124,7 +121,7 @@ class Tracer:
             return None
         packed = isinstance(given, QuantizedWeight)
         value = given if packed else arrange(as_array(given, "a weight"))
-        source = self._id(given.weight if packed else as_array(given, "a weight"))
+        source = Identity(given.weight if packed else as_array(given, "a weight"))
         require(
             source not in self._dense and source not in self._carriers,
             "a weight may not depend on the input",

@@ -8,7 +8,7 @@ from lattice_contract import Packing
 
 from ..core.quantized import QuantizedWeight
 from ..core.types import Axes, as_array
-from ..kernels import native
+from ..kernels import alias
 from .plan import DTYPES, require
 
 PACKED_PARTS = ("weight", "scales", "biases")
@@ -49,7 +49,7 @@ def bind(weights: Mapping[str, mx.array], storage_key: str, packing: Packing) ->
 
     def stored(key: str) -> mx.array:
         require(key in weights, f"the storage key {key!r} is absent from the weights")
-        array: mx.array = native.alias(as_array(weights[key], key))
+        array = alias(as_array(weights[key], key))
         return array
 
     if packing.kind == "dense":

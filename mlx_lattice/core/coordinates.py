@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import Array, RowMap, Segments, Table, int32, native
+from ..kernels import Array, RowMap, Segments, Table, geometry, int32
 from .types import ArrayLike, Axes, AxesLike, host_coords, host_integers, integer, per_axis
 from .window import Window, coarser, finer
 
@@ -93,7 +93,7 @@ class Coordinates:
     @cached_property
     def index(self) -> Any:
         """The hash index. Building it is where repeated coordinates are found."""
-        index, rows = native.index_rows(self.rows)
+        index, rows = geometry.index_rows(self.rows)
         if len(index) < len(self):
             repeat = int(np.argmax(np.asarray(rows) != np.arange(len(self))))
             raise ValueError(
@@ -150,7 +150,7 @@ class Coordinates:
             return self
         return self._child(
             ("parents", steps),
-            lambda: (native.index_parents(self.rows, steps)[0], coarser(self.stride, steps)),
+            lambda: (geometry.index_parents(self.rows, steps)[0], coarser(self.stride, steps)),
         )
 
     def reach(self, window: Window, *, to_fine: bool) -> Coordinates:
@@ -166,7 +166,7 @@ class Coordinates:
                     f"{len(self)} rows times {window.taps} taps is over the limit of 2^29 "
                     "generated rows; prune the input or pass target coordinates"
                 )
-            index = native.index_reach(self.rows, window, to_fine)
+            index = geometry.index_reach(self.rows, window, to_fine)
             window.check_table(len(index))
             return index, stride
 

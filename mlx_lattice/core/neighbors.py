@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import Segments, int32, native
+from ..kernels import Segments, geometry, int32
 from .compat.padding import capacity
 from .coordinates import Coordinates
 from .joins import same_stride
@@ -94,7 +94,7 @@ def search(
     reach = float(radius) * float(radius)
     if reach < 2**52 and math.sqrt(math.ceil(reach)) <= radius:  # sqrt(3) ** 2 falls short of 3
         reach = math.ceil(reach)
-    offsets, rows, distances = native.nearest(*wide, limit, reach, MAX_NEIGHBOR_EDGES)
+    offsets, rows, distances = geometry.nearest(*wide, limit, reach, MAX_NEIGHBOR_EDGES)
     owners, starts = Segments.trusted(offsets, rows, len(source)).owners(), np.asarray(offsets)
     return NeighborRelation(
         int32(owners),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..kernels import native
+from ..kernels import Identity
 from .records import Opaque, Record, current_listener, recording
 from .tensor import SparseTensor, value_of
 
@@ -37,10 +37,10 @@ def primitive[**P, R](op: Callable[P, R]) -> Callable[P, R]:
 
         with recording(forward):
             result = op(*args, **kwargs)
-        accounted = set(map(native.value_id, known))
+        accounted = set(map(Identity, known))
         fresh = (leaf for leaf in _leaves(result) if not any(leaf is other for other in given))
         for value in map(value_of, fresh):
-            if native.value_id(value.array) not in accounted:
+            if Identity(value.array) not in accounted:
                 arrays = tuple(leaf for leaf in given if isinstance(leaf, mx.array))
                 listener(Opaque(op.__name__, value, arrays))
                 break

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import Array, int32, native
+from ..kernels import Array, geometry, int32
 from .setops import CoordinateSet, index_arrays
 from .types import ArrayLike, Count, active, count_array, host, host_coords, host_integers
 
@@ -60,7 +60,7 @@ def morton_codes(coords: ArrayLike) -> mx.array:
     codes = spatial + (batches << 60)
     fits = ((batches >= 0) & (batches < 8) & (codes >= 0)).all()
     small = ((rows[:, 1:] >= 0) & (rows[:, 1:] < 2**20)).all()
-    if not fits or not (small or len(np.unique(codes)) == len(native.index_rows(rows)[0])):
+    if not fits or not (small or len(np.unique(codes)) == len(geometry.index_rows(rows)[0])):
         raise ValueError(
             "these coordinates do not fit distinct 64-bit Morton codes (batches 0 to 7 and "
             "coordinates 0 to 2^20 - 1 always do); use morton_order"
@@ -87,7 +87,7 @@ def occupancy_downsample(coords: ArrayLike, active_rows: Count | None = None) ->
     """The parents ``floor(c / 2)``. Bit ``(x&1) + 2(y&1) + 4(z&1)`` marks each child."""
     rows = host_coords(coords)
     rows = rows[: active(active_rows, len(rows))]
-    index, parents = native.index_parents(rows, (2, 2, 2))
+    index, parents = geometry.index_parents(rows, (2, 2, 2))
     children = np.zeros((len(index), 8), bool)
     children[np.asarray(parents), (rows[:, 1:] & 1) @ [1, 2, 4]] = True
     masks = np.packbits(children, axis=1, bitorder="little")[:, 0]

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import Array, Segments, int32, native, segment_sum
+from ..kernels import Array, Segments, geometry, int32, is_traced, segment_sum
 from .compat.padding import without_padding
 from .coordinates import Coordinates
 from .setops import CoordinateSet, index_arrays
@@ -99,7 +99,7 @@ class Points:
 
     def cells(self) -> tuple[Any, mx.array]:
         """The index of the occupied cells, and each active point's row in it."""
-        index, rows = native.index_cells(self.xyz, self.batches, self.origin, self.size)
+        index, rows = geometry.index_cells(self.xyz, self.batches, self.origin, self.size)
         return index, rows
 
     def map_to(self, voxels: Coordinates, interpolation: str) -> PointVoxelMap:
@@ -120,7 +120,7 @@ class Points:
             return PointVoxelMap(mx.array(rows), mx.array((rows >= 0).astype(np.float32)))
         fraction = np.zeros((self.capacity, dimension), np.float32)
         fraction[:count] = u - base
-        if isinstance(self.given, mx.array) and native.is_traced(self.given):
+        if isinstance(self.given, mx.array) and is_traced(self.given):
             given = mx.where(mx.arange(self.capacity)[:, None] < count, self.given, 0)
             moved = (given - mx.stop_gradient(given)) / mx.array(self.size)
             weights = _corner_weights(mx.array(fraction) + moved, mx) * mx.array(rows >= 0)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
-from ..kernels import Table, native
+from ..kernels import Table, alias
 from .coordinates import Coordinates
 from .points import Vector
 from .quantized import Weight
@@ -180,8 +180,8 @@ def frozen(record: Record) -> Record:
 
     def held(field: Any) -> Any:
         if isinstance(field, Value):
-            return field._replace(array=native.alias(field.array))
-        return native.alias(field) if isinstance(field, mx.array) else field
+            return field._replace(array=alias(field.array))
+        return alias(field) if isinstance(field, mx.array) else field
 
     return replace(record, **{name: held(field) for name, field in vars(record).items()})
 

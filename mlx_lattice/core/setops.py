@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import Array, int32, native
+from ..kernels import Array, geometry, int32
 from .types import ArrayLike, AxesLike, count_array, host_coords, per_axis
 
 
@@ -32,7 +32,7 @@ def index_arrays(index: Any) -> tuple[mx.array, mx.array]:
 
 
 def _distinct(rows: Array) -> CoordinateSet:
-    return CoordinateSet(*index_arrays(native.index_rows(rows)[0]))
+    return CoordinateSet(*index_arrays(geometry.index_rows(rows)[0]))
 
 
 def downsample_coords(
@@ -40,7 +40,7 @@ def downsample_coords(
 ) -> CoordinateSet:
     """The distinct ``floor(c / stride)``, in first-seen order."""
     rows, steps = host_coords(coords, dimension=dimension), per_axis(stride, "stride", 1, dimension)
-    return CoordinateSet(*index_arrays(native.index_parents(rows, steps)[0]))
+    return CoordinateSet(*index_arrays(geometry.index_parents(rows, steps)[0]))
 
 
 def union_coords(lhs: ArrayLike, rhs: ArrayLike, *, dimension: int = 3) -> CoordinateSet:
@@ -57,11 +57,11 @@ def intersection_coords(lhs: ArrayLike, rhs: ArrayLike, *, dimension: int = 3) -
 
 def lookup_coords(coords: ArrayLike, queries: ArrayLike, *, dimension: int = 3) -> mx.array:
     """For each query, its first row in ``coords`` or -1."""
-    index, rows = native.index_rows(host_coords(coords, dimension=dimension))
+    index, rows = geometry.index_rows(host_coords(coords, dimension=dimension))
     found: mx.array = index.lookup(host_coords(queries, "queries", dimension))
     if len(index) == rows.size:
         return found
-    offsets, order = map(np.asarray, native.group_by(np.asarray(rows), len(index)))
+    offsets, order = map(np.asarray, geometry.group_by(np.asarray(rows), len(index)))
     return int32(np.append(order[offsets[:-1]], -1)[np.asarray(found)])
 
 

@@ -11,7 +11,17 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import FLOATS, RowMap, gather_rows, int32, join_rows, native, split_rows
+from ..kernels import (
+    FLOATS,
+    RowMap,
+    alias,
+    gather_rows,
+    int32,
+    join_rows,
+    known_same,
+    split_rows,
+    start_evaluating,
+)
 from .compat import manager, padding
 from .compat.manager import CoordinateManager, CoordinateMapKey
 from .compat.tensor import PublishedMembers, SparseTensorComponents
@@ -96,11 +106,11 @@ class SparseTensor(PublishedMembers):
 
     def _hold(self, coordinates: Coordinates, feats: mx.array, batches: int) -> None:
         self._coordinates, self._batches = coordinates, batches
-        self._shown, self._stored = feats, native.alias(feats)
+        self._shown, self._stored = feats, alias(feats)
         # MLX ties an unevaluated array to the thread that made it, so a loader's could not be used.
-        if threading.current_thread() is not threading.main_thread() and not native.in_transform():
+        if threading.current_thread() is not threading.main_thread():
             with suppress(RuntimeError):  # it is another thread's to evaluate
-                mx.async_eval(feats)
+                start_evaluating(feats)
 
     @classmethod
     def on(cls, coordinates: Coordinates, values: ArrayLike, batch_size: int = 0) -> SparseTensor:
@@ -137,8 +147,8 @@ class SparseTensor(PublishedMembers):
         return max(self._batches, min(self._coordinates.batch_range[1], MAX_BATCHES))
 
     def _handle(self) -> mx.array:
-        if native.value_id(self._shown) != native.value_id(self._stored):
-            self._shown = native.alias(self._stored)
+        if not known_same(self._shown, self._stored):
+            self._shown = alias(self._stored)
         return self._shown
 
     @property

@@ -22,10 +22,11 @@ from ..kernels import (
     ReversedWeights,
     RowMap,
     Segments,
+    alias,
     event_product,
     gather_rows,
     int32,
-    native,
+    start_evaluating,
 )
 from .matrix import BinaryArray, Matrix
 from .structure import Shape, checked_segments, checked_shape, coo2csr
@@ -83,7 +84,7 @@ class Compressed(Matrix):
 
     def _checked(self, data: Data) -> mx.array:
         given = data if isinstance(data, mx.array) else np.atleast_1d(data)
-        values: mx.array = native.alias(as_array(given, "data"))
+        values = alias(as_array(given, "data"))
         if values.dtype == mx.complex64 or not (values.size == 1 or values.shape == (self.nse,)):
             raise ValueError(
                 f"data must be one real value, or one for each of {self.nse} entries, got "
@@ -98,7 +99,7 @@ class Compressed(Matrix):
 
     @property
     def data(self) -> mx.array:
-        data: mx.array = native.alias(self._data)
+        data = alias(self._data)
         return data
 
     @property
@@ -273,7 +274,7 @@ class _General(Compressed):
         matrix = unsorted._holding(unsorted._picked(RowMap.trusted(order, order.size, True)))._as(
             cls
         )
-        if not native.in_transform():
+        if start_evaluating(matrix._data):
             mx.eval(matrix._data)  # so that other threads may use it
         return matrix
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from ..core.types import INT32_MAX, as_array, integer
-from ..kernels import RandomStreams, native, random_product
+from ..kernels import RandomStreams, alias, random_product
 from .compressed import CSC, CSR, Compressed, Data, check_dense_size
 from .matrix import Matrix
 from .structure import checked_shape
@@ -30,7 +30,7 @@ class JITCScalar(Matrix):
     def __init__(
         self, weight: Data, prob: float, seed: int, *, shape: Sequence[int], corder: bool = True
     ) -> None:
-        self._weight: mx.array = native.alias(as_array(weight, "weight"))
+        self._weight = alias(as_array(weight, "weight"))
         if self._weight.size != 1:
             raise ValueError(f"weight must be one value, got shape {self._weight.shape}")
         if not isinstance(prob, numbers.Real) or not 0 <= float(prob) <= 1:
@@ -42,7 +42,7 @@ class JITCScalar(Matrix):
 
     @property
     def weight(self) -> mx.array:
-        weight: mx.array = native.alias(self._weight)
+        weight = alias(self._weight)
         return weight
 
     @property

@@ -7,14 +7,16 @@ from .backends.metal.checked import Call, passes, watching
 from .backends.metal.variants import candidates, runner
 from .backends.norm import moved
 from .channel import affine, constant, finish, moments, normalize, relu
-from .dispatch import backend_info, plan_ahead, set_num_threads, use_backend
+from .dispatch import backend_info, plan_ahead, use_backend
 from .event import Product, ReversedWeights, event_product, random_product
-from .extension import native, refuse_if_forked
+from .extension import geometry, native
 from .gemm import gather_gemm
 from .join import concatenate, cut_like, join_rows, split_rows
 from .operands import NO_EPILOGUE, Epilogue, Filters, PackedWeight, Running, dense
 from .segment import gather_rows, sampled_dot, segment_max, segment_mean, segment_sum
 from .tables import Array, RandomStreams, RowMap, Segments, Table, int32
+from .threads import refuse_if_forked, set_num_threads
+from .values import Identity, alias, is_traced, known_same, same_value, start_evaluating
 
 __all__ = [
     "FLOATS",
@@ -23,6 +25,7 @@ __all__ = [
     "Call",
     "Epilogue",
     "Filters",
+    "Identity",
     "PackedWeight",
     "Product",
     "RandomStreams",
@@ -32,6 +35,7 @@ __all__ = [
     "Segments",
     "Table",
     "affine",
+    "alias",
     "backend_info",
     "candidates",
     "concatenate",
@@ -43,8 +47,11 @@ __all__ = [
     "finish",
     "gather_gemm",
     "gather_rows",
+    "geometry",
     "int32",
+    "is_traced",
     "join_rows",
+    "known_same",
     "moments",
     "moved",
     "native",
@@ -55,12 +62,14 @@ __all__ = [
     "refuse_if_forked",
     "relu",
     "runner",
+    "same_value",
     "sampled_dot",
     "segment_max",
     "segment_mean",
     "segment_sum",
     "set_num_threads",
     "split_rows",
+    "start_evaluating",
     "tuning",
     "use_backend",
     "watching",

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .extension import native
+from .values import may_be_in_transform
 
 type Operands = Sequence[mx.array | None]
 type Rule = Callable[..., Any]
@@ -101,7 +101,7 @@ def define(
     * ``jvp(tangents, *operands)``, where a tangent is None if its operand has none;
     * ``vmap(axes, *operands)`` returns the output and its axis, or None to loop over the batch.
     """
-    if not native.in_transform():
+    if not may_be_in_transform():
         return forward(*operands)
     rules = _Rules(forward, again, vjp, jvp, vmap, [operand is not None for operand in operands])
     return _differentiable({rules: [operand for operand in operands if operand is not None]})

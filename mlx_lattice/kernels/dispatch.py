@@ -9,11 +9,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from .backends import Backend, native, plans, portable
+from . import extension
+from .backends import Backend, cpu, plans, portable
 from .backends.metal import checked
-from .extension import MAX_THREADS, refuse_if_forked
-from .extension import native as extension
 from .tables import Table
+from .threads import refuse_if_forked
+from .threads import set_num_threads as set_num_threads  # its first import path
 
 BACKENDS = ("metal", "native", "portable")
 
@@ -47,7 +48,7 @@ def backend() -> Backend:
     if name == "metal":
         return checked.STRICT if requested else checked.FORGIVING
     if name == "native":
-        return native
+        return cpu.kernels()
     return portable
 
 
@@ -72,21 +73,19 @@ def use_backend(name: str) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def set_num_threads(count: int) -> None:
-    """Set the number of CPU threads, which starts at ``MLX_LATTICE_THREADS`` or one per core."""
-    if not isinstance(count, int) or not 1 <= count <= MAX_THREADS:
-        raise ValueError(f"the thread count must be from 1 to {MAX_THREADS}, got {count!r}")
-    extension.set_thread_count(count)
-
-
 def backend_info() -> dict[str, Any]:
-    """The version, the back end in use, and the Metal kernels that fell back, with the cause."""
+    """The version, the back end in use, and the Metal kernels that fell back, with the cause.
+
+    ``instruction_set`` is None if the native kernels cannot run, and ``native_problem`` says why.
+    """
+    name, native = _requested() or _default(), extension.native
     return {
         "version": version("mlx-lattice"),
         "capabilities": {"cpu": True, "metal": mx.metal.is_available(), "mlir": True},
-        "backend": _requested() or _default(),
+        "backend": "portable" if name == "native" and native is None else name,
         "device": mx.default_device().type.name,
-        "instruction_set": extension.instruction_set(),
-        "threads": extension.thread_count(),
+        "instruction_set": native and native.instruction_set(),
+        "native_problem": extension.WHY_NOT_NATIVE,
+        "threads": extension.geometry.thread_count(),
         "fallbacks": checked.failures(),
     }

@@ -9,9 +9,9 @@ import mlx.core as mx
 
 from .autodiff import Operands, Rule, define
 from .dispatch import backend
-from .extension import native
 from .segment import gather_rows, sampled_dot
 from .tables import RandomStreams, Segments
+from .values import alias, is_traced, same_value
 
 
 class ReversedWeights:
@@ -24,15 +24,15 @@ class ReversedWeights:
         if weights.size == 1:
             return weights
         # The kept handle is private, so its value can neither change nor be collected.
-        if (kept := self._kept) and native.value_id(kept[0]) == native.value_id(weights):
+        if (kept := self._kept) and same_value(kept[0], weights):
             return kept[1]
         reordered = gather_rows(weights[:, None], segments.reversal[1]).reshape(-1)
-        if not native.is_traced(weights):
+        if not is_traced(weights):
             try:
                 mx.eval(reordered)
             except ValueError:  # a gradient of something that is being compiled
                 return reordered
-            self._kept = native.alias(weights), reordered
+            self._kept = alias(weights), reordered
         return reordered
 
 

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from .extension import native
+from .extension import geometry
 
 type Array = NDArray[Any]
 
@@ -105,7 +105,7 @@ class Segments(_Frozen):
     @classmethod
     def trusted_grouping(cls, keys: mx.array | Array, count: int) -> Segments:
         """``grouping`` for int32 keys that are known to be in range."""
-        offsets, order = native.group_by(np.asarray(keys), count)
+        offsets, order = geometry.group_by(np.asarray(keys), count)
         return cls.trusted(offsets, order, len(keys))
 
     @property
@@ -130,7 +130,7 @@ class Segments(_Frozen):
     @cached_property
     def reversal(self) -> tuple[Segments, RowMap]:
         """The same edges grouped by source row, and where each of them stands here."""
-        offsets, order = native.group_by(np.asarray(self.indices), self.sources)
+        offsets, order = geometry.group_by(np.asarray(self.indices), self.sources)
         indices = int32(self.owners().take(np.asarray(order)))
         return Segments.trusted(offsets, indices, self.count), RowMap.trusted(
             order, self.edges, distinct=True
@@ -168,7 +168,7 @@ class RowMap(_Frozen):
         """For a distinct map, each source's output row."""
         if not self.distinct:
             raise ValueError("a map that may read a row twice has no inverse; use its readers")
-        table = native.invert_table(np.asarray(self.rows)[None], self.sources)
+        table = geometry.invert_table(np.asarray(self.rows)[None], self.sources)
         return RowMap.trusted(int32(np.asarray(table)[0]), self.rows.size, distinct=True)
 
     @cached_property
@@ -236,7 +236,7 @@ class Table(_Frozen):
     @cached_property
     def inverse(self) -> Table:
         """The table that leads from the outputs back to the sources, tap for tap."""
-        inverse = Table.trusted(native.invert_table(self.host(), self.sources), self.outputs)
+        inverse = Table.trusted(geometry.invert_table(self.host(), self.sources), self.outputs)
         # A twin on the same array, because a cycle would keep both alive until a collection.
         vars(inverse)["inverse"] = twin = Table.trusted(
             self.neighbours, self.sources, self.symmetric
@@ -247,7 +247,7 @@ class Table(_Frozen):
     @cached_property
     def edges(self) -> tuple[Segments, mx.array]:
         """The sources of each output row in tap order, and the tap of each such edge."""
-        offsets, sources, taps = native.table_edges(self.host())
+        offsets, sources, taps = geometry.table_edges(self.host())
         return Segments.trusted(offsets, sources, self.sources), taps
 
     @cached_property
@@ -300,5 +300,5 @@ class RandomStreams:
             return Segments.trusted(
                 int32(np.zeros(self.count + 1)), int32(np.zeros(0)), self.length
             )
-        offsets, indices = native.random_rows(self.fields)
+        offsets, indices = geometry.random_rows(self.fields)
         return Segments.trusted(offsets, indices, self.length)

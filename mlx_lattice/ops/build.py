@@ -41,7 +41,7 @@ from ..extend import (
     segment_mean,
     segment_sum,
 )
-from ..kernels import Array, int32, native
+from ..kernels import Array, geometry, int32
 
 REDUCTIONS = {"mean": segment_mean, "sum": segment_sum, "max": segment_max}
 
@@ -75,7 +75,7 @@ def sparse_from_coordinates(
     x = SparseTensor(coords, feats, stride, dimension=dimension, batch_counts=batch_counts)
     if duplicate_reduction == "none":
         return x
-    index, rows = native.index_rows(x.coordinates.rows)
+    index, rows = geometry.index_rows(x.coordinates.rows)
     out = Coordinates.trusted(index, x.stride, x.coordinates.lineage)
     return x.moved_to(out, _merged(x.values, len(x.coordinates), rows, out, duplicate_reduction))
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 
@@ -10,9 +11,10 @@ import mlx.core as mx
 import numpy as np
 
 from .. import ops
-from ..core.points import Vector
+from ..core.compat.manager import register
+from ..core.points import SparseQuantization, Vector
 from ..core.tensor import SparseTensor
-from ..kernels import Array, use_backend
+from ..kernels import Array, native, use_backend
 from .metrics import IGNORE
 
 
@@ -61,6 +63,17 @@ class Batch:
     point_rows: mx.array
 
 
+def _mean_features(cells: SparseQuantization, features: Array) -> SparseTensor:
+    if native is not None:
+        with use_backend("native"):
+            return ops.voxelize_with_quantization(cells, features)
+    # The portable path would run on the default device, which may be the GPU.
+    voxels = register(None, cells.coords, (1, 1, 1), cells.active_rows)
+    rows, sums = np.asarray(cells.inverse_rows), np.zeros((len(voxels), features.shape[1]))
+    np.add.at(sums, rows, features)
+    return SparseTensor.on(voxels, (sums / np.bincount(rows)[:, None]).astype(np.float32))
+
+
 def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batch:
     """Voxelize samples into one batch, with mean features.
 
@@ -74,8 +87,7 @@ def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batc
         raise ValueError(f"expected one label per point, from 0 to {classes - 1} or IGNORE")
     batches = np.repeat(np.arange(len(samples)), [len(sample.xyz) for sample in samples])
     cells = ops.sparse_quantize(xyz, voxel_size, batch_indices=batches)
-    with use_backend("native"):
-        x = ops.voxelize_with_quantization(cells, features)
+    x = _mean_features(cells, features)
     slots = (np.asarray(cells.inverse_rows).astype(np.int64) * classes + labels)[labels != IGNORE]
     counts = np.bincount(slots, minlength=len(x.coordinates) * classes).reshape(-1, classes)
     mx.eval(x.feats)
@@ -100,4 +112,9 @@ def prefetch[K, T](make: Callable[[K], T], keys: Iterable[K], ahead: int = 2) ->
         while pending:
             yield pending.popleft().result()
     finally:
-        worker.shutdown(cancel_futures=True)
+        for unwanted in pending:
+            unwanted.cancel()
+        # Evaluating gives a thread a stream on the default device, which would outlive it.
+        with suppress(RuntimeError):  # the interpreter is ending
+            worker.submit(mx.clear_streams)
+        worker.shutdown()

@@ -10,7 +10,7 @@ from mlx import nn
 from mlx.optimizers import Optimizer
 from mlx.utils import tree_map
 
-from ..kernels import concatenate, cut_like, native
+from ..kernels import alias, concatenate, cut_like
 from .batches import Batch, cross_entropy
 
 _OVERLAP_WEIGHT = 1.5
@@ -27,7 +27,7 @@ def _overlaps(logits: mx.array, label_counts: mx.array) -> mx.array:
 
 
 def _snapshot(tree: Any) -> Any:
-    return tree_map(lambda leaf: native.alias(leaf) if isinstance(leaf, mx.array) else leaf, tree)
+    return tree_map(lambda leaf: alias(leaf) if isinstance(leaf, mx.array) else leaf, tree)
 
 
 class _Places:
@@ -45,7 +45,7 @@ class _Places:
                 self._find(holder[key], child)
 
     def read(self) -> list[mx.array]:
-        return [native.alias(holder[key]) for holder, key in self._places]
+        return [alias(holder[key]) for holder, key in self._places]
 
     def write(self, arrays: Sequence[mx.array]) -> None:
         for (holder, key), array in zip(self._places, arrays, strict=True):

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ..core import records
 from ..core.quantized import filters_of
-from ..kernels import native
+from ..kernels import Identity
 
 
 class Cost(NamedTuple):
@@ -24,35 +24,35 @@ def _sizes(*arrays: Any) -> int:
 
 
 @singledispatch
-def cost_of(record: records.Record, parameters: set[int]) -> Cost:
+def cost_of(record: records.Record, parameters: set[Identity]) -> Cost:
     """``parameters`` holds the identities of the model's parameters."""
     return Cost()
 
 
 @cost_of.register
-def _opaque(record: records.Opaque, parameters: set[int]) -> Cost:
-    own = (array for array in record.arrays if native.value_id(array) in parameters)
+def _opaque(record: records.Opaque, parameters: set[Identity]) -> Cost:
+    own = (array for array in record.arrays if Identity(array) in parameters)
     return Cost(_sizes(*own), record.pairs, record.in_channels)
 
 
 @cost_of.register
-def _convolution(record: records.Convolution, parameters: set[int]) -> Cost:
+def _convolution(record: records.Convolution, parameters: set[Identity]) -> Cost:
     shape = filters_of(record.weight, record.form.spec.dimension).shape
     return Cost(math.prod(shape) + _sizes(record.bias), record.table.pair_count(), shape[2])
 
 
 @cost_of.register
-def _linear(record: records.Linear, parameters: set[int]) -> Cost:
+def _linear(record: records.Linear, parameters: set[Identity]) -> Cost:
     return Cost(
         math.prod(filters_of(record.weight).shape) + _sizes(record.bias), *record.source.shape
     )
 
 
 @cost_of.register
-def _normalization(record: records.Normalization, parameters: set[int]) -> Cost:
+def _normalization(record: records.Normalization, parameters: set[Identity]) -> Cost:
     return Cost(_sizes(record.scale, record.bias))
 
 
 @cost_of.register
-def _embedding(record: records.Embedding, parameters: set[int]) -> Cost:
+def _embedding(record: records.Embedding, parameters: set[Identity]) -> Cost:
     return Cost(_sizes(record.weight))

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 
 from ..core.records import Record, recording
 from ..io.storage import PathLike, write_bytes
-from ..kernels import native
+from ..kernels import Identity
 from ..nn.inspection import LayerNames, evaluating
 from .costs import cost_of
 
@@ -84,7 +84,7 @@ def summary(model: nn.Module, *inputs: Any, scale_sim: PathLike | None = None) -
     """
     names, layers = LayerNames(model), []
 
-    own = set(map(native.value_id, dict(tree_flatten(model.parameters())).values()))
+    own = set(map(Identity, dict(tree_flatten(model.parameters())).values()))
 
     def note(record: Record) -> None:
         (rows, *rest), (parameters, pairs, inputs) = (

@@ -1,11 +1,12 @@
-// Geometry runs at once, without the GIL. It reads NumPy arrays and returns evaluated MLX arrays.
+// The module _geometry: coordinate sets, tables and plans. It reads NumPy arrays, and needs nothing
+// but Python's stable ABI.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "bind/arrays.h"
+#include "bind/eager.h"
 #include "geometry/nearest.h"
 #include "geometry/plans.h"
 #include "geometry/tables.h"
@@ -26,29 +27,23 @@ const Coord<T, N>* coords_of(const T* rows) {
   return reinterpret_cast<const Coord<T, N>*>(rows);
 }
 
-int32_t extent(int64_t size) {
-  require(size >= 0 && size <= INT32_MAX, "an MLX array holds at most 2^31 - 1 rows");
-  return int32_t(size);
-}
-
 template <size_t N>
 Window<N> window_of(const WindowFields<N>& fields) {
   return {fields[0], fields[1], fields[2], fields[3]};
 }
 
 template <class T>
-mx::array copy_of(const std::vector<T>& values) {
-  mx::array out = new_array({extent(values.size())}, mx::TypeToDtype<T>());
-  std::copy(values.begin(), values.end(), out.data<T>());
-  return out;
+nb::object copy_of(const std::vector<T>& values) {
+  Result<T> out(values.size());
+  std::copy(values.begin(), values.end(), out.data);
+  return out.array;
 }
 
 // The index and, for each of `count` inputs, its row there.
 template <class F>
 auto with_rows(int64_t count, F build) {
-  mx::array rows = new_array({extent(count)});
-  auto index = build(rows.data<int32_t>());
-  return std::tuple{std::move(index), rows};
+  Result<int32_t> rows(count);
+  return std::tuple{eagerly([&] { return build(rows.data); }), rows.array};
 }
 
 template <class T, class U, size_t N>
@@ -56,11 +51,11 @@ void bind_queries(nb::class_<Index<T, N>>& index) {
   index.def(
       "lookup",
       [](const Index<T, N>& self, const Rows<U, N>& queries) {
-        mx::array rows = new_array({extent(queries.shape(0))});
-        lookup(self, coords_of<N>(queries.data()), queries.shape(0), rows.data<int32_t>());
-        return rows;
+        Result<int32_t> rows(queries.shape(0));
+        eagerly([&] { lookup(self, coords_of<N>(queries.data()), queries.shape(0), rows.data); });
+        return rows.array;
       },
-      nb::arg().noconvert(), Unlocked());
+      nb::arg().noconvert());
   index.def(
       "neighbours",
       [](const Index<T, N>& self, const Rows<U, N>& coarse, const WindowFields<N>& fields,
@@ -68,12 +63,13 @@ void bind_queries(nb::class_<Index<T, N>>& index) {
         const Window<N> window = window_of<N>(fields);
         const int64_t count = coarse.shape(0);
         require(!symmetric || count == self.size(), "a symmetric window links a set to itself");
-        mx::array table = new_array({extent(window.taps()), extent(count)});
-        neighbour_table(self, coords_of<N>(coarse.data()), count, window, symmetric,
-                        table.data<int32_t>());
-        return table;
+        Result<int32_t> table(window.taps(), count);
+        eagerly([&] {
+          neighbour_table(self, coords_of<N>(coarse.data()), count, window, symmetric, table.data);
+        });
+        return table.array;
       },
-      nb::arg().noconvert(), nb::arg(), nb::arg(), Unlocked());
+      nb::arg().noconvert(), nb::arg(), nb::arg());
 }
 
 template <class T, size_t N>
@@ -96,7 +92,7 @@ void bind_index(nb::module_& m) {
           return index_rows(coords_of<N>(c.data()), c.shape(0), rows);
         });
       },
-      nb::arg().noconvert(), Unlocked());
+      nb::arg().noconvert());
   m.def(
       "index_parents",
       [](const Rows<T, N>& c, Axes<N> stride) {
@@ -104,7 +100,7 @@ void bind_index(nb::module_& m) {
           return index_parents(coords_of<N>(c.data()), c.shape(0), stride, rows);
         });
       },
-      nb::arg().noconvert(), nb::arg(), Unlocked());
+      nb::arg().noconvert(), nb::arg());
   m.def(
       "index_reach",
       [](const Rows<T, N>& c, const WindowFields<N>& fields, bool to_fine) {
@@ -126,7 +122,7 @@ void bind_cells(nb::module_& m) {
                                 origin, size, rows);
         });
       },
-      nb::arg().noconvert(), nb::arg().none(), nb::arg(), nb::arg(), Unlocked());
+      nb::arg().noconvert(), nb::arg().none(), nb::arg(), nb::arg());
 }
 
 template <size_t N>
@@ -137,40 +133,50 @@ void bind_columns(nb::module_& m) {
   bind_cells<double, N>(m);
 }
 
-mx::array inverse(const Rows<int32_t, -1>& table, int64_t sources) {
-  mx::array out = new_array({extent(table.shape(0)), extent(sources)});
-  invert_table(table.data(), table.shape(0), table.shape(1), sources, out.data<int32_t>());
-  return out;
+nb::object inverse(const Rows<int32_t, -1>& table, int64_t sources) {
+  Result<int32_t> out(table.shape(0), sources);
+  eagerly([&] { invert_table(table.data(), table.shape(0), table.shape(1), sources, out.data); });
+  return out.array;
 }
 
-std::tuple<mx::array, mx::array> groups(const Vector& keys, int64_t count) {
-  mx::array offsets = new_array({extent(extent(count) + int64_t{1})});
-  count_groups(keys.data(), extent(keys.size()), count, offsets.data<int32_t>());
-  mx::array order = new_array({offsets.data<int32_t>()[count]});
-  fill_groups(keys.data(), keys.size(), count, offsets.data<int32_t>(), order.data<int32_t>());
-  return {offsets, order};
+nb::tuple groups(const Vector& keys, int64_t count) {
+  require(count >= 0 && count < INT32_MAX && keys.size() <= INT32_MAX,
+          "an MLX array holds at most 2^31 - 1 rows");
+  Result<int32_t> offsets(count + 1);
+  eagerly([&] { count_groups(keys.data(), keys.size(), count, offsets.data); });
+  Result<int32_t> order(offsets.data[count]);
+  eagerly([&] { fill_groups(keys.data(), keys.size(), count, offsets.data, order.data); });
+  return nb::make_tuple(offsets.array, order.array);
 }
 
-std::tuple<mx::array, mx::array, mx::array> edges(const Rows<int32_t, -1>& table) {
+nb::tuple edges(const Rows<int32_t, -1>& table) {
   const int64_t taps = table.shape(0), outputs = table.shape(1);
-  mx::array offsets = new_array({extent(outputs + 1)});
-  count_edges(table.data(), taps, outputs, offsets.data<int32_t>());
-  const int32_t count = offsets.data<int32_t>()[outputs];
-  mx::array sources = new_array({count}), edge_taps = new_array({count});
-  fill_edges(table.data(), taps, outputs, offsets.data<int32_t>(), sources.data<int32_t>(),
-             edge_taps.data<int32_t>());
-  return {offsets, sources, edge_taps};
+  Result<int32_t> offsets(outputs + 1);
+  eagerly([&] { count_edges(table.data(), taps, outputs, offsets.data); });
+  Result<int32_t> sources(offsets.data[outputs]), edge_taps(offsets.data[outputs]);
+  eagerly(
+      [&] { fill_edges(table.data(), taps, outputs, offsets.data, sources.data, edge_taps.data); });
+  return nb::make_tuple(offsets.array, sources.array, edge_taps.array);
 }
 
 template <size_t N>
-std::tuple<mx::array, mx::array, mx::array> search(const Rows<int64_t, N>& sources,
-                                                   const Rows<int64_t, N>& queries, int32_t most,
-                                                   double reach, int32_t edge_limit) {
+nb::tuple search(const Rows<int64_t, N>& sources, const Rows<int64_t, N>& queries, int32_t most,
+                 double reach, int32_t edge_limit) {
   require(most > 0, "expected at least one neighbour");
-  const Neighbourhoods found =
-      nearest(coords_of<N>(sources.data()), sources.shape(0), coords_of<N>(queries.data()),
-              queries.shape(0), most, reach, edge_limit);
-  return {copy_of(found.offsets), copy_of(found.rows), copy_of(found.distances)};
+  const Neighbourhoods found = eagerly([&] {
+    return nearest(coords_of<N>(sources.data()), sources.shape(0), coords_of<N>(queries.data()),
+                   queries.shape(0), most, reach, edge_limit);
+  });
+  return nb::make_tuple(copy_of(found.offsets), copy_of(found.rows), copy_of(found.distances));
+}
+
+nb::tuple random_rows(const StreamFields& fields) {
+  const RandomStreams streams = streams_of(fields);
+  Result<int32_t> offsets(int64_t(streams.count) + 1);
+  eagerly([&] { count_connections(streams, offsets.data); });
+  Result<int32_t> positions(offsets.data[streams.count]);
+  eagerly([&] { list_connections(streams, offsets.data, positions.data); });
+  return nb::make_tuple(offsets.array, positions.array);
 }
 
 void bind_plans(nb::module_& m) {
@@ -183,40 +189,50 @@ void bind_plans(nb::module_& m) {
           },
           Unlocked())
       .def("tap_starts", &TapMasks::tap_starts)
-      .def(
-          "sort_rows",
-          [](const TapMasks& self) {
-            const int64_t rows = self.padded_rows();
-            mx::array order = new_array({extent(rows)});
-            mx::array masks =
-                new_array({extent(rows / TapMasks::kFragment), extent(self.words())}, mx::uint32);
-            self.sort_rows(order.data<int32_t>(), masks.data<uint32_t>());
-            return std::tuple{order, masks};
-          },
-          Unlocked())
-      .def(
-          "list_pairs",
-          [](const TapMasks& self) {
-            mx::array rows = new_array({extent(self.tap_starts().back())});
-            self.list_pairs(rows.data<int32_t>());
-            return rows;
-          },
-          Unlocked());
+      .def("sort_rows",
+           [](const TapMasks& self) {
+             Result<int32_t> order(self.padded_rows());
+             Result<uint32_t> masks(self.padded_rows() / TapMasks::kFragment, self.words());
+             eagerly([&] { self.sort_rows(order.data, masks.data); });
+             return nb::make_tuple(order.array, masks.array);
+           })
+      .def("list_pairs", [](const TapMasks& self) {
+        Result<int32_t> rows(self.tap_starts().back());
+        eagerly([&] { self.list_pairs(rows.data); });
+        return rows.array;
+      });
 }
 
 }  // namespace
+}  // namespace lattice
 
-void bind_geometry(nb::module_& m) {
+NB_MODULE(_geometry, m) {
+  using namespace lattice;
+  // The signal handler's exception is already set.
+  nb::register_exception_translator([](const std::exception_ptr& error, void*) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const Interrupted&) {
+    }
+  });
+  static const LentPool pool{thread_count, run_tasks};
+  m.attr("pool") = nb::capsule(&pool);
+  m.def("thread_count", thread_count);
+  m.def("set_thread_count", set_thread_count);
+  // The module's attribute keeps the function alive.
+  m.def("set_allocator", [m = nb::handle(m)](nb::callable function) {
+    m.attr("allocator") = function;
+    allocator = function;
+  });
   bind_plans(m);
   bind_columns<4>(m);  // overloads are tried in this order
   bind_columns<5>(m);
   bind_columns<3>(m);
   bind_columns<2>(m);
-  m.def("invert_table", inverse, Unlocked());
-  m.def("group_by", groups, Unlocked());
-  m.def("table_edges", edges, Unlocked());
-  m.def("nearest", search<4>, Unlocked());
-  m.def("nearest", search<5>, Unlocked());
+  m.def("invert_table", inverse);
+  m.def("group_by", groups);
+  m.def("table_edges", edges);
+  m.def("nearest", search<4>);
+  m.def("nearest", search<5>);
+  m.def("random_rows", random_rows);
 }
-
-}  // namespace lattice

@@ -310,17 +310,6 @@ array event_product(const array& x, bool binary, bool batch_major, const Weighte
                 })[0];
 }
 
-// count, length, the two seed words, and the survival chance of each level
-using StreamFields = std::tuple<int, int, std::array<uint32_t, 2>, std::vector<uint32_t>>;
-
-RandomStreams streams_of(const StreamFields& fields) {
-  const auto& [count, length, seed, survival] = fields;
-  require(count >= 0 && length >= 0 && survival.size() <= 31, "expected valid random streams");
-  RandomStreams streams{count, length, {seed[0], seed[1]}, int(survival.size()), {}};
-  std::copy(survival.begin(), survival.end(), streams.survival);
-  return streams;
-}
-
 array random_product(const array& x, const StreamFields& fields, bool push) {
   const RandomStreams streams = streams_of(fields);
   const Events events = describe_events(x, false, false);
@@ -333,23 +322,6 @@ array random_product(const array& x, const StreamFields& fields, bool push) {
                   bound.data = v[0];
                   k.random_product({streams, push, bound, v[1]});
                 })[0];
-}
-
-// Structure, so it is built at once: count, then fill.
-std::tuple<array, array> random_rows(const StreamFields& fields) {
-  const RandomStreams streams = streams_of(fields);
-  require(streams.count < INT32_MAX, "expected fewer than 2^31 - 1 streams");
-  array offsets = new_array({int(streams.count) + 1});
-  int32_t* ends = offsets.data<int32_t>();
-  ends[0] = 0;
-  active_kernels.load()->random_rows({streams, ends + 1, nullptr, nullptr});
-  for (int64_t s = 0; s < streams.count; ++s)
-    require(!__builtin_add_overflow(ends[s], ends[s + 1], &ends[s + 1]),
-            "a stored matrix holds at most 2^31 - 1 entries");
-  array indices = new_array({ends[streams.count]});
-  if (indices.size())
-    active_kernels.load()->random_rows({streams, nullptr, ends, indices.data<int32_t>()});
-  return {offsets, indices};
 }
 
 }  // namespace
@@ -381,7 +353,6 @@ void bind_kernels(nb::module_& m) {
   m.def("normalize_gradient", normalize_gradient);
   m.def("event_product", event_product);
   m.def("random_product", random_product);
-  m.def("random_rows", random_rows, Unlocked());
 }
 
 }  // namespace lattice

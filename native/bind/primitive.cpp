@@ -1,15 +1,27 @@
 #include "bind/primitive.h"
 
+#include <bit>
 #include <cstring>
 #include <deque>
 
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
+#include "runtime/memory.h"
 #include "runtime/pool.h"
 
 namespace lattice {
 
 std::atomic<const KernelSet*> active_kernels{supported_kernels(0)};
+
+// Row counts change with every cloud. Rounding sizes up to one of 16 steps per doubling lets MLX's
+// buffer pool reuse what it holds; the spare pages are never touched.
+mx::allocator::Data allocate(size_t bytes) {
+  const size_t step = std::max<size_t>(std::bit_floor(bytes) / 16, 1);
+  mx::allocator::Data data = mx::allocator::malloc((bytes + step - 1) / step * step);
+  if (bytes > 0 && !data.buffer().raw_ptr()) throw std::bad_alloc();
+  advise_huge_pages(data.buffer().raw_ptr(), bytes);
+  return data;
+}
 
 namespace {
 

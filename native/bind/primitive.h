@@ -4,16 +4,24 @@
 #include <atomic>
 #include <optional>
 
-#include "bind/arrays.h"
+#include "bind/array_caster.h"
+#include "bind/shared.h"
 #include "kernels/api.h"
+#include "mlx/allocator.h"
+#include "mlx/array.h"
 
 namespace lattice {
 
+namespace mx = mlx::core;
 using mx::array;
 using Arrays = std::vector<array>;
 using Optional = std::optional<array>;
 
 extern std::atomic<const KernelSet*> active_kernels;
+
+void bind_kernels(nb::module_& m);
+
+mx::allocator::Data allocate(size_t bytes);
 
 // An evaluated array as a kernel sees it. A missing optional input has no data.
 struct View {

@@ -250,11 +250,10 @@ void check_random(const KernelSet& set) {
   const RandomStreams streams{
       50, 400, {1, 2}, 5, {1u << 31, 1u << 30, 1u << 28, 1u << 24, 1u << 16}};
   Rows offsets(51);
-  set.random_rows({streams, offsets.data() + 1, nullptr, nullptr});
-  for (int s = 0; s < 50; ++s) offsets[s + 1] += offsets[s];
+  count_connections(streams, offsets.data());
   CHECK(offsets[50] == 9920);  // about half of 20,000, and the same on every CPU
   Rows indices(offsets[50]);
-  set.random_rows({streams, nullptr, offsets.data(), indices.data()});
+  list_connections(streams, offsets.data(), indices.data());
   Values x(Type::f32, 400, 3), y(Type::f32, 50, 3);
   set.random_product({streams, false, {x.data(), false, false, false, 400, 3}, y.wide.data()});
   y.expect([&](int s, int c) {

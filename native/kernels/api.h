@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "geometry/streams.h"
+
 namespace lattice {
 
 enum class Type { f32, f16, bf16 };
@@ -170,25 +172,11 @@ struct EventProduct {
   float* out;
 };
 
-struct RandomStreams {
-  int64_t count, length;
-  uint32_t seed[2];
-  int levels;
-  uint32_t survival[31];  // (1 - prob) ^ (2 ^ level), scaled by 2^32
-};
-
 struct RandomProduct {
   RandomStreams streams;
   bool push;  // the events select streams; otherwise each stream is one result
   Events events;
   float* out;
-};
-
-struct RandomRows {  // counts each stream into `counts`, or else fills `indices` from `offsets`
-  RandomStreams streams;
-  int32_t* counts;
-  const int32_t* offsets;
-  int32_t* indices;
 };
 
 struct KernelSet {
@@ -208,7 +196,6 @@ struct KernelSet {
   void (*normalize_gradient)(const NormalizeGradient&);
   void (*event_product)(const EventProduct&);
   void (*random_product)(const RandomProduct&);
-  void (*random_rows)(const RandomRows&);
 };
 
 // The sets that this CPU can run, fastest first; null past the last.

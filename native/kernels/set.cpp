@@ -11,11 +11,11 @@
 #include "kernels/random.h"
 #include "kernels/segment.h"
 
-#define LATTICE_DEFINE_SET(isa)                                                                   \
-  extern const KernelSet kernels_##isa = {                                                        \
-      #isa,        gather_rows,        join_rows,     segment_sum,    segment_max, segment_route, \
-      sampled_dot, gather_gemm,        gather_outer,  finish,         affine,      channel_sums,  \
-      normalize,   normalize_gradient, event_product, random_product, random_rows};
+#define LATTICE_DEFINE_SET(isa)                                                                  \
+  extern const KernelSet kernels_##isa = {                                                       \
+      #isa,        gather_rows,        join_rows,     segment_sum,   segment_max, segment_route, \
+      sampled_dot, gather_gemm,        gather_outer,  finish,        affine,      channel_sums,  \
+      normalize,   normalize_gradient, event_product, random_product};
 #define LATTICE_EXPAND(isa) LATTICE_DEFINE_SET(isa)
 
 namespace lattice {

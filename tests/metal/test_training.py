@@ -59,7 +59,7 @@ def test_the_prefetch_thread_builds_every_plan_and_launches_nothing(tmp_path, mo
 
         monkeypatch.setattr(owner, name, watched)
 
-    spy(plans.native, "TapMasks", "plans")
+    spy(plans.geometry, "TapMasks", "plans")
     spy(plans, "_parts", "plans")
     spy(checked, "candidates", "launches")
     monkeypatch.setattr(checked, "compare", lambda variant: None)

@@ -148,8 +148,7 @@ def test_no_table_leads_a_kernel_out_of_its_buffers():
 @pytest.mark.parametrize(
     ("code", "env", "advice"),
     [
-        ("import mlx.core as mx; mx.__version__ = '0.1'", {}, "pip install mlx=="),
-        ("import sys; sys.modules['mlx_lattice._native'] = None", {}, "Rebuild it"),
+        ("import sys; sys.modules['mlx_lattice._geometry'] = None", {}, "Rebuild it"),
         ("import sys; sys.modules['mlx_lattice._build'] = None", {}, "change directory"),
         ("", {"MLX_LATTICE_THREADS": "0"}, "MLX_LATTICE_THREADS must be"),
         ("", {"MLX_LATTICE_BACKEND": "cuda"}, "MLX_LATTICE_BACKEND must be"),
@@ -190,8 +189,8 @@ def test_with_metal_a_forked_child_is_told_to_spawn():
     code = """
 import os, numpy as np
 from mlx_lattice import ops
-from mlx_lattice.kernels import extension
-extension._HAS_METAL = True
+from mlx_lattice.kernels import threads
+threads._SURVIVES_FORK = False
 if os.fork() == 0:
     try:
         ops.voxelize(np.eye(3), np.eye(3))

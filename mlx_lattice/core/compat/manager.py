@@ -13,7 +13,7 @@ from typing import Any, Concatenate
 import mlx.core as mx
 import numpy as np
 
-from ...kernels import int32, native
+from ...kernels import alias, int32, same_value
 from ..coordinates import Coordinates, Lineage
 from ..types import ArrayLike, Axes, AxesLike, Count, active, count_array, host_coords, per_axis
 from ..window import KernelSpec
@@ -155,7 +155,7 @@ def _handles(coordinates: Coordinates) -> dict[str, tuple[mx.array, mx.array]]:
 
 
 def _hand_out(coordinates: Coordinates, name: str, array: mx.array) -> None:
-    _handles(coordinates)[name] = array, native.alias(array)
+    _handles(coordinates)[name] = array, alias(array)
     if name == "coords":
         known = id(array), coordinates.stride, len(coordinates)
         manager_of(coordinates)._by_array[known] = coordinates
@@ -164,7 +164,7 @@ def _hand_out(coordinates: Coordinates, name: str, array: mx.array) -> None:
 def _shown(coordinates: Coordinates, name: str, make: Callable[[], mx.array]) -> mx.array:
     """The same array every time, unless the caller has since assigned to it."""
     handles = _handles(coordinates)
-    if name not in handles or len(set(map(native.value_id, handles[name]))) > 1:
+    if name not in handles or not same_value(*handles[name]):
         _hand_out(coordinates, name, make())
     return handles[name][0]
 

@@ -12,7 +12,7 @@ from functools import cached_property
 import mlx.core as mx
 import numpy as np
 
-from ...kernels import Array, Segments, int32, native
+from ...kernels import Array, Segments, geometry, int32
 from ..coordinates import Coordinates
 from ..links import Link, link_down, link_up
 from ..types import Axes, AxesLike, count_array
@@ -108,16 +108,16 @@ class KernelRelation:
 
     @cached_property
     def output_csr(self) -> RelationGroups:
-        return RelationGroups(*native.group_by(self._segments.owners(), self.n_out_capacity))
+        return RelationGroups(*geometry.group_by(self._segments.owners(), self.n_out_capacity))
 
     @cached_property
     def input_csr(self) -> RelationGroups:
         keys = np.asarray(self._segments.indices)
-        return RelationGroups(*native.group_by(keys, self.n_in_capacity))
+        return RelationGroups(*geometry.group_by(keys, self.n_in_capacity))
 
     @cached_property
     def kernel_csr(self) -> RelationGroups:
-        return RelationGroups(*native.group_by(np.asarray(self._table.edges[1]), self.n_kernels))
+        return RelationGroups(*geometry.group_by(np.asarray(self._table.edges[1]), self.n_kernels))
 
     out_view = property(lambda self: self.output_csr)
     in_view = property(lambda self: self.input_csr)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..extension import native
+from ..extension import geometry
 from ..tables import Array, Segments, Table, int32
 
 FRAGMENT = 8  # rows that visit a tap together, as in native/geometry/plans.h
@@ -58,7 +58,7 @@ def neighbours(table: Table) -> mx.array:
 
 @_kept
 def _tap_masks(table: Table) -> Any:
-    return native.TapMasks(table.host())
+    return geometry.TapMasks(table.host())
 
 
 @_kept

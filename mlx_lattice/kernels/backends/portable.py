@@ -6,9 +6,9 @@ from itertools import count, pairwise
 
 import mlx.core as mx
 
-from ..extension import native
 from ..operands import Epilogue, Filters, dense
 from ..tables import RandomStreams, RowMap, Segments, Table, int32
+from ..values import start_evaluating
 from . import JoinMaps, Weighted, norm, plans, turned
 from .norm import Triple
 
@@ -248,7 +248,7 @@ def random_product(x: mx.array, streams: RandomStreams, push: bool) -> mx.array:
                 total = total.at[positions].add(x[ids][:, None])
             else:
                 total = total.at[ids].add(x[positions].sum(axis=1))
-            if not native.in_transform():
+            if start_evaluating(total):
                 mx.eval(total)
             if reached.min() >= streams.length:
                 break

@@ -7,7 +7,7 @@ made of constants, which MLX evaluates even inside ``mx.grad`` and ``mx.compile`
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 import mlx.core as mx
 import numpy as np
 
-from .. import Backend, native, portable
+from .. import Backend, cpu, portable
 from . import tuning
 from .probes import probes
 from .variants import Problem, Variant, candidates, problem_of, runner
@@ -53,10 +53,16 @@ def watching(watcher: Callable[[Call], None]) -> Iterator[None]:
         _watcher.reset(token)
 
 
+def _on_cpu(kernel: str, operands: tuple[Any, ...]) -> Any:
+    # The default device is the whole process's, so it is changed only where that is needed.
+    with mx.stream(mx.Device(mx.cpu)) if cpu.available is portable else nullcontext():
+        return getattr(cpu.available, kernel)(*operands)
+
+
 def compare(variant: Variant) -> None:
     """Raise whatever the variant does on its tiny cases, or ArithmeticError for a wrong result."""
     for operands in probes(variant):
-        results = runner(variant)(*operands), getattr(native, variant.kernel)(*operands)
+        results = runner(variant)(*operands), _on_cpu(variant.kernel, operands)
         for pair in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
             mx.eval(*pair)  # here a compiler error is an exception
             got, want = (np.array(side.astype(mx.float32)) for side in pair)

@@ -5,7 +5,7 @@ import math
 import mlx.core as mx
 
 from ...tables import RandomStreams, Segments
-from .. import Weighted, native, portable
+from .. import Weighted, cpu, portable
 from .launch import UNUSED_FLOATS, UNUSED_ROWS, blocks, launch, per_element
 
 _F32 = mx.float32
@@ -81,7 +81,7 @@ def random_product(x: mx.array, streams: RandomStreams, push: bool) -> mx.array:
     # A thread walks a whole stream, and the watchdog ends a launch that runs for too long.
     draws = streams.length * streams.prob
     if draws > 2**16 or draws * streams.count * math.prod(x.shape[1:]) > 2**30:
-        return native.random_product(x, streams, push)
+        return cpu.kernels().random_product(x, streams, push)
     events = _columns(x)
     columns = events.shape[1]
     law = mx.array([*streams.seed_words, *streams.survival], mx.uint32)
