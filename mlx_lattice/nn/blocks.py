@@ -38,7 +38,7 @@ class ConvBlock(nn.Module):
         conv, norm = self["conv"], self["norm"]
         unchanged = type(conv).__call__ is _CONVOLVE and type(norm).__call__ is _NORMALIZE
         if unchanged and not (options or current_listener()) and (stored := norm.stored()):
-            operator = conv.operator()
+            operator = conv._operator()
             return convolve_and_normalize(x, operator, coordinates, stored, residual, self.relu)
         if coordinates is not None:
             options["coordinates"] = coordinates

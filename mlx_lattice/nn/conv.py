@@ -24,8 +24,8 @@ class Convolution(nn.Module):
     ``weight`` is ``(O, k1, ..., kD, I / groups)``, uniform in ``+-1 / sqrt(fan-in)``.
     """
 
-    kind: Any = "forward"
-    op_name: str = "conv"
+    _kind: Any = "forward"
+    _op_name: str = "conv"
     convention: str = "lattice"
     eps: float | None = None
 
@@ -35,7 +35,7 @@ class Convolution(nn.Module):
         super().__init__()  # type: ignore[no-untyped-call]
         self.in_channels = integer(in_channels, "in_channels", 1)
         self.out_channels = integer(out_channels, "out_channels", 1)
-        self.spec = spec.require_submanifold() if self.kind == "submanifold" else spec
+        self.spec = spec.require_submanifold() if self._kind == "submanifold" else spec
         self.groups = integer(groups, "groups", 1)
         if in_channels % groups or out_channels % groups:
             raise ValueError(
@@ -47,14 +47,16 @@ class Convolution(nn.Module):
         if bias:
             self.bias = mx.zeros(self.out_channels)
 
-    def operator(self) -> Operator:
+    def _operator(self) -> Operator:
         """The convolution with the parameters that the layer has now."""
-        form = Form(self.kind, self.spec, self.convention)
-        return Operator(self.op_name, form, self["weight"], self.get("bias"), self.groups, self.eps)
+        form = Form(self._kind, self.spec, self.convention)
+        return Operator(
+            self._op_name, form, self["weight"], self.get("bias"), self.groups, self.eps
+        )
 
     def __call__(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
         """Convolve ``x``. ``coordinates``, such as a skip connection, names the output rows."""
-        return self.operator()(x, coordinates)
+        return self._operator()(x, coordinates)
 
     def to_quantized(
         self,
@@ -100,7 +102,7 @@ class Conv(Convolution):
         dimension: The number of spatial axes, from 1 to 4.
     """
 
-    kind, op_name = "forward", "conv"
+    _kind, _op_name = "forward", "conv"
 
     def __init__(
         self,
@@ -134,7 +136,7 @@ class SubmConv(Convolution):
         dimension: The number of spatial axes, from 1 to 4.
     """
 
-    kind, op_name = "submanifold", "subm_conv"
+    _kind, _op_name = "submanifold", "subm_conv"
 
     def __init__(
         self,
@@ -166,7 +168,7 @@ class ConvTranspose(Convolution):
         dimension: The number of spatial axes, from 1 to 4.
     """
 
-    kind, op_name = "transposed", "conv_transpose"
+    _kind, _op_name = "transposed", "conv_transpose"
 
     def __init__(
         self,
@@ -188,19 +190,19 @@ class ConvTranspose(Convolution):
 class Conv3d(Conv):
     """``Conv`` under its name for three dimensions, with the same arguments."""
 
-    op_name = "conv3d"
+    _op_name = "conv3d"
 
 
 class SubmConv3d(SubmConv):
     """``SubmConv`` under its name for three dimensions, with the same arguments."""
 
-    op_name = "subm_conv3d"
+    _op_name = "subm_conv3d"
 
 
 class ConvTranspose3d(ConvTranspose):
     """``ConvTranspose`` under its name for three dimensions, with the same arguments."""
 
-    op_name = "conv_transpose3d"
+    _op_name = "conv_transpose3d"
 
 
 class GenerativeConvTranspose3d(Convolution):
@@ -215,7 +217,7 @@ class GenerativeConvTranspose3d(Convolution):
         groups: Into how many independent runs the channels are cut.
     """
 
-    kind, op_name = "generative", "generative_conv_transpose3d"
+    _kind, _op_name = "generative", "generative_conv_transpose3d"
 
     def __init__(
         self,
@@ -244,7 +246,7 @@ class NormalizedSubmConv3d(SubmConv3d):
         groups: Into how many independent runs the channels are cut.
     """
 
-    op_name = "normalized_subm_conv3d"
+    _op_name = "normalized_subm_conv3d"
 
     def __init__(
         self,
@@ -277,7 +279,7 @@ class NormalizedConvTranspose3d(ConvTranspose3d):
         groups: Into how many independent runs the channels are cut.
     """
 
-    op_name = "normalized_conv_transpose3d"
+    _op_name = "normalized_conv_transpose3d"
 
     def __init__(
         self,
@@ -310,7 +312,7 @@ class NormalizedGenerativeConvTranspose3d(GenerativeConvTranspose3d):
         groups: Into how many independent runs the channels are cut.
     """
 
-    op_name = "normalized_generative_conv_transpose3d"
+    _op_name = "normalized_generative_conv_transpose3d"
 
     def __init__(
         self,
@@ -333,12 +335,12 @@ class QuantizedConvolution(Convolution):
 
     dense: ClassVar[type[Convolution]] = Convolution
 
-    def operator(self) -> Operator:
+    def _operator(self) -> Operator:
         """The convolution with the parameters that the layer has now."""
         inputs = self.in_channels // self.groups
         return (
             super()
-            .operator()
+            ._operator()
             ._replace(
                 weight=packed_weight(self, inputs, self.out_channels, self.spec.size, "dense_5d")
             )
@@ -352,7 +354,7 @@ class QuantizedConvolution(Convolution):
         refuse_subclass(source)
         layer = cls.__new__(cls)
         nn.Module.__init__(layer)
-        shared = "in_channels out_channels spec groups kind op_name convention eps bias"
+        shared = "in_channels out_channels spec groups _kind _op_name convention eps bias"
         for name in filter(partial(hasattr, source), shared.split()):
             setattr(layer, name, getattr(source, name))
         pack(layer, source.weight, group_size, bits, source.spec.dimension)
@@ -376,7 +378,7 @@ class QuantizedConv3d(QuantizedConvolution):
         groups: Into how many independent runs the channels are cut.
     """
 
-    kind, op_name = "forward", "conv3d"
+    _kind, _op_name = "forward", "conv3d"
     dense = Conv3d
 
     def __init__(
@@ -414,7 +416,7 @@ class QuantizedSubmConv3d(QuantizedConvolution):
         groups: Into how many independent runs the channels are cut.
     """
 
-    kind, op_name = "submanifold", "subm_conv3d"
+    _kind, _op_name = "submanifold", "subm_conv3d"
     dense = SubmConv3d
 
     def __init__(
@@ -450,7 +452,7 @@ class QuantizedConvTranspose3d(QuantizedConvolution):
         groups: Into how many independent runs the channels are cut.
     """
 
-    kind, op_name = "transposed", "conv_transpose3d"
+    _kind, _op_name = "transposed", "conv_transpose3d"
     dense = ConvTranspose3d
 
     def __init__(
@@ -486,7 +488,7 @@ class QuantizedGenerativeConvTranspose3d(QuantizedConvolution):
         groups: Into how many independent runs the channels are cut.
     """
 
-    kind, op_name = "generative", "generative_conv_transpose3d"
+    _kind, _op_name = "generative", "generative_conv_transpose3d"
     dense = GenerativeConvTranspose3d
 
     def __init__(

@@ -22,7 +22,7 @@ class BatchNorm(nn.BatchNorm):
     """
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name in _RUNNING and value.dtype != mx.float32:
+        if name in _RUNNING and isinstance(value, mx.array) and value.dtype != mx.float32:
             wide, held = value.astype(mx.float32), self.get(name)
             if held is not None and held.shape == value.shape:  # undo the rounding of set_dtype
                 wide = mx.where(mx.equal(held.astype(value.dtype), value), held, wide)
@@ -33,7 +33,7 @@ class BatchNorm(nn.BatchNorm):
         """The parameters and running statistics, if the layer now normalises by those."""
         if self.training or not self.track_running_stats:
             return None
-        mean, var = map(self.__getitem__, _RUNNING)
+        mean, var = self.running_mean, self.running_var
         return StoredNorm(self.get("weight"), self.get("bias"), mean, var, self.eps)
 
     def __call__[T: (SparseTensor, mx.array)](
@@ -43,10 +43,10 @@ class BatchNorm(nn.BatchNorm):
             return stored(x, residual, relu)
         running = None
         if self.training and self.track_running_stats:
-            running = kernels.Running(self["running_mean"], self["running_var"], self.momentum)
+            running = kernels.Running(self.running_mean, self.running_var, self.momentum)
         y, moved = self._by_own_statistics(x, residual, relu, running)
         if running and moved:
-            self["running_mean"], self["running_var"] = moved
+            self.running_mean, self.running_var = moved
         return y
 
     def _by_own_statistics[T: (SparseTensor, mx.array)](

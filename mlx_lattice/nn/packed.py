@@ -23,7 +23,7 @@ def refuse_subclass(layer: nn.Module) -> None:
     added = {name for base in bases[: bases.index(ours)] for name in vars(base)}
     if "to_quantized" in added:
         return
-    lost = sorted(added & {"__call__", "operator", "weight", "bias"})
+    lost = sorted(added & {"__call__", "_operator", "weight", "bias"})
     own = dict(tree_flatten(layer.parameters()))
     if lost := lost + sorted(own.keys() - {"weight", "bias"}):
         raise ValueError(
