@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from .core.coordinates import Coordinates
+from .core.records import current_listener
 from .core.trees import Skeleton, Slot, take_arrays
 
 __all__ = ["compile", "eval"]
@@ -73,6 +74,8 @@ def compile[**P, R](fun: Callable[P, R], inputs: Any = None, outputs: Any = None
 
     @functools.wraps(fun, updated=())
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
+        if current_listener():  # summary and export must see each op run
+            return fun(*args, **kwargs)
         arrays, skeleton = take_arrays((args, kwargs))
         key = _signature(skeleton.tree)
         traces[key] = function = traces.pop(key, None) or trace(skeleton)

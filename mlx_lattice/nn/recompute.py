@@ -1,18 +1,49 @@
 """Gradient checkpointing for modules that take and return sparse tensors."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
+from ..core.records import current_listener
 from ..core.trees import Skeleton, take_arrays
 
 
 def _random_key() -> mx.array:
     key: mx.array = mx.random.state[0]  # type: ignore[index]
     return key
+
+
+def _modules_in(thing: Any, seen: set[int]) -> Iterator[nn.Module]:
+    if id(thing) in seen:
+        return
+    seen.add(id(thing))
+    parts: Iterable[Any] = ()
+    if isinstance(thing, nn.Module):
+        yield thing
+    elif isinstance(thing, list | tuple | dict):
+        parts = thing.values() if isinstance(thing, dict) else thing
+    elif isinstance(thing, functools.partial):
+        parts = thing.func, thing.args, thing.keywords
+    elif inspect.ismethod(thing):
+        parts = [thing.__self__]
+    elif inspect.isfunction(thing):
+        named = inspect.getclosurevars(thing)
+        parts = *named.nonlocals.values(), *named.globals.values()
+    for part in parts:
+        yield from _modules_in(part, seen)
+
+
+def _holding_modules_of(function: Callable[..., Any]) -> nn.Module:
+    """One module over those that a function reaches, none of them inside another."""
+    found = list(_modules_in(function, set()))
+    inner = {id(part) for module in found for part in module.modules() if part is not module}
+    holder = nn.Module()
+    holder.parts = [module for module in found if id(module) not in inner]
+    return holder
 
 
 def checkpoint(module: Any, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -23,14 +54,18 @@ def checkpoint(module: Any, fn: Callable[..., Any] | None = None) -> Callable[..
     leaves running statistics alone, so they move once.
 
     Args:
-        module: The module whose parameters get gradients, or a function that has none.
+        module: The module whose parameters get gradients, or a function. A function's own
+            modules are those that it is bound to, closes over or names as globals. Any other
+            array that needs a gradient must be an argument.
         fn: What to call, if not ``module`` itself.
     """
     function = module if fn is None else fn
-    holder = module if isinstance(module, nn.Module) else nn.Module()
 
     @functools.wraps(function, updated=())
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if current_listener():  # summary and export follow values, which MLX would hide
+            return function(*args, **kwargs)
+        holder = module if isinstance(module, nn.Module) else _holding_modules_of(function)
         arrays, skeleton = take_arrays((args, kwargs))
         trainable = holder.trainable_parameters()
         state, key = holder.parameters(), mx.array(_random_key())

@@ -1,6 +1,7 @@
 """`eval`, `compile` and `checkpoint`, for tensors anywhere in a tree."""
 
 import copy
+import functools
 import gc
 import io
 import weakref
@@ -115,3 +116,50 @@ def test_a_checkpoint_saves_memory():
         return mx.get_peak_memory() - before
 
     assert peak(mlx.nn.Sequential(*map(nn.checkpoint, blocks))) < 0.75 * peak(model)
+
+
+class Stages(mlx.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.SubmConv3d(2, 2), nn.BatchNorm(2)
+
+    def stage(self, x):
+        return self.norm(self.conv(x))
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda model: nn.checkpoint(model.stage),
+        lambda model: nn.checkpoint(lambda x: model.stage(x)),
+        lambda model: nn.checkpoint(functools.partial(Stages.stage, model)),
+    ],
+    ids=["method", "closure", "partial"],
+)
+def test_a_checkpointed_function_trains_the_modules_that_it_reaches(wrapped):
+    x, model = random_tensor(np.random.default_rng(0), 30, 2), Stages()
+    twin = copy.deepcopy(model)
+
+    def gradient(module, call):
+        return mlx.nn.value_and_grad(module, lambda: (call(x).values ** 3).sum())()[1]
+
+    got, want = gradient(model, wrapped(model)), gradient(twin, twin.stage)
+    assert_close(got["conv"]["weight"], np.array(want["conv"]["weight"]))
+    assert_close(model.norm.running_mean, np.array(twin.norm.running_mean))
+
+
+@pytest.mark.parametrize("wrap", [nn.checkpoint, mlx_lattice.compile])
+def test_summary_and_export_see_through_a_wrapper(wrap, tmp_path):
+    x, conv = random_tensor(np.random.default_rng(0), 30, 2), nn.SubmConv3d(2, 3)
+    wrapped = wrap(conv)
+    model = mlx.nn.Sequential(wrapped)
+    want = np.array(model(x).values)
+    assert mlx_lattice.summary(model, x).parameters == 27 * 6 + 3
+    mlx_lattice.artifact.export_lattice_artifact(model, x, tmp_path / "bundle")
+    assert_close(mlx_lattice.artifact.load_lattice_program(tmp_path / "bundle")(x).values, want)
+
+
+@pytest.mark.parametrize("wrap", [nn.checkpoint, mlx_lattice.compile])
+def test_a_norm_may_be_an_argument(wrap):
+    norm, x = nn.BatchNorm(1).eval(), mx.ones((3, 1))
+    assert_close(wrap(lambda layer, x: layer(x))(norm, x), np.array(norm(x)))
