@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ..kernels import define
 
-type Gradients = mx.array | Sequence[mx.array | None]
+type Gradients = mx.array | Sequence[mx.array | None] | None
 
 
 def differentiable(
@@ -33,7 +33,7 @@ def differentiable(
 
     def gradients(cotangent: mx.array, output: mx.array, *operands: mx.array) -> list[Any]:
         given = vjp(cotangent, output, *operands)
-        grads = [given] if isinstance(given, mx.array) else list(given)
+        grads = [given] if given is None or isinstance(given, mx.array) else list(given)
         wanted = [operand.shape for operand in operands]
         if len(grads) != len(wanted) or any(
             grad is not None and grad.shape != shape for grad, shape in zip(grads, wanted)

@@ -83,6 +83,8 @@ def test_derivative_rules_serve_every_transform():
     assert slope(a).tolist() == [20, 42]
     assert mx.grad(lambda a: slope(a).sum())(a).tolist() == [10, 14]
     assert mx.jvp(function, [a, b], [mx.ones(2), mx.array([1.0, 0])])[1][0].tolist() == [24, 42]
+    blocked = extend.differentiable(mx.square, vjp=lambda g, y, a: None)
+    assert mx.grad(blocked)(mx.array(3.0)).item() == 0
     rounded = extend.differentiable(mx.round, vjp=lambda g, y, a: g)
     assert mx.vmap(mx.grad(lambda a: (3 * rounded(a)).sum()))(mx.ones((2, 1))).tolist() == [
         [3],
