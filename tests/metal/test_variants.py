@@ -189,3 +189,14 @@ def test_statistics_survive_an_outlier_in_a_sampled_row():
     with mlx_lattice.use_backend("metal"):
         norm(SparseTensor(np.argwhere(np.ones((1, 7000, 1, 1))), values))
     assert norm.running_var.item() == pytest.approx(values.astype(float).var(), rel=1e-5)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_one_tap_block_sums_beyond_float16_before_its_norm(quantized):
+    conv = nn.SubmConv3d(32, 2, kernel_size=1, bias=False)
+    conv.weight = mx.full(conv.weight.shape, 50.0)
+    block = nn.ConvBlock(conv.to_quantized() if quantized else conv).eval()
+    block.norm.running_var = mx.full(2, 1e8)
+    with mlx_lattice.use_backend("metal"):
+        y = block(SparseTensor([[0, 0, 0, 0]], mx.full((1, 32), 200, mx.float16)))
+    assert_close(y.values, np.full((1, 2), 32), mx.float16)

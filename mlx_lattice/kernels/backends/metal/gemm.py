@@ -105,6 +105,11 @@ def matmul(
 ) -> mx.array:
     """MLX's own products, for the one-tap identity."""
     bias = epilogue.bias
+    if x.dtype == mx.float16 and not epilogue.only_bias:  # the sum may overflow before its norm
+        skip = epilogue.residual
+        wide = epilogue._replace(residual=None if skip is None else skip.astype(mx.float32))
+        y = matmul(constants, x.astype(mx.float32), weight, table, groups, wide, transposed)
+        return y.astype(x.dtype)
     if isinstance(weight, PackedWeight) and dict(constants)["BITS"]:
         if spare := -x.shape[1] % weight.group_size:
             x = mx.pad(x, [(0, 0), (0, spare)])
