@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from itertools import groupby
 from typing import Any
 
@@ -16,8 +17,12 @@ def register(commands: Any) -> None:
 
 def _print(report: dict[str, Any]) -> None:
     print(", ".join(f"{name} {number}" for name, number in report["versions"].items()))
-    for key in ("platform", "device", "backend", "instruction_set", "threads"):
+    for key in ("chip", "os", "platform", "device", "backend", "instruction_set", "threads"):
         print(f"{key.replace('_', ' ')}: {report[key]}")
+    if report["device"] == "gpu":
+        print("gpu:", ", ".join(f"{key} {value}" for key, value in report["device_info"].items()))
+    if report["native_problem"]:
+        print(f"the CPU kernels are not in use: {report['native_problem']}")
     print(
         f"\n{'error in value, gradient':28}"
         + "".join(f"{name:>19}" for name in report["tolerances"])
@@ -33,6 +38,8 @@ def _print(report: dict[str, Any]) -> None:
         check["failure"] for check in report["checks"] if "failure" in check
     ):
         print(failure)
+    if variants := report["variants"]:
+        print(f"\n{sum(v['ok'] for v in variants)} of {len(variants)} Metal variants pass.")
     for kernel, cause in report["fallbacks"].items():
         print(f"the Metal kernel {kernel} fell back {cause}")
     print(
@@ -47,6 +54,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
     The exit status is 1 on a mismatch, or if a Metal kernel fell back to the portable path.
     """
+    os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 would round what is to be held to float32
     report = self_check()
     if arguments.json:
         print(json.dumps(report, indent=1))

@@ -1,10 +1,11 @@
 """The few lazy, differentiable kernels that every op is made of. Internal."""
 
+from . import machine
 from .autodiff import define
 from .backends import FLOATS
 from .backends.metal import tuning
 from .backends.metal.checked import Call, passes, watching
-from .backends.metal.variants import candidates, runner
+from .backends.metal.variants import candidates, every_variant, runner
 from .backends.norm import moved
 from .channel import affine, constant, finish, moments, normalize, relu
 from .dispatch import backend_info, plan_ahead, use_backend
@@ -44,6 +45,7 @@ __all__ = [
     "define",
     "dense",
     "event_product",
+    "every_variant",
     "finish",
     "gather_gemm",
     "gather_rows",
@@ -52,6 +54,7 @@ __all__ = [
     "is_traced",
     "join_rows",
     "known_same",
+    "machine",
     "moments",
     "moved",
     "native",

@@ -97,11 +97,10 @@ class _Cases:
         self.y = self.values(len(self.coarse.coords), _C)
 
     def values(self, *shape: int) -> mx.array:
-        """Distinct, clear of zero, and exact in float32 and float16."""
+        """Clear of zero and distinct even in float16, with all of float32's digits in use."""
         steps = self.rng.permutation(int(np.prod(shape))).reshape(shape)
-        return mx.array(
-            (steps - steps.size // 2 + 0.5) / 2 ** (steps.size.bit_length() - 2)
-        ).astype(mx.float32)
+        centred = steps - steps.size // 2 + self.rng.uniform(0.4, 0.6, shape)
+        return mx.array(centred / 2 ** (steps.size.bit_length() - 2)).astype(mx.float32)
 
     def gridded(
         self, name: str, source: _Grid, out: _Grid, sparse: Any, dense: Function, *more: mx.array
@@ -367,7 +366,39 @@ class _Cases:
         )
 
 
+def _long_sums() -> Iterator[Case]:
+    """Thousands of terms of one sign, to which a sum in half precision would stop adding."""
+    rng, terms = np.random.default_rng(0), 4096
+
+    def positive(*shape: int) -> mx.array:
+        return mx.array(rng.uniform(0.5, 1, shape).astype(np.float32))
+
+    pair, line = _Grid(np.ones((1, 2, 1, 1), bool)), _Grid(np.ones((1, terms, 1, 1), bool))
+    yield Case(
+        "long convolution",
+        lambda x, w: ops.conv3d(pair.tensor(x), w, stride=(2, 1, 1)).feats,
+        lambda x, w: reference.matrix_multiply(x.reshape(1, -1), w.flatten(1).T),
+        (positive(2, terms // 2), positive(3, 2, 1, 1, terms // 2)),
+    )
+    yield Case(
+        "long pooling",
+        lambda x: ops.global_sum_pool(line.tensor(x)),
+        lambda x: x.sum(0, keepdims=True),
+        (positive(terms, 2),),
+    )
+    # The mean gives every row one cotangent, so the weight gradient's terms share a sign.
+    yield Case(
+        "long weight gradient",
+        lambda x, w: (
+            ops.conv3d(line.tensor(x), w, stride=(2, 1, 1)).feats.astype(mx.float32).mean(0)
+        ),
+        lambda x, w: reference.matrix_multiply(x.reshape(-1, 4), w.flatten(1).T).mean(0),
+        (positive(terms, 2), positive(3, 2, 1, 1, 2)),
+    )
+
+
 def cases() -> Iterator[Case]:
     made = _Cases()
     for family in (made.convolutions, made.pooling, made.joins, made.rowwise, made.event_products):
         yield from family()
+    yield from _long_sums()

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import backend_info
+from ..kernels import backend_info, every_variant, machine, passes
 from .cases import Case, cases
 
 # Of the largest value in the result. The dense side is always float32, on the CPU.
@@ -41,10 +41,20 @@ def _compare(case: Case, dtype: mx.Dtype) -> tuple[float, float]:
     return _error(got, want), max(map(_error, grads, wanted))
 
 
-def self_check(dtypes: tuple[str, ...] = tuple(TOLERANCES)) -> dict[str, Any]:
-    """The machine, and each op's error in value and gradient.
+def _variants(dtypes: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Each Metal variant's first-use check, at its widest block. Others differ in one constant."""
+    return [
+        {"variant": str(variant), "dtype": name, "ok": passes(variant)}
+        for name in dtypes
+        for variant in every_variant(getattr(mx, name), widths=[64])
+    ]
 
-    ``ok`` also needs no Metal fallback.
+
+def self_check(dtypes: tuple[str, ...] = tuple(TOLERANCES)) -> dict[str, Any]:
+    """The machine, each op's error in value and gradient, and on Metal every kernel variant.
+
+    ``ok`` also needs no Metal fallback. On an M5, set ``MLX_ENABLE_TF32=0`` before the first
+    product, or MLX's own float32 products miss the tolerance.
     """
     checks = []
     for case in cases():
@@ -60,6 +70,7 @@ def self_check(dtypes: tuple[str, ...] = tuple(TOLERANCES)) -> dict[str, Any]:
             except Exception as error:  # a report is the point, so go on
                 check |= {"ok": False, "failure": f"{type(error).__name__}: {error}"}
             checks.append(check)
+    variants = _variants(dtypes) if backend_info()["backend"] == "metal" else []
     info = backend_info()
     return {
         "ok": all(check["ok"] for check in checks) and not info["fallbacks"],
@@ -68,10 +79,11 @@ def self_check(dtypes: tuple[str, ...] = tuple(TOLERANCES)) -> dict[str, Any]:
             **{name: version(name) for name in ("mlx-lattice", "mlx", "numpy", "lattice-contract")},
         },
         "platform": platform.platform(),
-        **{
-            key: info[key]
-            for key in ("device", "backend", "instruction_set", "threads", "fallbacks")
-        },
+        "os": machine.operating_system(),
+        "chip": machine.chip(),
+        "device_info": mx.device_info(),
+        **{key: value for key, value in info.items() if key not in ("version", "capabilities")},
         "tolerances": TOLERANCES,
         "checks": checks,
+        "variants": variants,
     }

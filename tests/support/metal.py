@@ -6,7 +6,6 @@ from importlib.resources import files
 import mlx.core as mx
 import pytest
 
-from mlx_lattice.kernels.backends import Backend
 from mlx_lattice.kernels.backends.metal import checked, launch, tuning, variants
 
 import emulator
@@ -14,7 +13,6 @@ import emulator
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the emulator runs on Linux")
 needs_clang = pytest.mark.skipif(not emulator.clang(), reason="this needs clang 19")
 
-KERNELS = [name for name in vars(Backend) if not name.startswith("_")]
 TILED = ("direct", "tall", "split", "fine", "staged")
 SOURCES = {
     path.name.removesuffix(".metal")
@@ -53,14 +51,4 @@ def variant(name):
 
 def every_variant(dtype):
     """Each kernel, and each variant with every branch of its source."""
-    found = [
-        variants.Variant(kernel, mx.float32 if kernel == "random_product" else dtype)
-        for kernel in KERNELS
-        if kernel not in ("gather_gemm", "gather_outer")
-    ]
-    names = *TILED, "depthwise", "matmul", "gather_mm"
-    for options in ((False, False, 0), (True, False, 0), (False, True, 4)):
-        found += variants._gemm_variants(names, dtype, 24, *options)
-    for special in ("matmul", "depthwise"):
-        found += variants._outer_variants(dtype, 24, 24, special)
-    return found
+    return variants.every_variant(dtype, [24])

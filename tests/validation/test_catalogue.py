@@ -10,7 +10,7 @@ from scipy import signal, special
 import mlx_lattice
 from mlx_lattice import nn
 from mlx_lattice.cli import main
-from mlx_lattice.kernels.backends import native
+from mlx_lattice.kernels.backends import native, portable
 from mlx_lattice.validation import KernelType, ScaleSimTopologyType, self_check
 
 from support import assert_close, line
@@ -118,12 +118,39 @@ def test_the_self_check_passes(backend, dtype):
     report = self_check((str(dtype).removeprefix("mlx.core."),))
     assert [check for check in report["checks"] if not check["ok"]] == []
     assert (report["ok"], report["backend"]) == (True, backend)
+    covered = {entry["variant"].partition("(")[0] for entry in report["variants"]}
+    assert ({"gather_gemm/tall", "gather_outer/staged", "finish"} <= covered) == (
+        backend == "metal"
+    )
 
 
+@pytest.mark.parametrize("kernel", ["gather_gemm", "gather_outer", "segment_sum"])
+def test_the_self_check_exposes_a_kernel_with_too_few_bits(monkeypatch, kernel):
+    right = getattr(portable, kernel)
+    monkeypatch.setattr(
+        portable, kernel, lambda x, *rest: right(x.astype(mx.float16).astype(x.dtype), *rest)
+    )
+    with mlx_lattice.use_backend("portable"):
+        assert not self_check(("float32",))["ok"]
+
+
+def test_the_self_check_exposes_a_sum_in_half_precision(monkeypatch):
+    def add_rows(terms, rows, size):
+        return mx.zeros((size, *terms.shape[1:]), mx.float16).at[rows].add(terms.astype(mx.float16))
+
+    monkeypatch.setattr(portable, "_add_rows", add_rows)
+    monkeypatch.setattr(portable.plans, "two_levels", lambda segments: None)
+    with mlx_lattice.use_backend("portable"):
+        checks = self_check(("float16",))["checks"]
+    assert next(c for c in checks if c["op"] == "long pooling")["value_error"] > 0.05
+
+
+@pytest.mark.native
 def test_doctor_fails_when_a_kernel_is_wrong(monkeypatch, capsys):
     monkeypatch.setenv("MLX_LATTICE_BACKEND", "native")
     assert main(["doctor"]) == 0
-    assert "instruction set" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert all(f"\n{key}: " in printed for key in ("chip", "os", "instruction set"))
     right = native.gather_outer
     monkeypatch.setattr(native, "gather_outer", lambda *arguments: right(*arguments)[:, ::-1])
     assert main(["doctor", "--json"]) == 1

@@ -95,6 +95,9 @@ class Backend(Protocol):
     def random_product(self, x: mx.array, streams: RandomStreams, push: bool) -> mx.array: ...
 
 
+KERNELS = tuple(name for name in vars(Backend) if not name.startswith("_"))
+
+
 def turned(weight: mx.array, table: Table, groups: int) -> tuple[mx.array, Table]:
     """The weight, as a view, and the table of the convolution that is the input gradient."""
     outputs, taps, inputs = weight.shape

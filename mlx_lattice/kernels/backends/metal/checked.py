@@ -4,6 +4,7 @@ Each variant is compiled and compared with the CPU on a tiny case, once per proc
 made of constants, which MLX evaluates even inside ``mx.grad`` and ``mx.compile``.
 """
 
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, cast
 import mlx.core as mx
 import numpy as np
 
-from .. import Backend, cpu, portable
+from .. import KERNELS, Backend, cpu, portable
 from . import tuning
 from .probes import probes
 from .variants import Problem, Variant, candidates, problem_of, runner
@@ -53,6 +54,13 @@ def watching(watcher: Callable[[Call], None]) -> Iterator[None]:
         _watcher.reset(token)
 
 
+def _tolerance(variant: Variant) -> float:
+    # On an M5, MLX's own float32 products keep 10 bits of each operand unless that is turned off.
+    if variant.name in ("matmul", "gather_mm") and os.environ.get("MLX_ENABLE_TF32") != "0":
+        return max(_TOLERANCE[variant.dtype], _TOLERANCE[mx.float16])
+    return _TOLERANCE[variant.dtype]
+
+
 def _on_cpu(kernel: str, operands: tuple[Any, ...]) -> Any:
     # The default device is the whole process's, so it is changed only where that is needed.
     with mx.stream(mx.Device(mx.cpu)) if cpu.available is portable else nullcontext():
@@ -67,7 +75,7 @@ def compare(variant: Variant) -> None:
             mx.eval(*pair)  # here a compiler error is an exception
             got, want = (np.array(side.astype(mx.float32)) for side in pair)
             error = np.abs(got - want) / (1 + np.abs(want))
-            if got.shape != want.shape or not (error <= _TOLERANCE[variant.dtype]).all():
+            if got.shape != want.shape or not (error <= _tolerance(variant)).all():
                 raise ArithmeticError(f"it differs from the CPU by {error.max():.3g}")
 
 
@@ -116,9 +124,8 @@ def _run(strict: bool, kernel: str, *operands: Any) -> Any:
 
 class _Checked:
     def __init__(self, strict: bool) -> None:
-        for kernel in vars(Backend):
-            if not kernel.startswith("_"):
-                setattr(self, kernel, partial(_run, strict, kernel))
+        for kernel in KERNELS:
+            setattr(self, kernel, partial(_run, strict, kernel))
 
 
 STRICT, FORGIVING = cast(Backend, _Checked(True)), cast(Backend, _Checked(False))

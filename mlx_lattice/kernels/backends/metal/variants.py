@@ -4,15 +4,16 @@ A variant is one compiled program, or one recipe of MLX's own kernels. Most kern
 each type. The convolution kernels have several, of which ``tuning`` may name another favourite.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from ...operands import Epilogue, Filters, PackedWeight
 from ...tables import Table
-from .. import plans
+from .. import KERNELS, plans
 from . import channels, events, gemm, outer, rows
 from .launch import Constants, blocks
 
@@ -124,7 +125,9 @@ def _for_gemm(
         bits = weight.bits if known and (linear or table.taps > 1) else 0
     names = _gemm_order(count, depth, width, groups, bits > 0)
     if linear:
-        names = ("matmul",) if bits else ("matmul", *names)
+        # Before a norm, MLX's product would need a float32 copy of float16 features.
+        own_first = x.dtype == mx.float16 and not epilogue.only_bias
+        names = ("matmul",) if bits else (*names, "matmul") if own_first else ("matmul", *names)
     elif groups == 1:
         names = *names, "gather_mm"
     elif depth == width == 1:
@@ -167,3 +170,17 @@ def candidates(kernel: str, *operands: Any) -> tuple[Variant, ...]:
         case "random_product":
             return (Variant(kernel, mx.float32),)
     return (Variant(kernel, operands[0].dtype),)
+
+
+def every_variant(dtype: mx.Dtype, widths: Sequence[int] = range(8, 65, 8)) -> list[Variant]:
+    """All that a call can choose for layers of these widths. The default widths leave none out."""
+    own = {"gather_gemm", "gather_outer", *([] if dtype == mx.float32 else ["random_product"])}
+    found = [Variant(kernel, dtype) for kernel in KERNELS if kernel not in own]
+    names = (*_DIRECT, "staged", "matmul", "gather_mm", "depthwise")
+    roles = (False, False), (False, True), (True, False)  # transposed, fused
+    for width, (transposed, fused), bits in product(widths, roles, (0, 4, 8)):
+        if not (transposed and bits):  # the input gradient unpacks its weight
+            found += _gemm_variants(names, dtype, width, transposed, fused, bits)
+    for inputs, outputs, special in product(widths, widths, ("matmul", "depthwise")):
+        found += _outer_variants(dtype, inputs, outputs, special)
+    return list(dict.fromkeys(found))
