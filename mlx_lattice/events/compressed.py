@@ -51,6 +51,17 @@ def _elementwise(
     return apply
 
 
+def _placed(values: mx.array, at: tuple[mx.array, mx.array], shape: tuple[int, ...]) -> mx.array:
+    """Integers summed into a matrix by gathers alone, since a GPU scatters no 8-byte type."""
+    cells = np.ravel_multi_index(tuple(map(np.asarray, at)), shape)
+    distinct, counts = np.unique(cells, return_counts=True)
+    running = mx.cumsum(values[int32(np.argsort(cells))])[int32(np.cumsum(counts) - 1)]
+    running = mx.pad(running, (2, 0))
+    slots = np.zeros(shape, np.int32)
+    slots.flat[distinct] = np.arange(1, len(distinct) + 1)
+    return (running[1:] - running[:-1])[int32(slots)]
+
+
 class Compressed(Matrix):
     """``data`` has one value per entry, or a single value for all, which is never expanded.
 
@@ -159,6 +170,8 @@ class Compressed(Matrix):
         wide = mx.float32 if self.dtype in FLOATS else self.dtype
         dense = mx.zeros(self.shape, wide)
         values = mx.broadcast_to(self._data.astype(wide), (self.nse,))
+        if self.nse and mx.issubdtype(wide, mx.integer) and wide.size == 8:
+            return _placed(values, self._positions(), self.shape)
         return (dense.at[self._positions()].add(values) if self.nse else dense).astype(self.dtype)
 
     def to_scipy(self) -> Any:
