@@ -1,5 +1,6 @@
 """Attaches derivative and batching rules to a kernel."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,9 +40,18 @@ def _opened(call: _Call) -> tuple[_Rules, Sequence[Any]]:
     return rules, rules.spread(values)
 
 
+# Before 0.32.5, mx.jvp also differentiates the inside of a function that has its own rule.
+_JVP_LOOKS_INSIDE = re.match(r"0\.32\.[0-4]\b", getattr(mx, "__version__", "")) is not None
+
+
+def shielded(array: mx.array) -> mx.array:
+    """What a forward rule must compute from, in place of an array that may be traced."""
+    return mx.stop_gradient(array) if _JVP_LOOKS_INSIDE else array
+
+
 def _forward(call: _Call) -> Any:
-    rules, operands = _opened(call)
-    return rules.forward(*operands)
+    ((rules, values),) = call.items()
+    return rules.forward(*rules.spread(list(map(shielded, values))))
 
 
 def _pull_back(call: _Call, cotangent: Any, output: Any) -> list[mx.array]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .autodiff import Operands, Rule, define
+from .autodiff import Operands, Rule, define, shielded
 from .dispatch import backend
 from .segment import gather_rows, sampled_dot
 from .tables import RandomStreams, Segments
@@ -70,10 +70,11 @@ def event_product(weights: mx.array, x: mx.array, how: Product) -> mx.array:
     segments = how.segments
     plain = replace(how, binary=False) if how.binary else how
 
-    def forward(weights: mx.array, x: mx.array) -> mx.array:
-        stored, reverse = (segments, weights), None
+    def forward(values: mx.array, x: mx.array) -> mx.array:
+        stored, reverse = (segments, values), None
         if how.reversed_weights:
-            reverse = segments.reversal[0], how.reversed_weights(weights, segments)
+            # The caller's own array is the one that is remembered.
+            reverse = segments.reversal[0], shielded(how.reversed_weights(weights, segments))
         by_source, by_target = (stored, reverse) if how.by_source else (reverse, stored)
         targets = segments.sources if how.by_source else segments.count
         return backend().event_product(
