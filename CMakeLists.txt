@@ -14,8 +14,10 @@ function(ask_python variable code)
 endfunction()
 
 ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
-ask_python(MLX_ROOT "import os, mlx.core as mx; print(os.path.dirname(mx.__file__))")
-ask_python(mlx_version "import mlx.core as mx; print(mx.__version__)")
+# MLX is not imported, because a manylinux image is too old to load it.
+ask_python(MLX_ROOT
+  "import importlib.util, os; print(os.path.dirname(importlib.util.find_spec('mlx.core').origin))")
+ask_python(mlx_version "import importlib.metadata; print(importlib.metadata.version('mlx'))")
 find_package(nanobind CONFIG REQUIRED)
 find_package(MLX CONFIG REQUIRED)
 

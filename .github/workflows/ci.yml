@@ -3,17 +3,18 @@ name: CI
 on:
   push:
     branches: [main]
+    tags: ["v*"]
   pull_request:
 
 permissions:
   contents: read
 
 jobs:
-  test:
+  linux:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
+        os: [ubuntu-24.04, ubuntu-24.04-arm]
         python: ["3.12", "3.13"]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
@@ -23,15 +24,72 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - name: Install clang for the Metal emulator
-        if: runner.os == 'Linux'
         run: sudo apt-get update && sudo apt-get install -y clang-19
       - run: make lint
       - run: make test
-      - name: Install a wheel built from the sdist, and run it
-        run: make test-install ROUTES=wheel
-      - name: Build the wheel and the sdist
-        run: .venv/bin/python -m build
+
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make setup
+      - name: Test on the CPU
+        run: .venv/bin/python -m pytest -q -n auto --cpu -m 'not metal and not stress'
+      - name: Compile every Metal variant with Apple's compiler
+        run: PYTHONPATH=tests .venv/bin/python scripts/compile_metal.py
+      # A hosted runner's GPU is virtual and lacks SIMD-group matrices, so these only report.
+      - name: Doctor on the virtual GPU
+        continue-on-error: true
+        timeout-minutes: 10
+        run: .venv/bin/mlx-lattice doctor
+      - name: Metal tests on the virtual GPU
+        continue-on-error: true
+        timeout-minutes: 20
+        run: make test-metal
+
+  wheel:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: |
+            3.13
+            3.12
+      - run: pip install 'cibuildwheel>=3,<5' && cibuildwheel --output-dir dist
+      - name: Install it on each Python, and run it
+        env:
+          MLX_LATTICE_BACKEND: native
+          ROUTES: wheel
+        run: WHEEL=$(echo "$PWD"/dist/*.whl) bash scripts/check-install.sh python3.12 python3.13
       - uses: actions/upload-artifact@v4
         with:
-          name: dist-${{ matrix.os }}-${{ matrix.python }}
-          path: dist/
+          name: wheel-${{ matrix.os }}
+          path: dist/*.whl
+
+  release:
+    if: startsWith(github.ref, 'refs/tags/')
+    needs: [linux, macos, wheel]
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          path: dist
+          merge-multiple: true
+      - env:
+          GH_TOKEN: ${{ github.token }}
+          GH_REPO: ${{ github.repository }}
+        run: |
+          gh release view "$GITHUB_REF_NAME" || gh release create "$GITHUB_REF_NAME" --generate-notes
+          gh release upload "$GITHUB_REF_NAME" dist/*.whl --clobber
