@@ -4,9 +4,10 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 NATIVE := $(shell find native metal tests/emulator -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-metal test-native test-sanitized test-install stress lint format reference bench bench-metal bench-events peers setup
+.PHONY: demo test test-metal test-native test-sanitized test-install test-oldest-mlx test-lowest test-macos-build stress lint format reference bench bench-metal bench-events peers setup
 
-demo: setup
+demo:
+	@bash scripts/setup.sh plot
 	$(BIN)/mlx-lattice demo --out runs/demo
 
 test: setup
@@ -23,6 +24,15 @@ test-sanitized: setup
 
 test-install: setup
 	bash scripts/check-install.sh
+
+test-oldest-mlx: setup
+	bash scripts/check-versions.sh mlx $(ARGS)
+
+test-lowest: setup
+	bash scripts/check-versions.sh lowest $(ARGS)
+
+test-macos-build: setup
+	bash scripts/check-macos-build.sh
 
 stress: setup
 	$(PYTEST) -n 0 -m stress

@@ -66,7 +66,14 @@ def _seeded():
     mx.random.seed(0)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cpu", action="store_true", help="make the CPU the default device")
+
+
 def pytest_configure(config):
+    if config.getoption("--cpu"):
+        mx.set_default_device(mx.cpu)
+        os.environ["MLX_LATTICE_BACKEND"] = "native"  # for the processes that tests start
     if native is None:
         config.addinivalue_line("filterwarnings", "ignore:mlx_lattice's CPU kernels are not in use")
 

@@ -31,6 +31,7 @@ def run(*command, cwd):
 @pytest.mark.parametrize(
     "example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
 )
+@pytest.mark.native
 def test_example(example, tmp_path):
     assert run(sys.executable, example, cwd=tmp_path)
 
@@ -38,10 +39,11 @@ def test_example(example, tmp_path):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda path: path.name
 )
+@pytest.mark.native
 def test_code_blocks(page, tmp_path):
     """A page's Python is one script, and its commands follow.
 
-    `make`, `pip` and the `bash` block that rebuilds the extension are CI's own steps.
+    `make` and `pip` are CI's own steps.
     """
     (tmp_path / "scans").mkdir()
     for name in ("scans/north.laz", "town.laz", "other.laz"):
@@ -66,7 +68,7 @@ def test_code_blocks(page, tmp_path):
 def test_no_code_block_goes_unrun():
     fences = [re.findall(r"^```(\w*)", page.read_text(), re.MULTILINE)[::2] for page in PAGES]
     others = [(p.name, f) for p, on in zip(PAGES, fences) for f in on if f not in ("python", "sh")]
-    assert others == [("backends.md", "bash")]
+    assert others == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)

@@ -8,6 +8,7 @@ import pytest
 
 from mlx_lattice import Coordinates, SparseTensor, ops
 from mlx_lattice.core.coords import CoordinateManager
+from mlx_lattice.kernels import native
 
 from support import line, on_line, sites
 
@@ -142,7 +143,7 @@ def test_bad_arguments_name_their_cause(arguments, cause):
 def test_assigning_to_features_changes_no_tensor():
     feats = mx.ones((1, 1))
     x = SparseTensor([[0, 0, 0, 0]], feats)
-    assert x.feats is feats
+    assert (x.feats is feats) == (native is not None)
     feats += 1
     for shown in (x.feats, ops.reindex_sparse(x, x).feats, x.astype(mx.float32).feats):
         shown *= 0

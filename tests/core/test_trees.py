@@ -102,6 +102,7 @@ def test_a_checkpoint_changes_no_gradient_mask_or_statistic(backend):
         assert_close(got, want)
 
 
+@pytest.mark.native
 def test_a_checkpoint_saves_memory():
     x = random_tensor(np.random.default_rng(0), 8000, 32, extent=20)
     layers = lambda: (f for _ in range(4) for f in (nn.SubmConv3d(32, 32), nn.ReLU()))  # noqa: E731

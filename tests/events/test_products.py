@@ -214,6 +214,7 @@ def test_products_repeat_at_any_thread_count():
     assert len(results) == 1
 
 
+@pytest.mark.native
 def test_a_million_square_product_needs_under_100_mb():
     done = python("""
 import numpy as np

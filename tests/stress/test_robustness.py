@@ -58,6 +58,7 @@ def test_python_threads_share_a_tensor():
 
 
 @pytest.mark.skipif(mx.metal.is_available(), reason="with Metal a forked child is refused")
+@pytest.mark.native
 def test_a_forked_child_works():
     code = """
 import os, signal, threading, mlx.core as mx, numpy as np
@@ -86,6 +87,7 @@ os._exit(0)
 @pytest.mark.parametrize(
     ("steps", "fresh"), [(500, False), (500, True), pytest.param(5000, True, marks=long)]
 )
+@pytest.mark.native
 def test_memory_is_flat(steps, fresh):
     code = f"""
 import gc, mlx.core as mx, numpy as np
@@ -131,6 +133,7 @@ def test_the_last_rows_of_a_huge_tensor_are_right(rows):
     assert grad[0, :, 0, 0, -1].tolist() == [*tail[1:], 0]
 
 
+@pytest.mark.native
 def test_no_table_leads_a_kernel_out_of_its_buffers():
     x, wild = mx.ones((3, 2)), mx.array([2**31 - 1, -(2**31), 3, 1], mx.int32)
     assert native.gather_rows(x, wild, 7.0)[:, 0].tolist() == [7, 7, 7, 1]

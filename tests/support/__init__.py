@@ -107,7 +107,8 @@ def assert_gradient(function, reference, arrays, rng, dtype=mx.float32):
     """Compare a value, and its vjp with central differences of a float64 reference."""
     exact = [f64(array) for array in arrays]
     want = reference(*exact)
-    cotangent = randn(rng, *want.shape, dtype=dtype)
+    # Computed, because on a CPU MLX 0.32.1 never finishes the sum of an empty array from NumPy.
+    cotangent = randn(rng, *want.shape, dtype=dtype) * 1
     (got,), grads = mx.vjp(function, list(arrays), [cotangent])
     assert got.dtype == dtype
     assert_close(got, want, dtype)

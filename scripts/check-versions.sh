@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Runs the tests on an installed wheel, beside the oldest versions that we admit. For Linux.
+# usage: check-versions.sh mlx|lowest [PYTEST_ARGUMENT ...]
+#   mlx      the oldest MLX that a Mac may have, so without the CPU kernels; then rebuilds for it
+#   lowest   every other dependency at its lower bound
+# QUICK=1 runs a few of the tests.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+root=$PWD kind=$1 wheel=$(bash scripts/wheel.sh)
+shift
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+.venv/bin/python -m venv "$work/env"
+export PATH=$work/env/bin:$PATH
+tools="scipy pytest pytest-xdist hypothesis plyfile"
+if [ "$kind" = lowest ]; then
+  pip install --quiet "$wheel" $tools $(python scripts/requirements.py lowest)
+else
+  pip install --quiet "$wheel[entropy,plot]" $tools
+  pip install --quiet --no-warn-conflicts "mlx[cpu]==$(sed -n 's/.*"mlx>=\([0-9.]*\).*/\1/p' pyproject.toml)"
+fi
+
+# A checkout without the package's source, so that the wheel is what is imported.
+mkdir -p "$work/main" build/emulator
+cp -R tests benchmarks examples docs scripts README.md LICENSE Makefile pyproject.toml "$work/main"
+ln -s "$root/build" "$work/main/build"
+[ ! -d ../shared ] || ln -s "$root/../shared" "$work/shared"
+cd "$work/main"
+
+mlx-lattice doctor | sed -n '1p;/not in use/p;$p'
+python examples/artifact_round_trip.py
+[ -z "${QUICK:-}" ] || set -- tests/{platforms,core,nn,extend,test_stored.py} \
+  tests/artifact/test_export.py tests/metal/test_first_use.py "$@"
+python -m pytest -q -n auto --maxprocesses 4 --ignore tests/test_imports.py "$@"
+
+if [ "$kind" = mlx ]; then
+  bash "$root/scripts/rebuild.sh"
+  mlx-lattice doctor | sed -n '1p;/^backend/p;$p'
+fi
