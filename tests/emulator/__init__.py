@@ -27,7 +27,9 @@ def _generated(kernel, inputs, options):
     stand_ins = [mx.zeros(a.shape, a.dtype) for a in inputs]
     mx.export_function(records.append, lambda *a: kernel(inputs=list(a), **options), *stand_ins)
     arguments = next(r for r in records if r.get("name") == "CustomKernel")["arguments"]
-    return arguments[0], arguments[1], arguments[3:9]
+    # What stands before the launch shape differs between versions of MLX.
+    end = next(i for i, argument in enumerate(arguments) if isinstance(argument, list))
+    return arguments[0], arguments[1], arguments[end - 6 : end]
 
 
 def _space(array):
