@@ -59,3 +59,9 @@ using enable_if_t = typename enable_if<B, T>::type;
 inline void simdgroup_barrier(mem_flags) {}
 
 }  // namespace metal
+
+// For the headers of older versions of MLX. Here an address space is no part of a type.
+namespace metal {
+template <typename T>
+using remove_addrspace_t = T;
+}
