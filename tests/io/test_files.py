@@ -381,3 +381,14 @@ def test_replacing_a_file_keeps_its_mode_and_its_links(tmp_path):
         3,
         0o600,
     )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # with which NumPy 2.2 reads 44
+def test_a_text_value_beyond_its_declared_type_is_refused(tmp_path):
+    header = "ply\nformat ascii 1.0\nelement vertex 1\n"
+    header += "".join(f"property float {axis}\n" for axis in "xyz")
+    (path := tmp_path / "bright.ply").write_text(
+        f"{header}property uchar red\nend_header\n0 0 0 300\n"
+    )
+    with pytest.raises(ValueError, match="300"):
+        read_points(path)
