@@ -31,6 +31,11 @@ nanobind_add_module(_kernels STABLE_ABI NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN ml
   native/bind/kernels_module.cpp native/bind/kernels.cpp native/bind/primitive.cpp)
 target_link_libraries(_kernels PRIVATE lattice_kernels mlx)
 
+# nanobind's headers use stderr, which neither libc++ nor Python's stable ABI brings in for them.
+foreach(module _geometry _kernels)
+  target_compile_options(${module} PRIVATE "SHELL:-include cstdio")
+endforeach()
+
 # libmlx lies in the sibling package, wherever the two are installed.
 if(APPLE)
   set_target_properties(_kernels PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")

@@ -33,4 +33,4 @@ echo "== the binding layer, with clang and libc++"
 site=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 headers=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 printf '%s\n' native/bind/*.cpp | xargs -P 2 -n 1 clang++-19 -std=c++20 -stdlib=libc++ -fsyntax-only -Wall -Werror \
-  -DPy_LIMITED_API=0x030C0000 -I native -isystem "$site/mlx/include" -isystem "$site/nanobind/include" -isystem "$headers"
+  -DPy_LIMITED_API=0x030C0000 -include cstdio -I native -isystem "$site/mlx/include" -isystem "$site/nanobind/include" -isystem "$headers"
