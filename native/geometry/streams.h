@@ -21,7 +21,8 @@ void list_connections(const RandomStreams& streams, const int32_t* offsets, int3
 // Unnamed, because each instruction set's kernels have their own copy.
 namespace {
 
-inline __attribute__((always_inline)) uint32_t scramble(uint32_t h) {
+template <class Words>  // a uint32_t, or a vector of them
+inline __attribute__((always_inline)) Words scramble(Words h) {
   h = (h ^ h >> 16) * 0x85ebca6bu;
   h = (h ^ h >> 13) * 0xc2b2ae35u;
   return h ^ h >> 16;

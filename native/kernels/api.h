@@ -179,6 +179,100 @@ struct RandomProduct {
   float* out;
 };
 
+struct Dropping {  // a value whose draw is below the threshold becomes 0; the rest take the gain
+  const uint32_t* seed = nullptr;  // two words, or null for no dropout
+  uint32_t threshold = 0;
+  float gain = 1;
+};
+
+struct Heads {  // [row][head][channel], through strides
+  void* data;
+  int64_t rows, strides[3];
+};
+
+struct PositionBias {  // a score gains table[head][axis][clamped difference of the two cells]
+  const float* table = nullptr;
+  const int32_t *query_cells = nullptr, *key_cells = nullptr;  // [row][axis]
+  int64_t axes = 0, bins = 0;
+};
+
+// Each segment's queries attend to its keys. No row is a query twice.
+struct Attention {
+  Type type;
+  int64_t heads, size;
+  Heads q, k, v;
+  Segments queries, keys;
+  float scale;
+  PositionBias bias;
+  Dropping dropping;
+  Heads out;       // contiguous where it is written
+  float* softmax;  // [row][head][2]: a weight is 2 ^ (score * log2(e) - first) * second
+};
+
+struct AttentionGradient {
+  Attention forward;
+  Heads grad;
+  void *by_q, *by_k, *by_v;  // the last two have a row for each edge of the keys
+  float* by_table;
+};
+
+enum class Activation { sigmoid, silu, gelu, gelu_tanh, leaky_relu, tanh, softplus, elu, step };
+
+// In the row-wise kernels, `grad` is the result's gradient or null. With it, `out` receives that
+// of x. Both are shaped and typed like x.
+struct Activate {
+  Type type;
+  Activation kind;
+  float parameters[2];
+  Matrix x;
+  const float* slopes;  // null, or a leaky ReLU's slope for each channel
+  const void* grad;
+  void* out;
+};
+
+struct Dropout {
+  Type type;
+  Matrix x;
+  Dropping dropping;
+  bool whole_rows;
+  void* out;
+};
+
+struct RowNorm {  // layer norm if centred, else RMS norm; scale and shift may each be null
+  Type type;
+  Matrix x;
+  const float *scale, *shift;
+  float eps;
+  bool centred;
+  void* out;
+};
+
+struct RowNormGradient {
+  RowNorm forward;
+  const void* grad;
+  float *by_scale, *by_shift;
+};
+
+struct Softmax {
+  Type type;
+  Matrix x;
+  const void* grad;
+  bool logarithm;
+  void* out;
+};
+
+struct CrossEntropy {  // a label that is neither a class nor `ignored` gives NaN
+  Type type;
+  Matrix logits;
+  const int32_t* labels;  // or null, and then `chances`, which is like the logits
+  const void* chances;
+  const float *class_weights, *grad;  // each may be null; grad has a value for each row
+  float smoothing;
+  int32_t ignored;
+  float* losses;    // without grad
+  void* by_logits;  // with it
+};
+
 struct KernelSet {
   const char* name;
   void (*gather_rows)(const GatherRows&);
@@ -196,6 +290,14 @@ struct KernelSet {
   void (*normalize_gradient)(const NormalizeGradient&);
   void (*event_product)(const EventProduct&);
   void (*random_product)(const RandomProduct&);
+  void (*attention)(const Attention&);
+  void (*attention_gradient)(const AttentionGradient&);
+  void (*activate)(const Activate&);
+  void (*dropout)(const Dropout&);
+  void (*row_norm)(const RowNorm&);
+  void (*row_norm_gradient)(const RowNormGradient&);
+  void (*softmax)(const Softmax&);
+  void (*cross_entropy)(const CrossEntropy&);
 };
 
 // The sets that this CPU can run, fastest first; null past the last.

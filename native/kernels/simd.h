@@ -179,6 +179,8 @@ LATTICE_INLINE void prefetch_row(const T* row, int64_t count) {
   for (int64_t c = 0; c < count; c += 64 / sizeof(T)) __builtin_prefetch(row + c);
 }
 
+LATTICE_INLINE int64_t bytes_of(Type type) { return type == Type::f32 ? 4 : 2; }
+
 template <class F>
 LATTICE_INLINE void with_type(Type type, F body) {
   if (type == Type::f32) body.template operator()<float>();
