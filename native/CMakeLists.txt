@@ -8,13 +8,14 @@ find_package(Threads REQUIRED)
 add_library(lattice_options INTERFACE)
 target_compile_features(lattice_options INTERFACE cxx_std_20)
 target_include_directories(lattice_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_options(lattice_options INTERFACE -fno-trapping-math -Wno-psabi)
+target_compile_options(lattice_options INTERFACE -fno-trapping-math -fno-math-errno -Wno-psabi)
 
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 add_library(lattice_geometry STATIC
   runtime/pool.cpp runtime/memory.cpp runtime/interrupt.cpp
-  geometry/tables.cpp geometry/nearest.cpp geometry/plans.cpp geometry/streams.cpp)
+  geometry/tables.cpp geometry/nearest.cpp geometry/plans.cpp geometry/streams.cpp
+  geometry/curves.cpp)
 # Whoever links this one supplies the thread pool.
 add_library(lattice_kernels STATIC kernels/choose.cpp runtime/memory.cpp)
 foreach(library lattice_geometry lattice_kernels)
@@ -51,7 +52,8 @@ elseif(processor MATCHES "aarch64|arm64")
 endif()
 
 if(PROJECT_IS_TOP_LEVEL)
-  add_executable(check check/main.cpp check/kernels.cpp check/geometry.cpp check/pool.cpp)
+  add_executable(check check/main.cpp check/kernels.cpp check/transformer.cpp
+    check/geometry.cpp check/pool.cpp)
   target_link_libraries(check PRIVATE lattice_kernels lattice_geometry)
   # AVX-512's vector and tile shapes in ordinary instructions, so that any CPU can check them.
   option(LATTICE_CHECK_WIDE "Also check the 16-lane tiles" OFF)

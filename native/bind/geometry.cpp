@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bind/eager.h"
+#include "geometry/curves.h"
 #include "geometry/nearest.h"
 #include "geometry/plans.h"
 #include "geometry/tables.h"
@@ -179,6 +180,31 @@ nb::tuple random_rows(const StreamFields& fields) {
   return nb::make_tuple(offsets.array, positions.array);
 }
 
+// The codes come as pairs of words, the lower first.
+template <bool kSorted>
+nb::object along_curve(const Rows<uint32_t, -1>& rows, int depth, int batch_bits, bool hilbert,
+                       bool transposed) {
+  const Curve curve{.rows = rows.data(),
+                    .count = int64_t(rows.shape(0)),
+                    .axes = int(rows.shape(1)) - 1,
+                    .depth = depth,
+                    .batch_bits = batch_bits,
+                    .hilbert = hilbert,
+                    .transposed = transposed};
+  require(curve.axes >= 1 && curve.axes <= 4 && uint32_t(depth) <= 32 &&
+              uint32_t(batch_bits) <= 32 && curve.bits() <= (kSorted ? 128 : 64),
+          "expected one to four axes, and codes that fit");
+  if constexpr (kSorted) {
+    Result<int32_t> order(curve.count);
+    eagerly([&] { curve_order(curve, order.data); });
+    return order.array;
+  } else {
+    Result<uint32_t> codes(curve.count, 2);
+    eagerly([&] { curve_codes(curve, reinterpret_cast<uint64_t*>(codes.data)); });
+    return codes.array;
+  }
+}
+
 void bind_plans(nb::module_& m) {
   nb::class_<TapMasks>(m, "TapMasks")
       .def(
@@ -234,5 +260,7 @@ NB_MODULE(_geometry, m) {
   m.def("table_edges", edges);
   m.def("nearest", search<4>);
   m.def("nearest", search<5>);
+  m.def("curve_codes", along_curve<false>);
+  m.def("curve_order", along_curve<true>);
   m.def("random_rows", random_rows);
 }

@@ -24,5 +24,6 @@ inline std::mt19937 generator(0);
 inline int draw(int low, int high) { return low + int(generator() % (high - low + 1)); }
 
 void check_kernels(const lattice::KernelSet& set);
+void check_transformer(const lattice::KernelSet& set);
 void check_geometry();
 void check_pool();
