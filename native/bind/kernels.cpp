@@ -1,47 +1,12 @@
-// Each kernel as a lazy MLX primitive. Shapes and types are checked here, when the graph is built,
-// because they are all that keeps a kernel inside its buffers. Derivatives are defined in Python.
+// The kernels of convolutional networks and of events, each as a lazy MLX primitive. Derivatives
+// are defined in Python.
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
-#include "bind/primitive.h"
+#include "bind/checks.h"
 
 namespace lattice {
 namespace {
-
-Type type_of(const array& a) {
-  if (a.dtype() == mx::float16) return Type::f16;
-  if (a.dtype() == mx::bfloat16) return Type::bf16;
-  require(a.dtype() == mx::float32, "expected float32, float16 or bfloat16");
-  return Type::f32;
-}
-
-Type matrix_type(const array& a) {
-  require(a.ndim() == 2, "expected a matrix");
-  return type_of(a);
-}
-
-void expect(const Optional& a, const mx::Shape& shape, mx::Dtype dtype) {
-  require(!a || (a->shape() == shape && a->dtype() == dtype),
-          "an array does not have the shape and type that its companions call for");
-}
-
-int length(const array& indices) {
-  require(indices.ndim() == 1 && indices.dtype() == mx::int32, "expected an int32 vector");
-  return indices.shape(0);
-}
-
-int segment_count(const array& offsets, const array& indices) {
-  length(indices);
-  require(length(offsets) > 0, "expected at least one offset");
-  return length(offsets) - 1;
-}
-
-Segments segments_of(const View& offsets, const View& indices) {
-  return {offsets, indices, offsets.rows - 1, indices.rows};
-}
 
 array gather_rows(const array& x, const array& rows, float fill) {
   const Type type = matrix_type(x);
@@ -61,10 +26,12 @@ array join_rows(const array& lhs, const array& rhs, const Optional& lhs_rows,
   const int rows = lhs_rows ? length(*lhs_rows) : lhs.shape(0);
   require(rows == (rhs_rows ? length(*rhs_rows) : rhs.shape(0)), "expected equal row counts");
   const int cols = lhs.shape(1) + (op == JoinOp::cat ? rhs.shape(1) : 0);
-  return launch("JoinRows", {lhs, lhs_rows, rhs, rhs_rows}, {{rows, cols}}, {lhs.dtype()},
-                [=](const KernelSet& k, const Views& v) {
-                  k.join_rows({type, op, {v[0], v[1], lhs_fill}, {v[2], v[3], rhs_fill}, v[4]});
-                })[0];
+  return launch(
+      "JoinRows", {lhs, lhs_rows, rhs, rhs_rows}, {{rows, cols}}, {lhs.dtype()},
+      [=](const KernelSet& k, const Views& v) {
+        k.join_rows({type, op, {v[0], v[1], lhs_fill}, {v[2], v[3], rhs_fill}, v[4]});
+      },
+      lhs_rows || rhs_rows ? 0 : 2)[0];
 }
 
 array segment_sum(const array& x, const array& offsets, const array& indices,
@@ -176,7 +143,8 @@ array finish(const array& x, const Optional& bias, const Tail& tail) {
       [=](const KernelSet& k, const Views& v) {
         k.finish(
             {.type = type, .x = v[0], .epilogue = epilogue_of(&v[1], eps, relu), .out = v.back()});
-      })[0];
+      },
+      1)[0];
 }
 
 array gather_outer(const array& x, const array& grad, const Optional& table, int groups) {

@@ -1,9 +1,16 @@
 #include "bind/primitive.h"
 
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <unistd.h>
+
 #include <bit>
+#include <chrono>
 #include <cstring>
 #include <deque>
+#include <mutex>
 
+#include "bind/backlog.h"
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
 #include "runtime/memory.h"
@@ -15,15 +22,34 @@ std::atomic<const KernelSet*> active_kernels{supported_kernels(0)};
 
 // Row counts change with every cloud. Rounding sizes up to one of 16 steps per doubling lets MLX's
 // buffer pool reuse what it holds; the spare pages are never touched.
-mx::allocator::Data allocate(size_t bytes) {
+Allocation allocate(size_t bytes) {
   const size_t step = std::max<size_t>(std::bit_floor(bytes) / 16, 1);
-  mx::allocator::Data data = mx::allocator::malloc((bytes + step - 1) / step * step);
-  if (bytes > 0 && !data.buffer().raw_ptr()) throw std::bad_alloc();
-  advise_huge_pages(data.buffer().raw_ptr(), bytes);
+  Allocation data = mx::allocator::malloc((bytes + step - 1) / step * step);
+  void* const start = [](auto& held) {
+    if constexpr (requires { held.buffer(); })
+      return held.buffer().raw_ptr();
+    else
+      return held.raw_ptr();
+  }(data);
+  if (bytes > 0 && !start) throw std::bad_alloc();
+  advise_huge_pages(start, bytes);
   return data;
 }
 
 namespace {
+
+// The seconds that each kernel has run since profiling began.
+std::atomic<bool> profiling;
+std::mutex profile_lock;
+std::map<std::string, double> profile;
+
+// This thread's. A forked child starts afresh, since the kernels that were queued will never run.
+std::shared_ptr<Backlog> backlog() {
+  thread_local std::shared_ptr<Backlog> own;
+  thread_local pid_t process = 0;
+  if (process != getpid()) own = std::make_shared<Backlog>(), process = getpid();
+  return own;
+}
 
 View view_of(const array& a) {
   View view{nullptr, a.shape(0), a.ndim() > 1 ? a.shape(1) : 1};
@@ -52,32 +78,51 @@ void compact(const View& from, T* to) {
 
 class Kernel : public mx::Primitive {
  public:
-  Kernel(const char* name, std::vector<bool> given, Body body)
+  Kernel(const char* name, std::vector<bool> given, Body body, int overwritable)
       : Primitive(mx::default_stream(mx::Device::cpu)),
         name_(name),
         given_(std::move(given)),
-        body_(std::move(body)) {}
+        body_(std::move(body)),
+        overwritable_(overwritable) {}
 
   void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
     Views views;
     auto input = inputs.begin();
     for (const bool given : given_) views.push_back(given ? view_of(*input++) : View());
+    const auto queue = outputs[0].nbytes() >= Backlog::kLarge ? backlog() : nullptr;
+    if (queue) queue->wait();
     for (array& out : outputs) {
-      out.set_data(allocate(out.nbytes()));
+      const auto spare =
+          std::find_if(inputs.begin(), inputs.begin() + overwritable_, [&](const array& a) {
+            return a.is_donatable() && a.flags().row_contiguous && a.shape() == out.shape() &&
+                   a.dtype() == out.dtype();
+          });
+      if (&out == &outputs[0] && spare != inputs.begin() + overwritable_)
+        out.copy_shared_buffer(*spare);
+      else
+        out.set_data(allocate(out.nbytes()));
       views.push_back(view_of(out));
     }
-    mx::cpu::get_command_encoder(stream()).dispatch([body = body_, set = set_, views]() mutable {
-      std::deque<Buffer> copies;
-      for (View& view : views) {
-        if (!view.scattered) continue;
-        const Buffer& copy = copies.emplace_back(view.rows * view.cols * view.item);
-        if (view.item == 1) compact(view, copy.as<uint8_t>());
-        if (view.item == 2) compact(view, copy.as<uint16_t>());
-        if (view.item == 4) compact(view, copy.as<uint32_t>());
-        view.data = copy.as<void>();
-      }
-      body(*set, views);
-    });
+    if (queue) queue->add();
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [name = name_, body = body_, set = set_, views, queue]() mutable {
+          const Backlog::Turn turn(queue.get());
+          const auto start = std::chrono::steady_clock::now();
+          std::deque<Buffer> copies;
+          for (View& view : views) {
+            if (!view.scattered) continue;
+            const Buffer& copy = copies.emplace_back(view.rows * view.cols * view.item);
+            if (view.item == 1) compact(view, copy.as<uint8_t>());
+            if (view.item == 2) compact(view, copy.as<uint16_t>());
+            if (view.item == 4) compact(view, copy.as<uint32_t>());
+            view.data = copy.as<void>();
+          }
+          body(*set, views);
+          if (!profiling) return;
+          const std::lock_guard locked(profile_lock);
+          profile[name] +=
+              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+        });
   }
 
   void eval_gpu(const Arrays&, Arrays&) override {
@@ -91,19 +136,29 @@ class Kernel : public mx::Primitive {
   const KernelSet* set_ = active_kernels;
   std::vector<bool> given_;
   Body body_;
+  int overwritable_;
 };
 
 }  // namespace
 
+void bind_profile(nb::module_& m) {
+  m.def("start_profile", [] { profiling = true; });
+  m.def("stop_profile", [] {
+    const std::lock_guard locked(profile_lock);
+    profiling = false;
+    return std::exchange(profile, {});
+  });
+}
+
 Arrays launch(const char* name, const std::vector<Optional>& inputs, std::vector<mx::Shape> shapes,
-              const std::vector<mx::Dtype>& dtypes, Body body) {
+              const std::vector<mx::Dtype>& dtypes, Body body, int overwritable) {
   Arrays present;
   std::vector<bool> given;
   for (const Optional& input : inputs) {
     if (input) present.push_back(*input);
     given.push_back(input.has_value());
   }
-  auto kernel = std::make_shared<Kernel>(name, std::move(given), std::move(body));
+  auto kernel = std::make_shared<Kernel>(name, std::move(given), std::move(body), overwritable);
   return array::make_arrays(std::move(shapes), dtypes, kernel, present);
 }
 

@@ -20,8 +20,13 @@ using Optional = std::optional<array>;
 extern std::atomic<const KernelSet*> active_kernels;
 
 void bind_kernels(nb::module_& m);
+void bind_attention(nb::module_& m);
+void bind_rowwise(nb::module_& m);
+void bind_profile(nb::module_& m);
 
-mx::allocator::Data allocate(size_t bytes);
+// MLX 0.32.1 hands out a bare buffer, and later versions an owner of one.
+using Allocation = decltype(mx::allocator::malloc(0));
+Allocation allocate(size_t bytes);
 
 // An evaluated array as a kernel sees it. A missing optional input has no data.
 struct View {
@@ -40,7 +45,8 @@ using Views = std::vector<View>;  // the inputs, then the outputs
 using Body = std::function<void(const KernelSet&, const Views&)>;
 
 // Vectors and matrices reach `body` row-contiguous. An array with three axes keeps its strides.
+// The first output may take over the buffer of one of the first `overwritable` inputs.
 Arrays launch(const char* name, const std::vector<Optional>& inputs, std::vector<mx::Shape> shapes,
-              const std::vector<mx::Dtype>& dtypes, Body body);
+              const std::vector<mx::Dtype>& dtypes, Body body, int overwritable = 0);
 
 }  // namespace lattice
