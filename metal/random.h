@@ -1,4 +1,4 @@
-// The draws of a random matrix; native/kernels/random.h makes the same ones.
+// Counter-based random numbers; native/geometry/streams.h makes the same ones.
 
 inline uint scramble(uint h) {
   h = (h ^ (h >> 16)) * 0x85ebca6bu;
@@ -6,12 +6,16 @@ inline uint scramble(uint h) {
   return h ^ (h >> 16);
 }
 
+inline uint random_draw(const device uint* seed, uint stream, uint counter) {
+  const uint first_key = scramble(scramble(stream) ^ seed[0]);
+  const uint second_key = scramble(stream * 0x9e3779b9u + seed[1]);
+  return scramble(scramble(counter + first_key) ^ second_key);
+}
+
 // How many positions a random stream skips at one draw. `law` is two seed words, then the chance
 // of surviving 2^level positions.
 inline uint random_gap(const device uint* law, int levels, uint stream, uint counter) {
-  const uint first_key = scramble(scramble(stream) ^ law[0]);
-  const uint second_key = scramble(stream * 0x9e3779b9u + law[1]);
-  const uint draw = scramble(scramble(counter + first_key) ^ second_key);
+  const uint draw = random_draw(law, stream, counter);
   uint survival = 0xffffffffu, gap = 0;
   for (int level = levels - 1; level >= 0; --level) {
     const uint longer = mulhi(survival, law[2 + level]);

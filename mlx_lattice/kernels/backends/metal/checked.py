@@ -110,6 +110,8 @@ def _first_sound(variants: tuple[Variant, ...], strict: bool) -> Variant | None:
 
 def _run(strict: bool, kernel: str, *operands: Any) -> Any:
     variants, problem, watcher = candidates(kernel, *operands), None, None
+    if not variants:
+        return getattr(portable, kernel)(*operands)
     if variants[0].name and ((watcher := _watcher.get()) or tuning.winners()):
         problem = problem_of(kernel, *operands)
         if problem and (winner := tuning.winners().get(str(problem))):

@@ -6,9 +6,19 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...operands import NO_EPILOGUE, Epilogue, Filters, PackedWeight, Running
+from ...groups import AttentionGroups
+from ...operands import (
+    NO_EPILOGUE,
+    AttentionOptions,
+    Dropping,
+    Epilogue,
+    Filters,
+    PackedWeight,
+    PositionBias,
+    Running,
+)
 from ...tables import RandomStreams, RowMap, Segments, Table, int32
-from .. import JOIN_OPS
+from .. import JOIN_OPS, portable
 from ..plans import LONG_SEGMENT, LONGEST_SEGMENT
 from .variants import Variant
 
@@ -102,6 +112,19 @@ def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
         case "normalize_gradient":
             scale, mean, var = values(3, _CHANNELS, kind=f32)
             yield x, scale, mx.stack([mean, var + 2]), y, values(*x.shape), 1e-3
+        case "attention" | "attention_gradient":
+            chosen = int32(rng.permutation(_ROWS)[:45])
+            queries = Segments.trusted(int32(np.array([0, 35, 35, 37, 45])), chosen, _ROWS)
+            pairs = AttentionGroups.trusted(queries, segments(41, 2, 0, 5))
+            q, k, v, grad = values(4, _ROWS, 2, 8 * constants["EIGHTS"] - 3)
+            cells = int32(rng.integers(0, 6, (2, _ROWS, 3)))
+            bias = PositionBias(values(2, 15, kind=f32), cells[0], cells[1])
+            dropping = Dropping(mx.array([1, 2], mx.uint32), 2**30, 4 / 3)
+            options = AttentionOptions(0.5, bias if constants.get("BIASED", 1) else None, dropping)
+            if kernel == "attention":
+                yield q, k, v, pairs, options
+            else:
+                yield q, k, v, *portable.attention(q, k, v, pairs, options), grad, pairs, options
         case "event_product":
             matrix = segments(1, 100, 40)
             weights, (reverse, order) = values(matrix.edges), matrix.reversal

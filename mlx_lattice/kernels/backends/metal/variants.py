@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ...operands import Epilogue, Filters, PackedWeight
+from ...operands import AttentionOptions, Epilogue, Filters, PackedWeight
 from ...tables import Table
 from .. import KERNELS, plans
-from . import channels, events, gemm, outer, rows
+from . import attention, channels, events, gemm, outer, rows
 from .launch import Constants, blocks
 
 # A launch of fewer threadgroups than this would leave a large GPU idle.
@@ -34,7 +34,9 @@ class Variant(NamedTuple):
 
     def __str__(self) -> str:
         constants = ", ".join(f"{name.lower()}={value}" for name, value in self.constants)
-        return f"{self.kernel}/{self.name}({constants})" if self.name else self.kernel
+        if self.name:
+            return f"{self.kernel}/{self.name}({constants})"
+        return f"{self.kernel}({constants})" if constants else self.kernel
 
 
 class Problem(NamedTuple):
@@ -72,7 +74,7 @@ def problem_of(kernel: str, x: mx.array, other: Any, table: Table, *rest: Any) -
 def runner(variant: Variant) -> Callable[..., Any]:
     """The function that takes the kernel's operands."""
     if not variant.name:
-        module = next(m for m in (rows, channels, events) if hasattr(m, variant.kernel))
+        module = next(m for m in (rows, channels, events, attention) if hasattr(m, variant.kernel))
         function: Callable[..., Any] = getattr(module, variant.kernel)
         return function
     module = gemm if variant.kernel == "gather_gemm" else outer
@@ -158,9 +160,29 @@ def _for_outer(x: mx.array, grad: mx.array, table: Table, groups: int) -> tuple[
     return _outer_variants(x.dtype, inputs, outputs, special)
 
 
+def _attention_variant(kernel: str, dtype: mx.Dtype, eights: int, biased: bool) -> Variant:
+    own = [("BIASED", int(biased))] if kernel == "attention_gradient" else []
+    return Variant(kernel, dtype, "", (("EIGHTS", eights), *own))
+
+
+def _for_attention(kernel: str, q: mx.array, options: AttentionOptions) -> tuple[Variant, ...]:
+    eights, entries = (
+        attention.eights_for(q.shape[2]),
+        options.bias.table.shape[1] if options.bias else 0,
+    )
+    if eights is None or (kernel == "attention_gradient" and entries > attention.MOST_ENTRIES):
+        return ()
+    return (_attention_variant(kernel, q.dtype, eights, entries > 0),)
+
+
 def candidates(kernel: str, *operands: Any) -> tuple[Variant, ...]:
-    """The variants that can run a call, best first by a rule that depends on sizes alone."""
+    """The variants that can run a call, best first by a rule that depends on sizes alone.
+
+    With none, the call is for the portable path.
+    """
     match kernel:
+        case "attention" | "attention_gradient":
+            return _for_attention(kernel, operands[0], operands[-1])
         case "gather_gemm":
             return _for_gemm(*operands)
         case "gather_outer":
@@ -174,7 +196,13 @@ def candidates(kernel: str, *operands: Any) -> tuple[Variant, ...]:
 
 def every_variant(dtype: mx.Dtype, widths: Sequence[int] = range(8, 65, 8)) -> list[Variant]:
     """All that a call can choose for layers of these widths. The default widths leave none out."""
-    own = {"gather_gemm", "gather_outer", *([] if dtype == mx.float32 else ["random_product"])}
+    attending = "attention", "attention_gradient"
+    own = {
+        "gather_gemm",
+        "gather_outer",
+        *attending,
+        *([] if dtype == mx.float32 else ["random_product"]),
+    }
     found = [Variant(kernel, dtype) for kernel in KERNELS if kernel not in own]
     names = (*_DIRECT, "staged", "matmul", "gather_mm", "depthwise")
     roles = (False, False), (False, True), (True, False)  # transposed, fused
@@ -183,4 +211,7 @@ def every_variant(dtype: mx.Dtype, widths: Sequence[int] = range(8, 65, 8)) -> l
             found += _gemm_variants(names, dtype, width, transposed, fused, bits)
     for inputs, outputs, special in product(widths, widths, ("matmul", "depthwise")):
         found += _outer_variants(dtype, inputs, outputs, special)
+    for kernel, width, times, biased in product(attending, widths, (1, 2), (False, True)):
+        if eights := attention.eights_for(width * times):
+            found.append(_attention_variant(kernel, dtype, eights, biased))
     return list(dict.fromkeys(found))
