@@ -10,7 +10,7 @@ from ..core.links import Link, link_down, link_up
 from ..core.observe import primitive
 from ..core.records import Opaque, Value, emit
 from ..core.window import KernelSpec
-from ..kernels import RowMap, Segments, Table
+from ..kernels import AttentionGroups, RowMap, Segments, Table
 from .rows import map_rows, values_of
 from .rules import differentiable
 from .validated import (
@@ -26,6 +26,7 @@ from .validated import (
 )
 
 __all__ = [
+    "AttentionGroups",
     "Coordinates",
     "Joined",
     "KernelSpec",

@@ -1,6 +1,7 @@
 """The few lazy, differentiable kernels that every op is made of. Internal."""
 
 from . import machine
+from .attention import attention
 from .autodiff import define
 from .backends import FLOATS
 from .backends.metal import tuning
@@ -12,8 +13,21 @@ from .dispatch import backend_info, plan_ahead, use_backend
 from .event import Product, ReversedWeights, event_product, random_product
 from .extension import geometry, native
 from .gemm import gather_gemm
+from .groups import AttentionGroups
 from .join import concatenate, cut_like, join_rows, split_rows
-from .operands import NO_EPILOGUE, Epilogue, Filters, PackedWeight, Running, dense
+from .operands import (
+    NO_EPILOGUE,
+    Activation,
+    AttentionOptions,
+    Dropping,
+    Epilogue,
+    Filters,
+    PackedWeight,
+    PositionBias,
+    Running,
+    dense,
+)
+from .rowwise import activate, cross_entropy, dropout, prelu, row_norm, softmax
 from .segment import gather_rows, sampled_dot, segment_max, segment_mean, segment_sum
 from .tables import Array, RandomStreams, RowMap, Segments, Table, int32
 from .threads import refuse_if_forked, set_num_threads
@@ -22,12 +36,17 @@ from .values import Identity, alias, is_traced, known_same, same_value, start_ev
 __all__ = [
     "FLOATS",
     "NO_EPILOGUE",
+    "Activation",
     "Array",
+    "AttentionGroups",
+    "AttentionOptions",
     "Call",
+    "Dropping",
     "Epilogue",
     "Filters",
     "Identity",
     "PackedWeight",
+    "PositionBias",
     "Product",
     "RandomStreams",
     "ReversedWeights",
@@ -35,15 +54,19 @@ __all__ = [
     "Running",
     "Segments",
     "Table",
+    "activate",
     "affine",
     "alias",
+    "attention",
     "backend_info",
     "candidates",
     "concatenate",
     "constant",
+    "cross_entropy",
     "cut_like",
     "define",
     "dense",
+    "dropout",
     "event_product",
     "every_variant",
     "finish",
@@ -61,9 +84,11 @@ __all__ = [
     "normalize",
     "passes",
     "plan_ahead",
+    "prelu",
     "random_product",
     "refuse_if_forked",
     "relu",
+    "row_norm",
     "runner",
     "same_value",
     "sampled_dot",
@@ -71,6 +96,7 @@ __all__ = [
     "segment_mean",
     "segment_sum",
     "set_num_threads",
+    "softmax",
     "split_rows",
     "start_evaluating",
     "tuning",

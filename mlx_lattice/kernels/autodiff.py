@@ -164,6 +164,23 @@ def jvp_of(composition: Rule) -> Rule:
     return jvp
 
 
+def jvp_by_transposing(composition: Rule) -> Rule:
+    """``jvp_of`` for several results, where MLX lacks an op's jvp, as it does scatter's."""
+
+    def jvp(tangents: Operands, *operands: mx.array | None) -> Any:
+        moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
+        primals: Any = [operands[i] for i in moving]
+        function = _of_some(composition, operands, moving)
+        _, results = mx.vjp(
+            lambda *cotangents: mx.vjp(function, primals, list(cotangents))[1],
+            list(map(mx.zeros_like, function(*primals))),
+            [t for t in tangents if t is not None],
+        )
+        return tuple(results)
+
+    return jvp
+
+
 def vjp_of(composition: Rule) -> Rule:
     """The vjp of a fused kernel, likewise. MLX recomputes only what the gradients depend on."""
 

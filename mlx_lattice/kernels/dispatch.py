@@ -52,6 +52,13 @@ def backend() -> Backend:
     return portable
 
 
+def backend_name() -> str:
+    """The back end that runs now: ``'portable'`` too where the native one did not load."""
+    if backend() is portable:
+        return "portable"
+    return _requested() or _default()
+
+
 def plan_ahead(table: Table) -> None:
     """Build now what a convolution on ``table`` and its gradients would on first use."""
     both = [table] if table.symmetric else [table, table.inverse]

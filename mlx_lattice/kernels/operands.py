@@ -42,6 +42,60 @@ class Running(NamedTuple):
     momentum: float
 
 
+class Dropping(NamedTuple):
+    """Dropout by hashing: a value whose draw is below the threshold is dropped."""
+
+    seed: mx.array  # two uint32
+    threshold: int
+    gain: float
+
+    @classmethod
+    def drawn(cls, chance: float) -> "Dropping":
+        """With a new seed from MLX's random state."""
+        seed = mx.random.randint(0, 2**24, (2,), mx.uint32)
+        return cls(seed, int(chance * 2**32), 1 / (1 - float(chance)))
+
+
+class PositionBias(NamedTuple):
+    """A float32 ``(heads, axes * bins)`` table, and each row's int32 cell, from 0 up."""
+
+    table: mx.array
+    query_cells: mx.array
+    key_cells: mx.array
+
+    @property
+    def bins(self) -> int:
+        return self.table.shape[1] // self.query_cells.shape[1]
+
+
+class AttentionOptions(NamedTuple):
+    scale: float
+    bias: PositionBias | None = None
+    dropping: Dropping | None = None
+
+
+# The position of an activation is its code in the native kernel.
+ACTIVATIONS = (
+    "sigmoid",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "leaky_relu",
+    "tanh",
+    "softplus",
+    "elu",
+    "step",
+)
+
+
+class Activation(NamedTuple):
+    """One of ``ACTIVATIONS``. ``backends/formulas.py`` says what each does with the parameters."""
+
+    kind: str
+    first: float = 1.0
+    second: float = 1.0
+
+
 class PackedWeight(NamedTuple):
     """An ``(O, K, I)`` weight as ``code * scale + bias``, laid out as in ``QuantizedWeight``."""
 

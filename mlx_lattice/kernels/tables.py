@@ -55,7 +55,7 @@ def _repeats(rows: Array) -> bool:
     return bool(((ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)).any())
 
 
-class _Frozen:
+class Frozen:
     @classmethod
     def _holding(cls, **fields: Any) -> Self:
         made = object.__new__(cls)
@@ -66,7 +66,7 @@ class _Frozen:
         raise AttributeError(f"a {type(self).__name__} cannot be changed")
 
 
-class Segments(_Frozen):
+class Segments(Frozen):
     """Groups of rows: segment ``s`` holds ``indices[offsets[s]:offsets[s + 1]]``.
 
     A row may be in any number of segments, and a segment may be empty. An entry of ``indices`` is
@@ -137,7 +137,7 @@ class Segments(_Frozen):
         )
 
 
-class RowMap(_Frozen):
+class RowMap(Frozen):
     """For each output row, the row that it reads, or -1 for none.
 
     The arguments are checked and copied; do not assign to the attributes' arrays.
@@ -177,7 +177,7 @@ class RowMap(_Frozen):
         return Segments.trusted_grouping(self.rows, self.sources)
 
 
-class Table(_Frozen):
+class Table(Frozen):
     """A convolution's neighbours: for each tap and output row, the row that it reads, or -1.
 
     A tap is one position of a kernel. The arguments are checked and copied; do not assign to the

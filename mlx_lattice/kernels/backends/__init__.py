@@ -4,7 +4,8 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from ..operands import Epilogue, Filters, Running
+from ..groups import AttentionGroups
+from ..operands import AttentionOptions, Epilogue, Filters, Running
 from ..tables import RandomStreams, RowMap, Segments, Table
 from .norm import Normalized, Triple
 
@@ -81,6 +82,30 @@ class Backend(Protocol):
         eps: float,
     ) -> Triple:
         """``grad`` counts only where ``gate``, a ReLU's result, is positive."""
+
+    def attention(
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        groups: AttentionGroups,
+        options: AttentionOptions,
+    ) -> tuple[mx.array, mx.array]:
+        """Also, for each row and head, the largest score over log(2) and 1 / the softmax's sum."""
+
+    def attention_gradient(
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        out: mx.array,
+        softmax: mx.array,
+        grad: mx.array,
+        groups: AttentionGroups,
+        options: AttentionOptions,
+        /,
+    ) -> tuple[mx.array, ...]:
+        """By q, by each edge of the keys for k and for v, and by the bias table."""
 
     def event_product(
         self,

@@ -1,11 +1,12 @@
-"""The CPU back end: the lazy primitives of ``native/bind/kernels.cpp``."""
+"""The CPU back end: the lazy primitives of ``native/bind``."""
 
-from typing import cast
+from typing import Any, cast
 
 import mlx.core as mx
 
 from ..extension import native
-from ..operands import Epilogue, Filters, Running, dense
+from ..groups import AttentionGroups
+from ..operands import AttentionOptions, Epilogue, Filters, Running, dense
 from ..tables import RandomStreams, RowMap, Segments, Table
 from . import JOIN_OPS, JoinMaps, Weighted, portable, turned
 from .norm import Normalized, Triple
@@ -91,6 +92,30 @@ def normalize_gradient(
 ) -> Triple:
     grad = grad if gate is None else join_rows(grad, gate, "gate", (None, None), (0, 0))
     return tuple(native.normalize_gradient(x, scale, moments, grad, eps))
+
+
+def _sides(groups: AttentionGroups) -> list[Any]:
+    return [(side.offsets, side.indices) for side in (groups.queries, groups.keys)]
+
+
+def attention(
+    q: mx.array, k: mx.array, v: mx.array, groups: AttentionGroups, options: AttentionOptions
+) -> tuple[mx.array, mx.array]:
+    out, softmax = native.attention(q, k, v, *_sides(groups), options)
+    return out, softmax
+
+
+def attention_gradient(
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    out: mx.array,
+    softmax: mx.array,
+    grad: mx.array,
+    groups: AttentionGroups,
+    options: AttentionOptions,
+) -> tuple[mx.array, ...]:
+    return tuple(native.attention_gradient(q, k, v, out, softmax, grad, *_sides(groups), options))
 
 
 def event_product(

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..extension import geometry
+from ..groups import AttentionGroups
 from ..tables import Array, Segments, Table, int32
 
 FRAGMENT = 8  # rows that visit a tap together, as in native/geometry/plans.h
@@ -15,7 +16,7 @@ LONG_SEGMENT = 64  # as in metal/segments.h
 LONGEST_SEGMENT = 8192
 
 
-def _kept[T: (Table, Segments), R](build: Callable[[T], R]) -> Callable[[T], R]:
+def kept[T: (Table, Segments, AttentionGroups), R](build: Callable[[T], R]) -> Callable[[T], R]:
     @functools.wraps(build)
     def plan(table: T) -> R:
         if build.__name__ not in table.plans:
@@ -37,12 +38,12 @@ def _split(offsets: Array, most: int) -> tuple[mx.array, Segments]:
     )
 
 
-@_kept
+@kept
 def long_segments(segments: Segments) -> mx.array:
     return int32(np.flatnonzero(np.asarray(segments.lengths) > LONG_SEGMENT))
 
 
-@_kept
+@kept
 def two_levels(segments: Segments) -> tuple[Segments, Segments] | None:
     """Pieces and their grouping, if a segment is too long for one SIMD-group or one sum."""
     if np.asarray(segments.lengths).max(initial=0) <= LONGEST_SEGMENT:
@@ -51,17 +52,17 @@ def two_levels(segments: Segments) -> tuple[Segments, Segments] | None:
     return Segments.trusted(offsets, segments.indices, segments.sources), grouping
 
 
-@_kept
+@kept
 def neighbours(table: Table) -> mx.array:
     return int32(table.host()) if table.neighbours is None else table.neighbours
 
 
-@_kept
+@kept
 def _tap_masks(table: Table) -> Any:
     return geometry.TapMasks(table.host())
 
 
-@_kept
+@kept
 def tap_starts(table: Table) -> list[int]:
     """Where each tap's pairs start among all pairs, and then their number."""
     return list(_tap_masks(table).tap_starts())
@@ -74,12 +75,12 @@ class Fragments(NamedTuple):
     masks: mx.array
 
 
-@_kept
+@kept
 def fragments(table: Table) -> Fragments:
     return Fragments(*_tap_masks(table).sort_rows())
 
 
-@_kept
+@kept
 def pair_rows(table: Table) -> mx.array:
     """The output row of each pair, by tap."""
     rows: mx.array = _tap_masks(table).list_pairs()
@@ -100,17 +101,17 @@ def _parts(table: Table, least: int, about: int) -> Parts:
     return Parts(offsets, int32(by_tap.owners()), by_tap)
 
 
-@_kept
+@kept
 def gemm_parts(table: Table) -> Parts:
     return _parts(table, 512, 256)
 
 
-@_kept
+@kept
 def depthwise_parts(table: Table) -> Parts:
     return _parts(table, 256, 65536)
 
 
-@_kept
+@kept
 def pairs(table: Table) -> tuple[mx.array, mx.array, Segments]:
     """By tap, each pair's source and tap; and the pairs of each output row."""
     rows = np.asarray(pair_rows(table))
@@ -128,6 +129,20 @@ def for_convolution(table: Table) -> None:
         plan(table)
 
 
-@_kept
+@kept
 def owners(segments: Segments) -> mx.array:
     return int32(segments.owners())
+
+
+def attention_tiles(groups: AttentionGroups, most: int | Array) -> Array:
+    """Each segment's queries in pieces of up to ``most``: their range of edges, then the keys'."""
+    queries, keys = (np.asarray(side.offsets, np.int64) for side in (groups.queries, groups.keys))
+    heights = np.broadcast_to(most, len(queries) - 1)
+    counts = -(-np.diff(queries) // heights)
+    owners = np.repeat(np.arange(len(counts)), counts)
+    begins = (
+        queries[owners]
+        + (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * heights[owners]
+    )
+    ends = np.minimum(begins + heights[owners], queries[owners + 1])
+    return np.column_stack([begins, ends, keys[owners], keys[owners + 1]])

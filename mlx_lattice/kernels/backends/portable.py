@@ -10,7 +10,10 @@ from ..operands import Epilogue, Filters, dense
 from ..tables import RandomStreams, RowMap, Segments, Table, int32
 from ..values import start_evaluating
 from . import JoinMaps, Weighted, norm, plans, turned
+from .draws import draw
 from .norm import Triple
+from .tiled_attention import attention as attention
+from .tiled_attention import attention_gradient as attention_gradient
 
 COMBINE: dict[str, Callable[[mx.array, mx.array], mx.array]] = {
     "add": mx.add,
@@ -209,17 +212,9 @@ def event_product(
     return total.T if batch_major else total
 
 
-def _scramble(h: mx.array) -> mx.array:
-    h = (h ^ (h >> 16)) * mx.array(0x85EBCA6B, mx.uint32)
-    h = (h ^ (h >> 13)) * mx.array(0xC2B2AE35, mx.uint32)
-    return h ^ (h >> 16)
-
-
 def _gaps(streams: RandomStreams, ids: mx.array, counters: mx.array) -> mx.array:
-    seeds = mx.array(streams.seed_words, mx.uint32)
-    first_key = _scramble(_scramble(ids) ^ seeds[0])[:, None]
-    second_key = _scramble(ids * mx.array(0x9E3779B9, mx.uint32) + seeds[1])[:, None]
-    draws = _scramble(_scramble(counters + first_key) ^ second_key).astype(mx.uint64)
+    seed = mx.array(streams.seed_words, mx.uint32)
+    draws = draw(seed, ids[:, None], counters).astype(mx.uint64)
     survival, gaps = mx.array(2**32 - 1, mx.uint64), mx.zeros(draws.shape, mx.int64)
     for level, chance in reversed(list(enumerate(streams.survival))):
         longer = (survival * mx.array(chance, mx.uint64)) >> 32
