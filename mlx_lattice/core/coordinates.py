@@ -198,6 +198,23 @@ class Coordinates:
 
         return self.cached("rows", build, source)
 
+    def cells_in(self, coarse: Coordinates) -> RowMap | None:
+        """For each of these rows, the row of ``coarse`` that contains it, or -1.
+
+        It is None if they are the same set. The coarse stride must be a multiple of this one.
+        """
+        if coarse is self:
+            return None
+
+        def build() -> RowMap:
+            self.check_dimension(coarse.dimension, "the coarse set")
+            steps, rest = np.divmod(coarse.stride, self.stride)
+            if rest.any():
+                raise ValueError(f"the stride {coarse.stride} is not a multiple of {self.stride}")
+            return RowMap.trusted(coarse.index.lookup(self.rows // (1, *steps)), len(coarse))
+
+        return self.cached("cells", build, coarse)
+
     def check_dimension(self, dimension: int, what: str) -> None:
         """A ValueError that names ``what``, unless this set has that many spatial axes."""
         if dimension != self.dimension:

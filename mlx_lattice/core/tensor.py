@@ -348,6 +348,11 @@ def sparse(value: Any, name: str = "x") -> SparseTensor:
     return value
 
 
+def coordinates_of(value: Any, name: str = "x") -> Coordinates:
+    """A coordinate set, or that of a tensor."""
+    return value if isinstance(value, Coordinates) else sparse(value, name).coordinates
+
+
 def value_of(x: SparseTensor | mx.array) -> Value:
     """A tensor or a matrix, as a record holds it."""
     return Value(x.values, x.coordinates) if isinstance(x, SparseTensor) else Value(x)

@@ -65,6 +65,13 @@ def positive(value: Any, name: str) -> float:
     return float(value)
 
 
+def chance(value: Any, name: str) -> float:
+    """``value`` as a float from 0 up to, but not including, 1."""
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, got {value!r}")
+    return float(value)
+
+
 def choice(value: str, options: Collection[str], name: str) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
