@@ -1,5 +1,7 @@
 """The functional API. Sizes, strides, paddings and dilations take an int or one for each axis."""
 
+from ..core.curves import curve_codes, curve_order
+from ..core.groupings import cloud_groups, patch_groups, window_groups
 from ..core.joins import SparseAlignment, build_sparse_alignment
 from ..core.octree import (
     CoordinateOrdering,
@@ -29,6 +31,7 @@ from ..core.setops import (
 )
 from ..core.tensor import sparse_binary
 from ..core.window import kernel_offsets
+from .attention import segment_attention
 from .build import (
     devoxelize,
     from_dense,
@@ -51,7 +54,7 @@ from .conv import (
     subm_conv,
     subm_conv3d,
 )
-from .dense import elementwise, embedding_lookup, softmax
+from .dense import elementwise, embedding_lookup, log_softmax, softmax
 from .entropy import (
     normalized_cdf,
     range_decode,
@@ -64,6 +67,7 @@ from .entropy import (
 from .feature import (
     activation,
     binary_step,
+    drop_path,
     dropout,
     elu,
     gelu,
@@ -97,6 +101,7 @@ from .join import (
     sparse_shr,
     sparse_sub,
 )
+from .loss import cross_entropy
 from .norm import (
     batch_norm,
     batch_norm_features,
@@ -139,6 +144,7 @@ from .relations import (
     target_kernel_relation,
     transposed_kernel_relation,
 )
+from .rotary import rotary_encoding
 from .select import crop, prune, prune_mask, topk_rows
 
 __all__ = [
@@ -166,14 +172,19 @@ __all__ = [
     "build_transposed_kernel_relation",
     "cat",
     "child_coords_from_indices",
+    "cloud_groups",
     "contains_coords",
     "conv",
     "conv3d",
     "conv_transpose",
     "conv_transpose3d",
     "crop",
+    "cross_entropy",
+    "curve_codes",
+    "curve_order",
     "devoxelize",
     "downsample_coords",
+    "drop_path",
     "dropout",
     "elementwise",
     "elu",
@@ -201,6 +212,7 @@ __all__ = [
     "leaky_relu",
     "linear",
     "linear_features",
+    "log_softmax",
     "lookup_coords",
     "max_pool3d",
     "morton_codes",
@@ -212,6 +224,7 @@ __all__ = [
     "normalized_subm_conv3d",
     "occupancy_downsample",
     "occupancy_expand",
+    "patch_groups",
     "pool",
     "pool3d",
     "pool_transpose",
@@ -231,6 +244,8 @@ __all__ = [
     "replace_feature",
     "rms_norm",
     "rms_norm_features",
+    "rotary_encoding",
+    "segment_attention",
     "selu",
     "sigmoid",
     "silu",
@@ -266,6 +281,7 @@ __all__ = [
     "voxelize",
     "voxelize_with_quantization",
     "voxels_to_points",
+    "window_groups",
 ]
 
 # These two functions hide the modules of their names, whose members a released program may reach.

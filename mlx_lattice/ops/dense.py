@@ -2,9 +2,11 @@
 
 import mlx.core as mx
 
+from .. import kernels
 from ..core.records import Embedding, Rowwise, Value, emit
+from ..core.tensor import SparseTensor
 from ..core.types import ArrayLike, as_floats, choice, host_integers
-from ..extend import RowMap, gather_rows
+from ..extend import RowMap, gather_rows, map_rows, primitive
 from ..kernels import int32
 
 
@@ -26,9 +28,18 @@ def elementwise(x: ArrayLike, *, kind: str) -> mx.array:
     return y
 
 
-def softmax(x: ArrayLike) -> mx.array:
-    """The softmax over the channels of a matrix, computed in float32."""
-    x = as_floats(x, "x")
-    y = mx.softmax(x.astype(mx.float32), axis=1).astype(x.dtype)
-    emit(Rowwise("softmax", Value(y), x, "softmax", {"axis": -1}))
-    return y
+def softmax[T: (SparseTensor, mx.array)](x: T) -> T:
+    """The softmax over the channels of a tensor, or of floats of shape ``(..., C)``."""
+
+    def of_rows(values: mx.array) -> mx.array:
+        y = kernels.softmax(values)
+        emit(Rowwise("softmax", Value(y), values, "softmax", {"axis": -1}))
+        return y
+
+    return map_rows(x, of_rows)
+
+
+@primitive
+def log_softmax[T: (SparseTensor, mx.array)](x: T) -> T:
+    """The logarithm of ``softmax``, which stays finite where the softmax rounds to 0."""
+    return map_rows(x, lambda values: kernels.softmax(values, logarithm=True))

@@ -1,7 +1,5 @@
 """Linear maps, activations and dropout. Each row of a tensor or a matrix is treated on its own."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -10,17 +8,23 @@ from .. import kernels
 from ..core.quantized import Weight, filters_of
 from ..core.records import Linear, Rowwise, Value, emit
 from ..core.tensor import SparseTensor
-from ..core.types import ArrayLike, as_array, as_floats, choice, per_channel, positive
-from ..extend import Table, gather_gemm, map_rows, primitive, values_of
+from ..core.types import ArrayLike, as_array, as_floats, chance, choice, per_channel, positive
+from ..extend import Table, gather_gemm, map_rows, primitive
 
-GELU_FORMS = ("none", "precise", "tanh", "fast")
+GELU_FORMS = {
+    "none": ("gelu", 1.0),
+    "precise": ("gelu", 1.0),
+    "tanh": ("gelu_tanh", 1.0),
+    "fast": ("silu", 1.702),
+}
 ACTIVATIONS = ("relu", "sigmoid", "gelu", "silu", "leaky_relu", "tanh", "softplus")
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-def _rowwise[T: (SparseTensor, mx.array)](x: T, function: Callable[[mx.array], mx.array]) -> T:
-    return map_rows(x, lambda values: function(values.astype(mx.float32)).astype(values.dtype))
+def _mapped[T: (SparseTensor, mx.array)](x: T, kind: str, *parameters: float) -> T:
+    curve = kernels.Activation(kind, *map(float, parameters))
+    return map_rows(x, lambda values: kernels.activate(values, curve))
 
 
 def _linear(name: str, x: mx.array, weight: Weight, bias: ArrayLike | None) -> mx.array:
@@ -46,14 +50,6 @@ def linear[T: (SparseTensor, mx.array)](x: T, weight: Weight, bias: ArrayLike | 
     return map_rows(x, lambda values: _linear("linear", values, weight, bias))
 
 
-def _gelu(x: mx.array, form: str) -> mx.array:
-    if form == "fast":
-        return x * mx.sigmoid(1.702 * x)
-    if form == "tanh":
-        return x / 2 * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return x / 2 * (1 + mx.erf(x / math.sqrt(2)))
-
-
 def activation(
     x: ArrayLike,
     *,
@@ -67,24 +63,17 @@ def activation(
     values = as_floats(x, "x")
     choice(approximate, GELU_FORMS, "approximate")
     choice(kind, ACTIVATIONS, "kind")
-    v = values.astype(mx.float32)
     match kind:
         case "relu":
             y = kernels.relu(values)
-        case "sigmoid":
-            y = mx.sigmoid(v)
         case "gelu":
-            y = _gelu(v, approximate)
-        case "silu":
-            y = v * mx.sigmoid(v)
+            y = _mapped(values, *GELU_FORMS[approximate])
         case "leaky_relu":
-            y = mx.where(v >= 0, v, alpha * v)
-        case "tanh":
-            y = mx.tanh(v)
+            y = _mapped(values, kind, alpha)
+        case "softplus":
+            y = _mapped(values, kind, positive(beta, "beta"), threshold)
         case _:
-            scaled = positive(beta, "beta") * v
-            y = mx.where(scaled > threshold, v, mx.logaddexp(scaled, 0) / beta)
-    y = y.astype(values.dtype)
+            y = _mapped(values, kind)
     attributes = {"kind": kind, "approximate": approximate, "alpha": alpha}
     attributes |= {"beta": beta, "threshold": threshold}
     emit(Rowwise(kind, Value(y), values, "activation", attributes))
@@ -130,44 +119,56 @@ def softplus[T: (SparseTensor, mx.array)](x: T, *, beta: float = 1.0, threshold:
     return _activate(x, "softplus", beta=beta, threshold=threshold)
 
 
-def _elu(x: mx.array, alpha: float) -> mx.array:
-    # Clamped, or an overflow in the branch not taken would make the gradient NaN.
-    return mx.where(x > 0, x, alpha * mx.expm1(mx.where(x > 0, 0, x)))
-
-
 @primitive
 def elu[T: (SparseTensor, mx.array)](x: T, *, alpha: float = 1.0) -> T:
     """``x`` above 0, else ``alpha * (exp(x) - 1)``."""
-    return _rowwise(x, lambda v: _elu(v, alpha))
+    return _mapped(x, "elu", alpha)
 
 
 @primitive
 def selu[T: (SparseTensor, mx.array)](x: T) -> T:
     """``1.0507 * elu(x, alpha=1.6733)``."""
-    return _rowwise(x, lambda v: _SELU_SCALE * _elu(v, _SELU_ALPHA))
+    return _mapped(x, "elu", _SELU_ALPHA, _SELU_SCALE)
 
 
 @primitive
 def prelu[T: (SparseTensor, mx.array)](x: T, weight: ArrayLike | float) -> T:
     """``x`` from 0 up, else ``weight * x``, with one weight or one per channel."""
     slope = as_array(weight, "weight")
-    slope = (
-        slope.reshape(1) if slope.size == 1 else per_channel(slope, values_of(x).shape[1], "weight")
-    )
-    return _rowwise(x, lambda v: mx.where(v >= 0, v, slope * v))
+
+    def leak(values: mx.array) -> mx.array:
+        channels = values.shape[1]
+        slopes = mx.broadcast_to(slope.reshape(1), (channels,)) if slope.size == 1 else slope
+        return kernels.prelu(values, per_channel(slopes, channels, "weight"))
+
+    return map_rows(x, leak)
 
 
 @primitive
 def binary_step[T: (SparseTensor, mx.array)](x: T, *, threshold: float = 0.0) -> T:
     """1 where ``x > threshold``, else 0."""
-    return _rowwise(x, lambda v: v > threshold)
+    return _mapped(x, "step", threshold)
 
 
 @primitive
 def dropout[T: (SparseTensor, mx.array)](x: T, *, p: float = 0.5, training: bool = True) -> T:
     """Zero each feature with chance ``p`` and scale the rest by ``1 / (1 - p)``."""
-    if not 0 <= p < 1:
-        raise ValueError(f"p must be at least 0 and below 1, got {p!r}")
-    if not training or p == 0:
-        return x if isinstance(x, SparseTensor) else values_of(x)
-    return _rowwise(x, lambda v: mx.where(mx.random.bernoulli(1 - p, v.shape), v / (1 - p), 0))
+    return _dropped(x, chance(p, "p"), training, whole_rows=False)
+
+
+@primitive
+def drop_path[T: (SparseTensor, mx.array)](x: T, *, p: float = 0.1, training: bool = True) -> T:
+    """Stochastic depth: zero each whole row with chance ``p``, and scale the rest to keep the mean.
+
+    Args:
+        x: A residual branch, as a tensor or as floats of shape ``(..., C)``.
+        p: The chance, from 0 up to but not including 1.
+        training: If False, ``x`` is returned as it is.
+    """
+    return _dropped(x, chance(p, "p"), training, whole_rows=True)
+
+
+def _dropped[T: (SparseTensor, mx.array)](x: T, p: float, training: bool, whole_rows: bool) -> T:
+    if training and p:
+        return map_rows(x, lambda values: kernels.dropout(values, p, whole_rows))
+    return x if isinstance(x, SparseTensor) else map_rows(x, lambda values: values)

@@ -178,10 +178,11 @@ def _scaled(unit: mx.array, scale: ArrayLike | None, bias: ArrayLike | None) -> 
 def _row_norm(
     name: str, op: Any, x: mx.array, scale: ArrayLike | None, bias: ArrayLike | None, eps: float
 ) -> mx.array:
-    wide = x.astype(mx.float32)
-    wide = wide - wide.mean(axis=1, keepdims=True) if op == "layer_norm" else wide
-    unit = wide * mx.rsqrt((wide * wide).mean(axis=1, keepdims=True) + positive(eps, "eps"))
-    y = _scaled(unit, scale, bias).astype(x.dtype)
+    gain, shift = (
+        None if vector is None else per_channel(vector, x.shape[1], role)
+        for vector, role in ((scale, "weight"), (bias, "bias"))
+    )
+    y = kernels.row_norm(x, gain, shift, positive(eps, "eps"), op == "layer_norm")
     emit(Normalization(name, Value(y), Value(x), op, eps, scale, bias))
     return y
 

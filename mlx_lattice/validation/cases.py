@@ -346,6 +346,33 @@ class _Cases:
                 (self.x, *more),
             )
 
+    def transformer(self) -> Iterator[Case]:
+        rows, labels = len(self.x), self.fine.coords[:, 1]
+        apart = mx.array(self.fine.coords[:, None, 0] != self.fine.coords[:, 0]) * -1e9
+
+        def attention(*qkv: mx.array) -> mx.array:
+            q, k, v = (x.swapaxes(0, 1) for x in qkv)
+            weights = mx.softmax(q @ k.swapaxes(1, 2) / q.shape[2] ** 0.5 + apart, axis=2)
+            return (weights @ v).swapaxes(0, 1)
+
+        yield Case(
+            "segment_attention",
+            lambda q, k, v: ops.segment_attention(
+                q, k, v, ops.cloud_groups(self.fine.tensor(self.x))
+            ),
+            attention,
+            tuple(self.values(rows, 2, _C) for _ in range(3)),
+        )
+        yield Case(
+            "softmax", ops.softmax, lambda x: mx.exp(x) / mx.exp(x).sum(1, keepdims=True), (self.x,)
+        )
+        yield Case(
+            "cross_entropy",
+            lambda x: ops.cross_entropy(x, labels, reduction="none"),
+            lambda x: mx.logsumexp(x, axis=1) - (x * mx.eye(_C)[mx.array(labels)]).sum(1),
+            (self.x,),
+        )
+
     def event_products(self) -> Iterator[Case]:
         grid = _Grid(self.rng.random((90, 70)) < 0.3)
         matrix = events.CSR.from_coo(1.0, grid.coords[:, 0], grid.coords[:, 1], shape=grid.shape)
@@ -399,6 +426,7 @@ def _long_sums() -> Iterator[Case]:
 
 def cases() -> Iterator[Case]:
     made = _Cases()
-    for family in (made.convolutions, made.pooling, made.joins, made.rowwise, made.event_products):
+    families = made.convolutions, made.pooling, made.joins, made.rowwise, made.transformer
+    for family in (*families, made.event_products):
         yield from family()
     yield from _long_sums()
