@@ -1,5 +1,6 @@
 """``mlx.nn`` layers on sparse tensors."""
 
+from .attention import CloudAttention, CrossAttention, PatchAttention, WindowAttention
 from .blocks import BottleneckBlock, ConvBlock, ResidualBlock
 from .conv import (
     Conv,
@@ -48,20 +49,32 @@ from .pool import (
     TrilinearUpsample3d,
 )
 from .recompute import checkpoint
+from .transformer import (
+    MLP,
+    DropPath,
+    LayerScale,
+    SerializedPooling,
+    SerializedUnpooling,
+    TransformerBlock,
+)
 
 __all__ = [
     "ELU",
     "GELU",
+    "MLP",
     "SELU",
     "AvgPool3d",
     "BatchNorm",
     "BinaryStep",
     "BottleneckBlock",
+    "CloudAttention",
     "Conv",
     "Conv3d",
     "ConvBlock",
     "ConvTranspose",
     "ConvTranspose3d",
+    "CrossAttention",
+    "DropPath",
     "Dropout",
     "GenerativeConvTranspose3d",
     "GlobalAvgPool",
@@ -70,6 +83,7 @@ __all__ = [
     "GroupNorm",
     "InstanceNorm",
     "LayerNorm",
+    "LayerScale",
     "LeakyReLU",
     "Linear",
     "MaxPool3d",
@@ -77,6 +91,7 @@ __all__ = [
     "NormalizedGenerativeConvTranspose3d",
     "NormalizedSubmConv3d",
     "PReLU",
+    "PatchAttention",
     "Pool",
     "Pool3d",
     "PoolTranspose3d",
@@ -89,6 +104,8 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "ResidualBlock",
+    "SerializedPooling",
+    "SerializedUnpooling",
     "SiLU",
     "Sigmoid",
     "Softplus",
@@ -97,6 +114,8 @@ __all__ = [
     "SumPool3d",
     "SyncBatchNorm",
     "Tanh",
+    "TransformerBlock",
     "TrilinearUpsample3d",
+    "WindowAttention",
     "checkpoint",
 ]

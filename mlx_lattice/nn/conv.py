@@ -47,11 +47,15 @@ class Convolution(nn.Module):
         if bias:
             self.bias = mx.zeros(self.out_channels)
 
+    @property
+    def form(self) -> Form:
+        """How the layer meets the grid: its kind, its kernel and its convention."""
+        return Form(self._kind, self.spec, self.convention)
+
     def _operator(self) -> Operator:
         """The convolution with the parameters that the layer has now."""
-        form = Form(self._kind, self.spec, self.convention)
         return Operator(
-            self._op_name, form, self["weight"], self.get("bias"), self.groups, self.eps
+            self._op_name, self.form, self["weight"], self.get("bias"), self.groups, self.eps
         )
 
     def __call__(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:

@@ -1,6 +1,6 @@
 """Linear and activation layers. Each subclasses its namesake in ``mlx.nn``.
 
-Each takes a ``SparseTensor`` or a plain ``(N, C)`` matrix, so it can also follow global pooling.
+Each takes a ``SparseTensor`` or a plain ``(..., C)`` array, so it can also follow global pooling.
 """
 
 from __future__ import annotations
