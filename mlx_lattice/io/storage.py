@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
@@ -56,11 +57,14 @@ def load_tensors(path: PathLike) -> tuple[dict[str, mx.array], dict[str, str]]:
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
             metadata, names = file.metadata() or {}, file.keys()
-            wide = [name for name in names if file.get_slice(name).get_dtype() == "F64"]
+            types = {name: file.get_slice(name).get_dtype() for name in names}
+        # MLX would refuse the first kind obscurely, and give the raw bytes of the others.
+        wide = [name for name, kind in types.items() if re.match("F(64|[468])", kind)]
         tensors: Any = {} if wide else mx.load(os.fspath(path), format="safetensors")
         mx.eval(tensors)  # loading is lazy, and the file may be replaced
     except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None
     if wide:
-        raise ValueError(f"{wide[0]!r} in {path} is float64, which MLX cannot load; use float32")
+        kind = "float64" if types[wide[0]] == "F64" else types[wide[0]]
+        raise ValueError(f"{wide[0]!r} in {path} is {kind}, which MLX cannot load; use float32")
     return tensors, metadata

@@ -8,12 +8,14 @@ import sys
 import warnings
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 
-from mlx_lattice import artifact, training
+from mlx_lattice import artifact, interop, training
 from mlx_lattice.io import read_points, write_points
+from mlx_lattice.io.storage import encode_tensors
 
-from . import graphs, peak_resident
+from . import graphs, peak_resident, torch_files
 
 NUMBERS = [b"0", b"-1", b"99999999999", b"4294967295", b"1e999", b"nan", b"", b"3"]
 
@@ -55,6 +57,17 @@ def targets(folder):
         "FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nPOINTS 1\nDATA ascii\n1 2 3\n"
     )
     yield from ((path, read_points) for path in sorted(folder.iterdir()))
+    weights = {
+        "a.weight": torch_files.tensor(np.ones((3, 2), "f4")),
+        "b": torch_files.tensor([1.0]),
+    }
+    for legacy in (False, True):
+        (folder / f"{legacy}.pt").write_bytes(
+            torch_files.saved({"epoch": 1, "model": weights}, legacy)
+        )
+        yield folder / f"{legacy}.pt", interop.read_checkpoint
+    (folder / "a.safetensors").write_bytes(encode_tensors({"a": mx.ones((3, 2))}))
+    yield folder / "a.safetensors", interop.read_checkpoint
     text = graphs.graph(
         graphs.op("conv3d", "x conv3d bias", f"{graphs.window()}, {graphs.ACCUMULATION}")
     )

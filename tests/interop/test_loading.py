@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import mlx.core as mx
 import mlx.nn
@@ -132,3 +133,93 @@ def test_a_channelwise_kernel_has_x_fastest():
     interop.load_state_dict(layer, {"kernel": kernel}, "minkowski")
     y = layer(SparseTensor([[0, 0, 0, 0], [0, 1, 0, 0]], [[0.0, 0], [1, 1]]))
     assert y.feats.tolist() == kernel[[14, 13]].tolist()
+
+
+@pytest.mark.parametrize("channels", [(4, 8), (3, 5), (1, 1)])
+@pytest.mark.parametrize(
+    ("source", "axes"), [("spconv1", (1, 2, 3, 4, 0)), ("spconv2.1", (1, 2, 3, 0, 4))]
+)
+def test_old_spconv_layouts_are_told_by_their_shapes(source, axes, channels):
+    rng, (inputs, outputs) = np.random.default_rng(0), channels
+    sizes = (inputs, outputs, 3), (outputs, outputs, 3), (outputs, inputs, 1)
+    model = mlx.nn.Sequential(
+        *(nn.SubmConv3d(i, o, kernel_size=k, bias=False) for i, o, k in sizes)
+    )
+    weights = [rng.random(layer.weight.shape, "f4") for layer in model.layers]
+    state = {f"{i}.weight": weight.transpose(axes) for i, weight in enumerate(weights)}
+    state["2.weight"] = weights[2].T.reshape(state["2.weight"].shape)  # used as (I, O)
+    if inputs == outputs:
+        with pytest.raises(ValueError, match="fits several of spconv's layouts"):
+            interop.load_state_dict(model, state, "spconv")
+    interop.load_state_dict(model, state, source if inputs == outputs else "spconv")
+    for layer, weight in zip(model.layers, weights):
+        assert np.array_equal(layer.weight, weight)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_dense_weights_compute_what_pytorch_defines(groups):
+    rng = np.random.default_rng(0)
+    down, up, x = (
+        rng.random((6, 4 // groups, 3)),
+        rng.random((6, 2 // groups, 3)),
+        rng.random((5, 4)),
+    )
+    model = mlx.nn.Sequential(
+        nn.Conv(4, 6, stride=2, bias=False, groups=groups, convention="torch", dimension=1),
+        nn.ConvTranspose(6, 2, kernel_size=3, bias=False, groups=groups, dimension=1),
+    )
+    interop.load_state_dict(model, {"0.weight": down, "1.weight": up}, "torch")
+    want, padded = np.zeros((9, 2)), np.pad(x, [(2, 2), (0, 0)])
+    for site, g in np.ndindex(4, groups):
+        ins, mids, outs = (slice(g * n // groups, (g + 1) * n // groups) for n in (4, 6, 2))
+        middle = np.einsum("oik,ki->o", down[mids], padded[2 * site : 2 * site + 3, ins])
+        want[2 * site : 2 * site + 3, outs] += np.einsum("iok,i->ko", up[mids], middle)
+    y = model(SparseTensor([[0, i] for i in range(5)], x, dimension=1))
+    np.testing.assert_allclose(f64(y.values), want[y.coordinates.rows[:, 1] + 2], rtol=1e-5)
+
+
+def test_dense_and_wrapped_layers_load_at_any_channel_count():
+    layers = (
+        nn.SubmConv3d(1, 1),
+        nn.PReLU(),
+        nn.InstanceNorm(1, affine=True),
+        nn.Linear(3, 2, bias=False),
+    )
+    model = mlx.nn.Sequential(*layers, mlx.nn.ConvTranspose2d(2, 2, 2, bias=False))
+    dense = np.arange(16.0).reshape(2, 2, 2, 2)
+    state = {
+        "0.kernel": np.ones((27, 1)),
+        "0.bias": [[2.0]],
+        "1.module.weight": [0.5],
+        "2.weight": [[3.0]],
+        "2.bias": [[4.0]],
+        "3.weight": np.ones((2, 3, 1)),
+        "4.weight": dense,
+    }
+    interop.load_state_dict(model, state, "minkowski")
+    assert [layers[0].bias.item(), layers[1].weight.item(), layers[2].bias.item()] == [2, 0.5, 4]
+    assert np.array_equal(model.layers[4].weight, dense.transpose(1, 2, 3, 0))
+
+
+@pytest.mark.parametrize(
+    ("source", "layer", "options", "mended"),
+    [
+        ("spconv", nn.Conv3d, {"stride": 2, "padding": 1}, {"convention": "torch"}),
+        ("minkowski", nn.ConvTranspose3d, {"kernel_size": 3}, {"padding": 1}),
+        ("minkowski", nn.Conv3d, {"stride": 2, "convention": "torch"}, {"convention": "lattice"}),
+        ("torchsparse", nn.Conv3d, {"kernel_size": 4}, {"padding": 1}),
+        ("torchsparse2.1", nn.Conv3d, {"kernel_size": 4, "padding": 1}, {"padding": 0}),
+        ("torchsparse2.1", nn.SubmConv3d, {"dilation": 2}, {"dilation": 1}),
+    ],
+)
+def test_a_window_that_is_not_the_sources_gets_a_warning(source, layer, options, mended):
+    wrong, right = (layer(1, 1, bias=False, **given) for given in (options, options | mended))
+    state = (
+        {"weight": wrong.weight}
+        if source == "spconv"
+        else {"kernel": wrong.weight.reshape(-1, 1, 1)}
+    )
+    with pytest.warns(UserWarning, match=next(iter(mended))):
+        interop.load_state_dict(wrong, state, source)
+    with warnings.catch_warnings(action="error"):
+        interop.load_state_dict(right, state, source)
