@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import mlx_lattice
 from mlx_lattice import SparseTensor, ops
 from mlx_lattice.kernels.backends import plans
 
-from . import cases
+from . import cases, transformer
 from .cases import Scan, Work
 from .timing import ROOT, Peer, Timer, check_agreement, geometric_mean, interleave, timer
 
@@ -31,6 +32,9 @@ GROUPS = (
     "geometry",
     "precision",
     "scaling",
+    "attention",
+    "rowwise",
+    "transformer",
     "metal",
 )
 
@@ -76,10 +80,7 @@ class Bench:
         if flops:
             timers["SGEMM"] = lambda: flops * _sgemm()
         if self.peer:
-            path = self.scratch / "case.npz"
-            np.savez(path, **shared)
-            self.peer("prepare", case, str(path))
-            theirs = np.load(path)["result"]
+            theirs = self._prepare(case, shared)
             if case == "relation":  # it counts the pairs of the first half of the taps
                 result, theirs = np.count_nonzero(result.host()[:13] >= 0, axis=1), theirs[:13]
             check_agreement(name, result[1][1] if case == "backward" else result, theirs)
@@ -132,10 +133,73 @@ class Bench:
                 yield f"time over float32's, {channels} channels", times, ratios
         elif group == "scaling":
             yield from self.scaling(scan)
+        elif group == "attention":
+            yield from self.attention()
+        elif group == "rowwise":
+            works = {
+                "convolution": cases.convolution(scan, 64, "forward")[0],
+                **transformer.rowwise(scan),
+            }
+            times = interleave(
+                {name: _on("native", work) for name, work in works.items()}, self.rounds
+            )
+            ratios = {name: times[name] / times["convolution"] for name in list(works)[1:]}
+            yield "time over a 3x3x3 convolution's, 64 channels", times, ratios
+        elif group == "transformer":
+            profile = self._apart("benchmarks.transformer", transformer.crop(scan))
+            times = profile["seconds"]
+            share = (times["Attention"] + times["GatherGemm"]) / times["whole"]
+            yield (
+                "Point Transformer V3",
+                times,
+                {"in attention and GEMM": share, "GB": profile["peak"] / 1e9},
+            )
         else:
             visits = np.bitwise_count(np.asarray(plans.fragments(table).masks)).sum()
             share = table.pair_count() / float(plans.FRAGMENT * visits)
             yield "Metal launch plan", {}, {"useful share": share}
+
+    def _apart(self, module: str, coords: Any) -> Any:
+        """What a module prints for some coordinates, in a process of its own."""
+        np.save(path := self.scratch / "coords.npy", coords)
+        return json.loads(subprocess.check_output([sys.executable, "-m", module, path], cwd=ROOT))
+
+    def attention(self) -> Iterator[Row]:
+        """Thread for thread against PyTorch's fused kernel. The scan plays no part."""
+        for case in ("attention", "attention with backward"):
+            every = []
+            for patch, size in product((128, 1024), (16, 64)):
+                work, shared = transformer.attention(patch, size, case != "attention")
+                name, result = f"{case}, patches of {patch}, heads of {size}", work()
+                timers = {f"ours, {n}": _on("native", work, n) for n in (1, 2)}
+                if self.peer:
+                    check_agreement(
+                        name,
+                        result if case == "attention" else result[1][1],
+                        self._prepare(case, shared),
+                    )
+                    timers |= {f"PyTorch, {n}": partial(self.peer, "time", n) for n in (1, 2)}
+                times = interleave(timers, self.rounds)
+                every.append(
+                    {
+                        label: times[f"PyTorch, {n}"] / times[f"ours, {n}"]
+                        for n, label in ((1, "x PyTorch"), (2, "x PyTorch on two threads each"))
+                        if self.peer
+                    }
+                )
+                yield name, times, every[-1]
+            yield (
+                case,
+                {},
+                {label: geometric_mean(row[label] for row in every) for label in every[0]},
+            )
+
+    def _prepare(self, case: str, shared: dict[str, Any]) -> Any:
+        """Have the peer set a case up, and return its result."""
+        assert self.peer
+        np.savez(path := self.scratch / "case.npz", **shared)
+        self.peer("prepare", case, str(path))
+        return np.load(path)["result"]
 
     def scaling(self, scan: Scan) -> Iterator[Row]:
         """Table and convolution at 64 channels, on the scan and on ten copies side by side."""
@@ -153,9 +217,7 @@ class Bench:
             timers[name] = _on(
                 "native", partial(convolve, coords, mx.array(cases.normal(len(coords), 64)))
             )
-            np.save(self.scratch / "coords.npy", coords)
-            command = [sys.executable, "-m", "benchmarks.memory", str(self.scratch / "coords.npy")]
-            memory[name] = json.loads(subprocess.check_output(command, cwd=ROOT))
+            memory[name] = self._apart("benchmarks.memory", coords)
         times = interleave(timers, self.rounds)
         growth = {
             "x time": times["tenfold"] / times["once"],

@@ -16,7 +16,7 @@ from .cases import normal
 _CHANNELS = 64
 
 
-def _resident(field: str) -> int:
+def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -33,9 +33,9 @@ def measure(path: str) -> dict[str, int]:
     mx.reset_peak_memory()
     if linux := sys.platform == "linux":
         Path("/proc/self/clear_refs").write_text("5")
-    before = _resident("VmRSS") if linux else mx.get_active_memory()
+    before = resident("VmRSS") if linux else mx.get_active_memory()
     mx.eval(ops.subm_conv3d(SparseTensor(coords, feats), weight).feats)
-    grown = (_resident("VmHWM") if linux else mx.get_peak_memory()) - before
+    grown = (resident("VmHWM") if linux else mx.get_peak_memory()) - before
     inputs = feats.nbytes + weight.nbytes + coords.nbytes
     return {"peak": inputs + grown, "needed": inputs + feats.nbytes + 27 * 4 * len(coords)}
 

@@ -1,4 +1,4 @@
-"""spconv's side of the convolution benchmark. It runs in an environment of its own."""
+"""spconv's and PyTorch's side of the benchmark. It runs in an environment of its own."""
 
 import time
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import spconv.pytorch as spconv
 import torch
 from spconv.core import ConvAlgo
 from spconv.pytorch import ops
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .timing import serve, timer
 
@@ -80,6 +81,26 @@ class Spconv:
         """Set up a case from the arrays in ``path``, and leave its result there."""
         torch.set_num_threads(1)
         data = dict(np.load(path))
+        self.work = self._attention(case, data) if "qkv" in data else self._sparse(case, data)
+        result = self.work()
+        if "qkv" in data:
+            result = result.transpose(1, 2).flatten(0, 1)
+        np.savez(path, result=result.detach().numpy())
+
+    def _attention(self, case: str, data: Any) -> Callable[[], Any]:
+        """On (patches, heads, rows, size), laid out beforehand as the fused kernel likes best."""
+        backward, qkv = case != "attention", torch.from_numpy(data["qkv"])
+        qkv = qkv.unflatten(1, (-1, int(data["patch"]))).transpose(2, 3).contiguous()
+        leaves = [part.clone().requires_grad_(backward) for part in qkv]
+
+        def work() -> Any:
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                y = torch.nn.functional.scaled_dot_product_attention(*leaves)
+            return torch.autograd.grad(y, leaves, qkv[2])[1] if backward else y
+
+        return work
+
+    def _sparse(self, case: str, data: Any) -> Callable[[], Any]:
         coords, feats = torch.from_numpy(data["coords"]), torch.from_numpy(data["feats"])
         shape = [(int(most) // 8 + 1) * 8 for most in data["coords"][:, 1:].max(axis=0)]
 
@@ -88,14 +109,12 @@ class Spconv:
 
         if case == "relation":
             window = [3] * 3, [1] * 3, [1] * 3, [1] * 3, [0] * 3
-            self.work = lambda: ops.get_indice_pairs(
+            return lambda: ops.get_indice_pairs(
                 coords, 1, shape, ConvAlgo.Native, *window, subm=True
             )[2]
-        elif case in ("forward", "backward"):
-            self.work = self._convolution(case, data, feats, tensor)
-        else:
-            self.work = self._network(case, data, lambda: tensor(feats))
-        np.savez(path, result=self.work().detach().numpy())  # type: ignore[no-untyped-call]
+        if case in ("forward", "backward"):
+            return self._convolution(case, data, feats, tensor)
+        return self._network(case, data, lambda: tensor(feats))
 
     def _convolution(self, case: str, data: Any, feats: Any, tensor: Any) -> Callable[[], Any]:
         conv = spconv.SubMConv3d(feats.shape[1], feats.shape[1], 3, bias=False, indice_key="subm")
