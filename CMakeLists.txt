@@ -24,7 +24,7 @@ find_package(MLX CONFIG REQUIRED)
 add_subdirectory(native)
 
 nanobind_add_module(_geometry STABLE_ABI NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx_lattice
-  native/bind/geometry.cpp)
+  native/bind/geometry.cpp native/bind/points.cpp)
 target_link_libraries(_geometry PRIVATE lattice_geometry)
 
 nanobind_add_module(_kernels STABLE_ABI NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx_lattice

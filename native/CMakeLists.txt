@@ -15,7 +15,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 add_library(lattice_geometry STATIC
   runtime/pool.cpp runtime/memory.cpp runtime/interrupt.cpp
   geometry/tables.cpp geometry/nearest.cpp geometry/plans.cpp geometry/streams.cpp
-  geometry/curves.cpp)
+  geometry/curves.cpp geometry/points.cpp geometry/boxes.cpp)
+# A box's distance bounds its points' only if both are rounded alike.
+target_compile_options(lattice_geometry PRIVATE -ffp-contract=off)
 # Whoever links this one supplies the thread pool.
 add_library(lattice_kernels STATIC kernels/choose.cpp runtime/memory.cpp)
 foreach(library lattice_geometry lattice_kernels)

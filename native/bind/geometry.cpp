@@ -1,14 +1,12 @@
 // The module _geometry: coordinate sets, tables and plans. It reads NumPy arrays, and needs nothing
 // but Python's stable ABI.
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "bind/eager.h"
+#include "bind/host_arrays.h"
 #include "geometry/curves.h"
-#include "geometry/nearest.h"
 #include "geometry/plans.h"
 #include "geometry/tables.h"
 #include "geometry/voxel.h"
@@ -17,27 +15,12 @@
 namespace lattice {
 namespace {
 
-template <class T, int Columns>
-using Rows = nb::ndarray<const T, nb::shape<-1, Columns>, nb::c_contig, nb::device::cpu>;
-using Vector = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 template <size_t N>
 using WindowFields = std::array<Axes<N>, 4>;
-
-template <size_t N, class T>
-const Coord<T, N>* coords_of(const T* rows) {
-  return reinterpret_cast<const Coord<T, N>*>(rows);
-}
 
 template <size_t N>
 Window<N> window_of(const WindowFields<N>& fields) {
   return {fields[0], fields[1], fields[2], fields[3]};
-}
-
-template <class T>
-nb::object copy_of(const std::vector<T>& values) {
-  Result<T> out(values.size());
-  std::copy(values.begin(), values.end(), out.data);
-  return out.array;
 }
 
 // The index and, for each of `count` inputs, its row there.
@@ -160,17 +143,6 @@ nb::tuple edges(const Rows<int32_t, -1>& table) {
   return nb::make_tuple(offsets.array, sources.array, edge_taps.array);
 }
 
-template <size_t N>
-nb::tuple search(const Rows<int64_t, N>& sources, const Rows<int64_t, N>& queries, int32_t most,
-                 double reach, int32_t edge_limit) {
-  require(most > 0, "expected at least one neighbour");
-  const Neighbourhoods found = eagerly([&] {
-    return nearest(coords_of<N>(sources.data()), sources.shape(0), coords_of<N>(queries.data()),
-                   queries.shape(0), most, reach, edge_limit);
-  });
-  return nb::make_tuple(copy_of(found.offsets), copy_of(found.rows), copy_of(found.distances));
-}
-
 nb::tuple random_rows(const StreamFields& fields) {
   const RandomStreams streams = streams_of(fields);
   Result<int32_t> offsets(int64_t(streams.count) + 1);
@@ -251,6 +223,7 @@ NB_MODULE(_geometry, m) {
     allocator = function;
   });
   bind_plans(m);
+  bind_points(m);
   bind_columns<4>(m);  // overloads are tried in this order
   bind_columns<5>(m);
   bind_columns<3>(m);
@@ -258,8 +231,6 @@ NB_MODULE(_geometry, m) {
   m.def("invert_table", inverse);
   m.def("group_by", groups);
   m.def("table_edges", edges);
-  m.def("nearest", search<4>);
-  m.def("nearest", search<5>);
   m.def("curve_codes", along_curve<false>);
   m.def("curve_order", along_curve<true>);
   m.def("random_rows", random_rows);

@@ -1,8 +1,11 @@
+#include <cmath>
 #include <map>
 
 #include "check/check.h"
+#include "geometry/boxes.h"
 #include "geometry/nearest.h"
 #include "geometry/plans.h"
+#include "geometry/points.h"
 #include "geometry/tables.h"
 #include "geometry/voxel.h"
 #include "geometry/window.h"
@@ -119,6 +122,43 @@ void check_points() {
   }
 }
 
+void check_float_points() {
+  constexpr int kCount = 9000, kMost = 5, kSamples = 60;
+  std::vector<Coord<double>> points(kCount);
+  for (auto& p : points) p = {0, draw(0, 40) / 4.0, 6e6 + draw(0, 40) / 4.0, 2};
+  const auto between = [&](int a, int b) {
+    const double x = points[a][1] - points[b][1], y = points[a][2] - points[b][2];
+    return x * x + y * y;
+  };
+  std::vector<int32_t> rows(kCount * kMost);
+  std::vector<float> distances(rows.size()), normals(3 * kCount);
+  nearest_padded(points.data(), kCount, points.data(), kCount, kMost, INFINITY, rows.data(),
+                 distances.data());
+  for (int q = 0; q < kCount; q += 300) {
+    std::vector<Neighbour> all;
+    for (int i = 0; i < kCount; ++i) all.push_back({between(i, q), i});
+    std::partial_sort(all.begin(), all.begin() + kMost, all.end());
+    for (int k = 0; k < kMost; ++k) CHECK(rows[q * kMost + k] == all[k].row);
+  }
+  surface_normals(points.data(), rows.data(), kCount, kMost, normals.data());
+  for (int q = 0; q < kCount; ++q) CHECK(std::abs(normals[3 * q + 2]) > 0.999);
+
+  const int32_t offsets[] = {0, kSamples};
+  farthest_points(points.data(), kCount, offsets, rows.data());
+  std::vector<double> least(kCount, INFINITY);
+  for (int s = 0; s < kSamples; ++s) {
+    CHECK(rows[s] == std::max_element(least.begin(), least.end()) - least.begin());
+    for (int i = 0; i < kCount; ++i) least[i] = std::min(least[i], between(i, rows[s]));
+  }
+
+  const RotatedBox boxes[] = {{0, 0, 0, 4, 2, 1, 0}, {0, 0, 0, 4, 2, 1, M_PI / 2}};
+  const int32_t groups[] = {0, 0};
+  float overlaps[4];
+  box_overlaps(boxes, 2, boxes, 2, false, overlaps);
+  CHECK(std::abs(overlaps[0] - 1) < 1e-6 && std::abs(overlaps[1] - 1.0 / 3) < 1e-6);
+  CHECK(unsuppressed(boxes, groups, 2, 0.3, 9).size() == 1);
+}
+
 }  // namespace
 
 void check_geometry() {
@@ -129,4 +169,5 @@ void check_geometry() {
   check_plans(3, 50001);
   check_dimension<2>(), check_dimension<3>(), check_dimension<5>();
   check_points();
+  check_float_points();
 }

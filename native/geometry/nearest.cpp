@@ -4,126 +4,20 @@
 #include <cmath>
 #include <limits>
 #include <string>
-#include <tuple>
 #include <utility>
 
-#include "runtime/pool.h"
+#include "geometry/kdtree.h"
 
 namespace lattice {
 namespace {
 
-constexpr int64_t kLeaf = 16;
-
-// a - b, subtracted as integers so that far-away int64 coordinates stay exact.
-double gap(int64_t a, int64_t b) {
-  int64_t difference;
-  if (__builtin_sub_overflow(a, b, &difference)) [[unlikely]]
-    return double(a) - double(b);
-  return double(difference);
-}
-
-template <size_t N>
-struct Point {
-  Coord<int64_t, N> at;
-  int32_t row;
-};
-
-// The tree is implicit: a range splits at its middle, as splits[middle] says.
-template <size_t N>
-class Tree {
- public:
-  struct Split {
-    int64_t plane;
-    int32_t axis;        // 0 if all of the range's points are equal
-    int32_t lowest_row;  // from the middle on
-  };
-  struct Batch {
-    int64_t index, begin, end;
-    Coord<int64_t, N> low, high;
-  };
-
-  Tree(const Coord<int64_t, N>* sources, int64_t count) : points(count), splits(count / kHalf + 1) {
-    for (int64_t i = 0; i < count; ++i) points[i] = {sources[i], int32_t(i)};
-    int64_t comparisons = 0;
-    const auto by_batch = [&](const Point<N>& a, const Point<N>& b) {
-      if (++comparisons % kInterruptStep == 0) check_interrupt();
-      return a.at[0] < b.at[0];
-    };
-    if (!std::is_sorted(points.begin(), points.end(), by_batch))
-      std::sort(points.begin(), points.end(), by_batch);
-    for (int64_t i = 0; i < count; ++i) {
-      if (i == 0 || points[i].at[0] != batches.back().index)
-        batches.push_back({points[i].at[0], i, i, {}, {}});
-      ++batches.back().end;
-    }
-    parallel_tasks(batches.size(), [&](int64_t b) {
-      Batch& batch = batches[b];
-      std::tie(batch.low, batch.high) = bounds(batch.begin, batch.end);
-      build(batch.begin, batch.end);
-    });
-  }
-
-  const Batch* batch_of(int64_t index) const {
-    const auto found = std::partition_point(batches.begin(), batches.end(),
-                                            [=](const Batch& b) { return b.index < index; });
-    return found != batches.end() && found->index == index ? &*found : nullptr;
-  }
-
-  const Split& split_at(int64_t middle) const { return splits[middle / kHalf]; }
-
-  std::vector<Point<N>> points;
-
- private:
-  static constexpr int64_t kHalf = kLeaf / 2;  // no two middles are nearer than this
-
-  std::pair<Coord<int64_t, N>, Coord<int64_t, N>> bounds(int64_t begin, int64_t end) const {
-    Coord<int64_t, N> low = points[begin].at, high = low;
-    for (int64_t i = begin; i < end; ++i)
-      for (size_t a = 1; a < N; ++a)
-        low[a] = std::min(low[a], points[i].at[a]), high[a] = std::max(high[a], points[i].at[a]);
-    return {low, high};
-  }
-
-  // Returns the range's lowest row.
-  int32_t build(int64_t begin, int64_t end) {
-    const auto by_row = [](const Point<N>& a, const Point<N>& b) { return a.row < b.row; };
-    const auto first = points.begin() + begin, last = points.begin() + end;
-    if (end - begin <= kLeaf) return std::min_element(first, last, by_row)->row;
-    const auto [low, high] = bounds(begin, end);
-    int axis = 1;
-    for (size_t a = 2; a < N; ++a)
-      if (gap(high[a], low[a]) > gap(high[axis], low[axis])) axis = a;
-    const int64_t middle = (begin + end) / 2;
-    // Of equal points the lower rows come first, so a search for them can skip the second half.
-    if (high[axis] == low[axis])
-      std::nth_element(first, points.begin() + middle, last, by_row);
-    else
-      std::nth_element(
-          first, points.begin() + middle, last,
-          [=](const Point<N>& a, const Point<N>& b) { return a.at[axis] < b.at[axis]; });
-    const int64_t plane = points[middle].at[axis];
-    int32_t lowest[2];
-    const auto half = [&](int64_t side) {
-      lowest[side] = side ? build(middle, end) : build(begin, middle);
-    };
-    if (end - begin > 8192)
-      parallel_tasks(2, half);
-    else
-      half(0), half(1);
-    splits[middle / kHalf] = {plane, high[axis] == low[axis] ? 0 : axis, lowest[1]};
-    return std::min(lowest[0], lowest[1]);
-  }
-
-  std::vector<Split> splits;
-  std::vector<Batch> batches;
-};
-
-template <size_t N>
+template <class T, size_t N>
 class Search {
  public:
-  Search(const Tree<N>& tree, int64_t most, double reach) : tree(tree), most(most), reach(reach) {}
+  Search(const Tree<T, N>& tree, int64_t most, double reach)
+      : tree(tree), most(most), reach(reach) {}
 
-  const std::vector<Neighbour>& operator()(const Coord<int64_t, N>& at) {
+  const std::vector<Neighbour>& operator()(const Coord<T, N>& at) {
     best.clear();
     start(at, [&](Neighbour found) { keep(found); });
     if (most > kSorted) shorten(), std::sort(best.begin(), best.end());
@@ -131,7 +25,7 @@ class Search {
   }
 
   // How many neighbours the search would give, without storing them.
-  int64_t count(const Coord<int64_t, N>& at) {
+  int64_t count(const Coord<T, N>& at) {
     const auto* batch = tree.batch_of(at[0]);
     if (batch && std::isinf(reach)) return std::min(most, batch->end - batch->begin);
     int64_t found = 0;
@@ -154,13 +48,13 @@ class Search {
   }
 
   template <class F>
-  void start(const Coord<int64_t, N>& at, F take) {
+  void start(const Coord<T, N>& at, F take) {
     query = at, worst = {reach, std::numeric_limits<int32_t>::max()};
     const auto* batch = tree.batch_of(at[0]);
     if (!batch) return;
     Outside outside{};
     for (size_t a = 1; a < N; ++a) {
-      const double side = gap(at[a], std::clamp(at[a], batch->low[a], batch->high[a]));
+      const double side = gap(at[a], std::clamp(at[a], batch->box.low[a], batch->box.high[a]));
       outside[a] = side * side;
     }
     visit(batch->begin, batch->end, outside, take);
@@ -168,7 +62,7 @@ class Search {
 
   template <class F>
   void visit(int64_t begin, int64_t end, Outside outside, F take) {
-    while (end - begin > kLeaf) {
+    while (end - begin > Tree<T, N>::kLeaf) {
       const int64_t middle = (begin + end) / 2;
       const auto& split = tree.split_at(middle);
       if (split.axis == 0) {  // all of the range is one point
@@ -179,21 +73,30 @@ class Search {
         begin = middle;
         continue;
       }
-      const double side = gap(query[split.axis], split.plane);
-      side < 0 ? visit(begin, middle, outside, take) : visit(middle, end, outside, take);
-      (side < 0 ? begin : end) = middle;
-      outside[split.axis] = side * side;
+      const int axis = split.axis;
+      const double past[2] = {gap(query[axis], split.below), gap(split.above, query[axis])};
+      const bool upper = past[1] < past[0];
+      const double nearer = std::max(past[upper], 0.0), before = outside[axis];
+      outside[axis] = std::max(before, nearer * nearer);
+      if (nearer == 0 || total(outside) <= worst.distance)
+        visit(upper ? middle : begin, upper ? end : middle, outside, take);
+      (upper ? end : begin) = middle;
+      outside[axis] = std::max(before, past[!upper] * past[!upper]);
       if (total(outside) > worst.distance) return;
     }
-    for (int64_t i = begin; i < end; ++i)
-      if (const Neighbour found{distance_to(tree.points[i]), tree.points[i].row}; found < worst)
-        take(found);
+    // Sifted without a branch first, since which points pass cannot be predicted.
+    Neighbour near[Tree<T, N>::kLeaf];
+    int count = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      near[count] = {distance_to(tree.points[i]), tree.points[i].row};
+      count += near[count].distance <= worst.distance;
+    }
+    for (int i = 0; i < count; ++i)
+      if (near[i] < worst) take(near[i]);
   }
 
-  double distance_to(const Point<N>& point) const {
-    Outside terms;
-    for (size_t a = 1; a < N; ++a) terms[a] = gap(point.at[a], query[a]), terms[a] *= terms[a];
-    return total(terms);
+  double distance_to(const typename Tree<T, N>::Point& point) const {
+    return squared_distance(point.coord(), query);
   }
 
   void keep(Neighbour found) {
@@ -216,22 +119,21 @@ class Search {
     worst = best.back();
   }
 
-  const Tree<N>& tree;
+  const Tree<T, N>& tree;
   const int64_t most;
   const double reach;
-  Coord<int64_t, N> query{};
+  Coord<T, N> query{};
   Neighbour worst{};
   std::vector<Neighbour> best;
 };
 
 }  // namespace
 
-template <size_t N>
-Neighbourhoods nearest(const Coord<int64_t, N>* sources, int64_t source_count,
-                       const Coord<int64_t, N>* queries, int64_t query_count, int64_t most,
-                       double reach, int64_t edge_limit) {
+template <class T, size_t N>
+Neighbourhoods nearest(const Coord<T, N>* sources, int64_t source_count, const Coord<T, N>* queries,
+                       int64_t query_count, int64_t most, double reach, int64_t edge_limit) {
   constexpr int64_t kBlock = 1024, kUncounted = 1 << 25;
-  const Tree<N> tree(sources, source_count);
+  const Tree<T, N> tree(sources, source_count);
   Neighbourhoods all{std::vector<int32_t>(query_count + 1), {}, {}};
   struct alignas(128) Block {  // a cache line to itself
     Neighbourhoods found;
@@ -242,7 +144,7 @@ Neighbourhoods nearest(const Coord<int64_t, N>* sources, int64_t source_count,
   const auto within = [&](int64_t limit, auto each) {
     edges = 0;
     parallel_ranges(query_count, kBlock, [&](int64_t begin, int64_t end) {
-      Search<N> search(tree, most, reach);
+      Search<T, N> search(tree, most, reach);
       for (int64_t q = begin, found = 0; q < end && edges <= limit; ++q) {
         found += each(search, q);
         if (q % 16 == 15 || q + 1 == end) edges += std::exchange(found, 0), check_interrupt();
@@ -250,7 +152,7 @@ Neighbourhoods nearest(const Coord<int64_t, N>* sources, int64_t source_count,
     });
     return edges <= limit;
   };
-  const auto store = [&](Search<N>& search, int64_t q) {
+  const auto store = [&](Search<T, N>& search, int64_t q) {
     Neighbourhoods& block = blocks[q / kBlock].found;
     if (q % kBlock == 0) block = {};
     const auto& found = search(queries[q]);
@@ -261,7 +163,8 @@ Neighbourhoods nearest(const Coord<int64_t, N>* sources, int64_t source_count,
   // Counting first would double the cost of an ordinary search, so only a large one is counted.
   const bool surely_fits = query_count * std::min(most, source_count) <= edge_limit;
   if (!within(surely_fits ? edge_limit : std::min(edge_limit, kUncounted), store)) {
-    if (!within(edge_limit, [&](Search<N>& search, int64_t q) { return search.count(queries[q]); }))
+    if (!within(edge_limit,
+                [&](Search<T, N>& search, int64_t q) { return search.count(queries[q]); }))
       throw std::length_error("the search finds more than " + std::to_string(edge_limit) +
                               " edges; lower k or the radius, or set max_neighbors");
     within(edge_limit, store);
@@ -276,9 +179,36 @@ Neighbourhoods nearest(const Coord<int64_t, N>* sources, int64_t source_count,
   return all;
 }
 
-template Neighbourhoods nearest(const Coord<int64_t, 4>*, int64_t, const Coord<int64_t, 4>*,
-                                int64_t, int64_t, double, int64_t);
-template Neighbourhoods nearest(const Coord<int64_t, 5>*, int64_t, const Coord<int64_t, 5>*,
-                                int64_t, int64_t, double, int64_t);
+template <size_t N>
+void nearest_padded(const Coord<double, N>* sources, int64_t source_count,
+                    const Coord<double, N>* queries, int64_t query_count, int64_t most,
+                    double reach, int32_t* rows, float* distances) {
+  const Tree<double, N> tree(sources, source_count);
+  // The tree's own order keeps a search's neighbours in the cache for the next.
+  const bool own = queries == sources && query_count == source_count;
+  parallel_ranges(query_count, std::max<int64_t>(1, 16384 / most), [&](int64_t begin, int64_t end) {
+    Search<double, N> search(tree, most, reach);
+    for (int64_t i = begin; i < end; ++i) {
+      if (i % 256 == 0) check_interrupt();
+      const int64_t q = own ? tree.points[i].row : i;
+      const auto& found = search(queries[q]);
+      for (int64_t j = 0; j < most; ++j) {
+        const bool exists = j < int64_t(found.size());
+        rows[q * most + j] = exists ? found[j].row : -1;
+        distances[q * most + j] = exists ? std::sqrt(found[j].distance) : INFINITY;
+      }
+    }
+  });
+}
+
+#define LATTICE_SEARCHES(N)                                                                        \
+  template Neighbourhoods nearest(const Coord<int64_t, N>*, int64_t, const Coord<int64_t, N>*,     \
+                                  int64_t, int64_t, double, int64_t);                              \
+  template Neighbourhoods nearest(const Coord<double, N>*, int64_t, const Coord<double, N>*,       \
+                                  int64_t, int64_t, double, int64_t);                              \
+  template void nearest_padded(const Coord<double, N>*, int64_t, const Coord<double, N>*, int64_t, \
+                               int64_t, double, int32_t*, float*);
+LATTICE_SEARCHES(4)
+LATTICE_SEARCHES(5)
 
 }  // namespace lattice

@@ -22,9 +22,14 @@ struct Neighbourhoods {
 // For each query, its `most` nearest sources at a squared distance of `reach` or less: nearest
 // first, ties to the lower row. More than `edge_limit` edges in all is an error, which is raised
 // before they are stored. N is 4 or 5.
+template <class T, size_t N>
+Neighbourhoods nearest(const Coord<T, N>* sources, int64_t source_count, const Coord<T, N>* queries,
+                       int64_t query_count, int64_t most, double reach, int64_t edge_limit);
+
+// The same into [query][most] arrays, with distances that are not squared. -1 and infinity fill.
 template <size_t N>
-Neighbourhoods nearest(const Coord<int64_t, N>* sources, int64_t source_count,
-                       const Coord<int64_t, N>* queries, int64_t query_count, int64_t most,
-                       double reach, int64_t edge_limit);
+void nearest_padded(const Coord<double, N>* sources, int64_t source_count,
+                    const Coord<double, N>* queries, int64_t query_count, int64_t most,
+                    double reach, int32_t* rows, float* distances);
 
 }  // namespace lattice

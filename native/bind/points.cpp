@@ -1,0 +1,98 @@
+// Searches, sampling, normals and boxes, for the module _geometry.
+#include "geometry/points.h"
+
+#include <nanobind/stl/tuple.h>
+
+#include "bind/host_arrays.h"
+#include "geometry/boxes.h"
+#include "geometry/nearest.h"
+
+namespace lattice {
+namespace {
+
+template <class T, size_t N>
+nb::tuple search(const Rows<T, N>& sources, const Rows<T, N>& queries, int32_t most, double reach,
+                 int32_t edge_limit) {
+  require(most > 0, "expected at least one neighbour");
+  const Neighbourhoods found = eagerly([&] {
+    return nearest(coords_of<N>(sources.data()), sources.shape(0), coords_of<N>(queries.data()),
+                   queries.shape(0), most, reach, edge_limit);
+  });
+  return nb::make_tuple(copy_of(found.offsets), copy_of(found.rows), copy_of(found.distances));
+}
+
+template <size_t N>
+nb::tuple search_padded(const Rows<double, N>& sources, const Rows<double, N>& queries,
+                        int32_t most, double reach) {
+  require(most > 0, "expected at least one neighbour");
+  Result<int32_t> rows(queries.shape(0), most);
+  Result<float> distances(queries.shape(0), most);
+  eagerly([&] {
+    nearest_padded(coords_of<N>(sources.data()), sources.shape(0), coords_of<N>(queries.data()),
+                   queries.shape(0), most, reach, rows.data, distances.data);
+  });
+  return nb::make_tuple(rows.array, distances.array);
+}
+
+// The offsets are trusted to cover every batch, and to ask none for more rows than it has.
+template <size_t N>
+nb::object sample(const Rows<double, N>& points, const Vector& offsets) {
+  require(offsets.size() > 0, "expected at least one offset");
+  Result<int32_t> rows(offsets.data()[offsets.size() - 1]);
+  eagerly([&] {
+    farthest_points(coords_of<N>(points.data()), points.shape(0), offsets.data(), rows.data);
+  });
+  return rows.array;
+}
+
+nb::object normals(const Rows<double, 4>& points, const Rows<int32_t, -1>& rows) {
+  require(std::all_of(rows.data(), rows.data() + rows.size(),
+                      [&](int64_t row) { return row < int64_t(points.shape(0)); }),
+          "expected rows of the points");
+  Result<float> out(rows.shape(0), 3);
+  eagerly([&] {
+    surface_normals(coords_of<4>(points.data()), rows.data(), rows.shape(0), rows.shape(1),
+                    out.data);
+  });
+  return out.array;
+}
+
+const RotatedBox* boxes_of(const Rows<double, 7>& rows) {
+  return reinterpret_cast<const RotatedBox*>(rows.data());
+}
+
+nb::object overlaps(const Rows<double, 7>& a, const Rows<double, 7>& b, bool paired) {
+  require(!paired || a.shape(0) == b.shape(0), "expected equally many boxes");
+  Result<float> out(a.shape(0), paired ? 1 : b.shape(0));
+  eagerly(
+      [&] { box_overlaps(boxes_of(a), a.shape(0), boxes_of(b), b.shape(0), paired, out.data); });
+  return out.array;
+}
+
+nb::object suppress(const Rows<double, 7>& boxes, const Vector& groups, double threshold,
+                    int32_t most) {
+  require(groups.size() == boxes.shape(0), "expected one group for each box");
+  return copy_of(eagerly([&] {
+    return unsuppressed(boxes_of(boxes), groups.data(), groups.size(), threshold, most);
+  }));
+}
+
+template <size_t N>
+void bind_searches(nb::module_& m) {
+  m.def("nearest", search<int64_t, N>);
+  m.def("points_within", search<double, N>);
+  m.def("nearest_points", search_padded<N>);
+  m.def("farthest_points", sample<N>);
+}
+
+}  // namespace
+
+void bind_points(nb::module_& m) {
+  bind_searches<4>(m);
+  bind_searches<5>(m);
+  m.def("surface_normals", normals);
+  m.def("box_overlaps", overlaps);
+  m.def("unsuppressed", suppress);
+}
+
+}  // namespace lattice
