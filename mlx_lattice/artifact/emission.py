@@ -27,6 +27,7 @@ def write(record: Record, tracer: Tracer) -> None:
 
 def _window(form: Form, convention: str) -> dict[str, Any]:
     spec, padding = form.spec, padding_under(form, convention)
+    require(form.extent is None, "the dialect has no layer with an extent")
     require(padding is not None, f"the dialect cannot express this window of {form.convention!r}")
     return {
         "kernel_size": spec.size,

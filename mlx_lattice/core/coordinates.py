@@ -172,6 +172,18 @@ class Coordinates:
 
         return self._child(("reach", window, to_fine), build)
 
+    def within(self, extent: AxesLike) -> Coordinates:
+        """The rows from 0 to ``extent - 1`` on every axis, in their order; this set if all are."""
+        sizes = per_axis(extent, "extent", 1, self.dimension)
+
+        def inside() -> Array:
+            kept: Array = ((self.rows[:, 1:] >= 0) & (self.rows[:, 1:] < sizes)).all(axis=1)
+            return kept
+
+        if self.cached(("all within", sizes), lambda: inside().all()):
+            return self
+        return self._child(("within", sizes), lambda: (self.rows[inside()], self.stride))
+
     def table_from(self, fine: Coordinates, window: Window) -> Table:
         """For each tap of a window and each of these rows, the row of ``fine`` that it links."""
 

@@ -22,6 +22,14 @@ def _checked(target: Coordinates, stride: Axes) -> Coordinates:
     return target
 
 
+def rows_below(source: Coordinates, spec: KernelSpec, convention: str) -> Coordinates:
+    """A forward kernel's own output rows."""
+    window = spec.window(convention)
+    if convention == "lattice" or window.tiles:
+        return source if max(spec.stride) == 1 else source.parents(spec.stride)
+    return source.reach(window, to_fine=False)
+
+
 def link_down(
     source: Coordinates,
     spec: KernelSpec,
@@ -39,12 +47,10 @@ def link_down(
     """
     source.check_dimension(spec.dimension, "the kernel")
     window = spec.window(convention)
-    if target is not None:
-        out = _checked(target, coarser(source.stride, spec.stride))
-    elif convention == "lattice" or window.tiles:
-        out = source if max(spec.stride) == 1 else source.parents(spec.stride)
+    if target is None:
+        out = rows_below(source, spec, convention)
     else:
-        out = source.reach(window, to_fine=False)
+        out = _checked(target, coarser(source.stride, spec.stride))
     return Link(out, out.table_from(source, window))
 
 

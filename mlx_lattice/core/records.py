@@ -15,7 +15,7 @@ from ..kernels import Table, alias
 from .coordinates import Coordinates
 from .points import Vector
 from .quantized import Weight
-from .types import ArrayLike, Count
+from .types import ArrayLike, Axes, AxesLike, Count, per_axis
 from .window import KernelSpec
 
 
@@ -55,10 +55,36 @@ class Form(NamedTuple):
     kind: Literal["forward", "submanifold", "transposed", "generative", "trilinear"]
     spec: KernelSpec
     convention: str = "lattice"
+    extent: Axes | None = None  # of the input, whose dense counterpart's result bounds the rows
 
     @property
     def upsamples(self) -> bool:
         return self.kind not in ("forward", "submanifold")
+
+    @property
+    def out_extent(self) -> Axes | None:
+        """The cells of the result along each axis, if the input has an extent."""
+        if self.extent is None:
+            return None
+        spec, sizes = self.spec, []
+        for n, k, s, p, d in zip(self.extent, spec.size, spec.stride, spec.padding, spec.dilation):
+            if self.upsamples:
+                sizes.append((n - 1) * s - 2 * p + d * (k - 1) + 1)
+            else:
+                sizes.append(
+                    ((n + 2 * p - d * (k - 1) if self.convention == "torch" else n) - 1) // s + 1
+                )
+        if min(sizes) < 1:
+            raise ValueError(f"the extent {self.extent} is too small for the kernel {spec.size}")
+        return tuple(sizes)
+
+    def within(self, extent: AxesLike | None) -> "Form":
+        """The same form for an input of this extent, which is checked."""
+        if extent is None:
+            return self
+        bounded = self._replace(extent=per_axis(extent, "extent", 1, self.spec.dimension))
+        assert bounded.out_extent
+        return bounded
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from mlx import nn
 
 from ..core.records import Form
 from ..core.tensor import SparseTensor
-from ..core.types import AxesLike, choice, integer, positive
+from ..core.types import Axes, AxesLike, choice, integer, positive
 from ..core.window import CONVENTIONS, KernelSpec
 from ..ops.conv import Operator
 from ..ops.targets import Target
@@ -50,7 +50,12 @@ class Convolution(nn.Module):
     @property
     def form(self) -> Form:
         """How the layer meets the grid: its kind, its kernel and its convention."""
-        return Form(self._kind, self.spec, self.convention)
+        return Form(self._kind, self.spec, self.convention, getattr(self, "extent", None))
+
+    @property
+    def out_extent(self) -> Axes | None:
+        """The result's cells along each axis, for the next layer; None without an ``extent``."""
+        return self.form.out_extent
 
     def _operator(self) -> Operator:
         """The convolution with the parameters that the layer has now."""
@@ -104,6 +109,8 @@ class Conv(Convolution):
         convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
         groups: Into how many independent runs the channels are cut.
         dimension: The number of spatial axes, from 1 to 4.
+        extent: The input's cells along each axis, counted from 0, as spconv's ``spatial_shape``.
+            Only rows that a dense layer's result would have are then made.
     """
 
     _kind, _op_name = "forward", "conv"
@@ -121,10 +128,12 @@ class Conv(Convolution):
         convention: str = "lattice",
         groups: int = 1,
         dimension: int = 3,
+        extent: AxesLike | None = None,
     ) -> None:
         spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=dimension)
         super().__init__(in_channels, out_channels, spec, bias, groups)
         self.convention = choice(convention, CONVENTIONS, "convention")
+        self.extent = self.form.within(extent).extent
 
 
 class SubmConv(Convolution):
@@ -170,6 +179,8 @@ class ConvTranspose(Convolution):
         bias: Whether to add a learned ``(out_channels,)`` vector.
         groups: Into how many independent runs the channels are cut.
         dimension: The number of spatial axes, from 1 to 4.
+        extent: The input's cells along each axis, counted from 0, as spconv's ``spatial_shape``.
+            Only rows that a dense layer's result would have are then made.
     """
 
     _kind, _op_name = "transposed", "conv_transpose"
@@ -186,9 +197,11 @@ class ConvTranspose(Convolution):
         bias: bool = True,
         groups: int = 1,
         dimension: int = 3,
+        extent: AxesLike | None = None,
     ) -> None:
         spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=dimension)
         super().__init__(in_channels, out_channels, spec, bias, groups)
+        self.extent = self.form.within(extent).extent
 
 
 class Conv3d(Conv):
@@ -358,7 +371,7 @@ class QuantizedConvolution(Convolution):
         refuse_subclass(source)
         layer = cls.__new__(cls)
         nn.Module.__init__(layer)
-        shared = "in_channels out_channels spec groups _kind _op_name convention eps bias"
+        shared = "in_channels out_channels spec groups _kind _op_name convention eps extent bias"
         for name in filter(partial(hasattr, source), shared.split()):
             setattr(layer, name, getattr(source, name))
         pack(layer, source.weight, group_size, bits, source.spec.dimension)

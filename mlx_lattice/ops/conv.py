@@ -112,6 +112,7 @@ def conv(
     coordinates: Target | None = None,
     convention: str = "lattice",
     groups: int = 1,
+    extent: AxesLike | None = None,
 ) -> SparseTensor:
     """``y[o] = bias + sum_j W_j x[o * stride + (j - h) * dilation - padding]``, with O channels.
 
@@ -130,11 +131,15 @@ def conv(
         coordinates: The output rows, as a tensor, a coordinate set or an array.
         convention: ``'lattice'`` or ``'torch'``.
         groups: Into how many independent runs the input and output channels are cut.
+        extent: The input's cells along each axis, counted from 0, as spconv's ``spatial_shape``.
+            Only rows that a dense layer's result would have are then made.
     """
     spec = kernel_spec(
         weight, kernel_size, stride, padding, dilation, dimension=sparse(x).dimension
     )
-    operator = Operator("conv", Form("forward", spec, convention), weight, bias, groups)
+    operator = Operator(
+        "conv", Form("forward", spec, convention).within(extent), weight, bias, groups
+    )
     return operator(x, coordinates)
 
 
@@ -177,6 +182,7 @@ def conv_transpose(
     dilation: AxesLike = 1,
     coordinates: Target | None = None,
     groups: int = 1,
+    extent: AxesLike | None = None,
 ) -> SparseTensor:
     """Adds ``W_j x[c]`` at ``c * stride + j * dilation - padding``, with O channels.
 
@@ -192,11 +198,15 @@ def conv_transpose(
         dilation: The distance between taps.
         coordinates: The output rows, as a tensor, a coordinate set or an array.
         groups: Into how many independent runs the input and output channels are cut.
+        extent: The input's cells along each axis, counted from 0, as spconv's ``spatial_shape``.
+            Only rows that a dense layer's result would have are then made.
     """
     spec = kernel_spec(
         weight, kernel_size, stride, padding, dilation, dimension=sparse(x).dimension
     )
-    operator = Operator("conv_transpose", Form("transposed", spec), weight, bias, groups)
+    operator = Operator(
+        "conv_transpose", Form("transposed", spec).within(extent), weight, bias, groups
+    )
     return operator(x, coordinates)
 
 
@@ -212,10 +222,13 @@ def conv3d(
     coordinates: Target | None = None,
     convention: str = "lattice",
     groups: int = 1,
+    extent: AxesLike | None = None,
 ) -> SparseTensor:
     """``conv`` for three dimensions. ``weight`` may also be ``(K, I, O)``, or ``(O, I)``."""
     spec = kernel_spec(weight, kernel_size, stride, padding, dilation)
-    operator = Operator("conv3d", Form("forward", spec, convention), weight, bias, groups)
+    operator = Operator(
+        "conv3d", Form("forward", spec, convention).within(extent), weight, bias, groups
+    )
     return operator(x, coordinates)
 
 
@@ -246,10 +259,13 @@ def conv_transpose3d(
     dilation: AxesLike = 1,
     coordinates: Target | None = None,
     groups: int = 1,
+    extent: AxesLike | None = None,
 ) -> SparseTensor:
     """``conv_transpose`` for three dimensions. ``weight`` may also be ``(K, I, O)``."""
     spec = kernel_spec(weight, kernel_size, stride, padding, dilation)
-    operator = Operator("conv_transpose3d", Form("transposed", spec), weight, bias, groups)
+    operator = Operator(
+        "conv_transpose3d", Form("transposed", spec).within(extent), weight, bias, groups
+    )
     return operator(x, coordinates)
 
 
