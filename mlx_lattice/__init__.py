@@ -19,9 +19,11 @@ from .transforms import eval as eval
 from .validation import summary
 
 __version__ = version("mlx-lattice")
+from .core import PointTensor
 
 __all__ = [
     "Coordinates",
+    "PointTensor",
     "QuantizedWeight",
     "SparseTensor",
     "SparseTensorComponents",

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from .core.coordinates import Coordinates
+from .core.point_tensor import PointGeometry
 from .core.records import current_listener
 from .core.trees import Skeleton, Slot, take_arrays
 
@@ -35,7 +36,9 @@ def _signature(tree: Any) -> Any:
         return type(tree), *((key, _signature(value)) for key, value in tree.items())
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         return type(tree), *(_signature(getattr(tree, f.name)) for f in dataclasses.fields(tree))
-    if tree is None or isinstance(tree, bool | int | float | str | mx.Dtype | Coordinates):
+    if tree is None or isinstance(
+        tree, bool | int | float | str | mx.Dtype | Coordinates | PointGeometry
+    ):
         return type(tree), tree
     raise ValueError(
         "a compiled function takes tensors, arrays, coordinate sets, numbers, strings and trees of "

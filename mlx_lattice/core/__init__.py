@@ -13,6 +13,7 @@ from .octree import (
     occupancy_downsample,
     occupancy_expand,
 )
+from .point_tensor import PointTensor
 from .points import (
     PointVoxelMap,
     SparseQuantization,
@@ -35,6 +36,7 @@ __all__ = [
     "KernelSpec",
     "NeighborRelation",
     "OccupancyExpansion",
+    "PointTensor",
     "PointVoxelMap",
     "QuantizedWeight",
     "QuantizedWeightLayout",

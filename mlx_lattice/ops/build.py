@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..core.compat.manager import register
+from ..core.point_tensor import REDUCTIONS
 from ..core.points import (
     Points,
     PointVoxelMap,
@@ -37,13 +38,8 @@ from ..extend import (
     RowMap,
     Segments,
     gather_rows,
-    segment_max,
-    segment_mean,
-    segment_sum,
 )
 from ..kernels import Array, geometry, int32
-
-REDUCTIONS = {"mean": segment_mean, "sum": segment_sum, "max": segment_max}
 
 
 def _merged(
@@ -193,8 +189,10 @@ def devoxelize(
 ) -> mx.array:
     """Sample the voxels at points, ``(P, C)``, by ``'linear'`` or ``'nearest'`` interpolation.
 
-    Voxel ``c`` sits at ``origin + c * voxel_size`` and a missing one counts as 0. The nearest voxel
-    need not be the cell that holds the point: for that, use ``voxels_to_points``.
+    Warning: this is not the inverse of ``voxelize``. As the artifact dialect defines it, voxel
+    ``c`` sits at its lower corner, ``origin + c * voxel_size``, whatever the tensor's stride, and a
+    missing voxel counts as 0. So with the same arguments it is off by half a voxel, and many points
+    get zeros. ``PointTensor.from_voxels`` is centred and follows the stride.
     """
     cells, lookup = sparse(voxels, "voxels").coordinates, point_voxel_map
     if lookup is None:
