@@ -35,8 +35,10 @@ from .feature import (
     Tanh,
 )
 from .norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm, SyncBatchNorm
+from .points import FeaturePropagation, PointMLP, SetAbstraction
 from .pool import (
     AvgPool3d,
+    GeneralizedMeanPool,
     GlobalAvgPool,
     GlobalMaxPool,
     GlobalSumPool,
@@ -76,6 +78,8 @@ __all__ = [
     "CrossAttention",
     "DropPath",
     "Dropout",
+    "FeaturePropagation",
+    "GeneralizedMeanPool",
     "GenerativeConvTranspose3d",
     "GlobalAvgPool",
     "GlobalMaxPool",
@@ -92,6 +96,7 @@ __all__ = [
     "NormalizedSubmConv3d",
     "PReLU",
     "PatchAttention",
+    "PointMLP",
     "Pool",
     "Pool3d",
     "PoolTranspose3d",
@@ -106,6 +111,7 @@ __all__ = [
     "ResidualBlock",
     "SerializedPooling",
     "SerializedUnpooling",
+    "SetAbstraction",
     "SiLU",
     "Sigmoid",
     "Softplus",

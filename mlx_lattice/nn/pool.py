@@ -7,7 +7,7 @@ from mlx import nn
 
 from .. import ops
 from ..core.tensor import SparseTensor, sparse
-from ..core.types import ArrayLike, AxesLike, choice
+from ..core.types import ArrayLike, AxesLike, choice, positive
 from ..core.window import CONVENTIONS, KernelSpec
 from ..ops.pool import POOLS
 from ..ops.targets import Target
@@ -71,6 +71,8 @@ class Pool(nn.Module):
         dilation: The distance between taps.
         convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
         dimension: The number of spatial axes, from 1 to 4.
+        extent: The input's cells along each axis, counted from 0, as spconv's ``spatial_shape``.
+            Only rows that a dense layer's result would have are then made.
     """
 
     def __init__(
@@ -83,15 +85,19 @@ class Pool(nn.Module):
         dilation: AxesLike = 1,
         convention: str = "lattice",
         dimension: int = 3,
+        extent: AxesLike | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=dimension)
         self.mode = choice(mode, POOLS, "mode")
         self.convention = choice(convention, CONVENTIONS, "convention")
+        self.extent = extent
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
         sparse(x).coordinates.check_dimension(self.spec.dimension, "the layer")
-        return ops.pool(x, mode=self.mode, convention=self.convention, **_window(self.spec))
+        return ops.pool(
+            x, mode=self.mode, convention=self.convention, extent=self.extent, **_window(self.spec)
+        )
 
 
 class SumPool3d(_Pool):
@@ -171,3 +177,19 @@ class Pruning(nn.Module):
 
     def __call__(self, x: SparseTensor, mask: ArrayLike) -> SparseTensor:
         return ops.prune_mask(x, mask)
+
+
+class GeneralizedMeanPool(nn.Module):
+    """``ops.generalized_mean_pool`` with a learned exponent ``p``: a tensor to ``(B, C)``.
+
+    Args:
+        p: What the exponent starts as.
+        eps: The least value that a feature counts as.
+    """
+
+    def __init__(self, p: float = 3.0, eps: float = 1e-6) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.p, self.eps = mx.array([positive(p, "p")]), positive(eps, "eps")
+
+    def __call__(self, x: SparseTensor) -> mx.array:
+        return ops.generalized_mean_pool(x, self.p, eps=self.eps)

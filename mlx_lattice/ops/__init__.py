@@ -32,6 +32,8 @@ from ..core.setops import (
 from ..core.tensor import sparse_binary
 from ..core.window import kernel_offsets
 from .attention import segment_attention
+from .birds_eye import collapse_height, dense_map, scatter_pillars
+from .boxes import box_iou, non_maximum_suppression
 from .build import (
     devoxelize,
     from_dense,
@@ -82,6 +84,7 @@ from .feature import (
     softplus,
     tanh,
 )
+from .grouping import chamfer_distance, group_points, interpolate_points, segment_reduce
 from .join import (
     align_sparse,
     cat,
@@ -102,6 +105,7 @@ from .join import (
     sparse_sub,
 )
 from .loss import cross_entropy
+from .matching import Matches, match_features, nearest_features
 from .norm import (
     batch_norm,
     batch_norm_features,
@@ -115,6 +119,7 @@ from .norm import (
 from .pool import (
     avg_pool3d,
     broadcast,
+    generalized_mean_pool,
     global_avg_pool,
     global_max_pool,
     global_pool,
@@ -145,11 +150,22 @@ from .relations import (
     transposed_kernel_relation,
 )
 from .rotary import rotary_encoding
+from .search import (
+    Neighbours,
+    ball_query,
+    ball_segments,
+    estimate_normals,
+    farthest_points,
+    nearest_points,
+    nearest_segments,
+)
 from .select import crop, prune, prune_mask, topk_rows
 
 __all__ = [
     "CoordinateOrdering",
     "CoordinateSet",
+    "Matches",
+    "Neighbours",
     "OccupancyExpansion",
     "SparseAlignment",
     "SparseOccupancy",
@@ -157,9 +173,12 @@ __all__ = [
     "activation",
     "align_sparse",
     "avg_pool3d",
+    "ball_query",
+    "ball_segments",
     "batch_norm",
     "batch_norm_features",
     "binary_step",
+    "box_iou",
     "broadcast",
     "build_generative_relation",
     "build_kernel_relation",
@@ -171,8 +190,10 @@ __all__ = [
     "build_target_kernel_relation",
     "build_transposed_kernel_relation",
     "cat",
+    "chamfer_distance",
     "child_coords_from_indices",
     "cloud_groups",
+    "collapse_height",
     "contains_coords",
     "conv",
     "conv3d",
@@ -182,6 +203,7 @@ __all__ = [
     "cross_entropy",
     "curve_codes",
     "curve_order",
+    "dense_map",
     "devoxelize",
     "downsample_coords",
     "drop_path",
@@ -189,10 +211,13 @@ __all__ = [
     "elementwise",
     "elu",
     "embedding_lookup",
+    "estimate_normals",
+    "farthest_points",
     "from_dense",
     "gather_aligned_features",
     "gather_neighbor_features",
     "gelu",
+    "generalized_mean_pool",
     "generative_conv_transpose3d",
     "generative_kernel_relation",
     "global_avg_pool",
@@ -200,8 +225,10 @@ __all__ = [
     "global_pool",
     "global_sum_pool",
     "group_norm",
+    "group_points",
     "instance_norm",
     "interpolate_point_features",
+    "interpolate_points",
     "intersection_coords",
     "inverse_map",
     "kernel_offsets",
@@ -214,10 +241,15 @@ __all__ = [
     "linear_features",
     "log_softmax",
     "lookup_coords",
+    "match_features",
     "max_pool3d",
     "morton_codes",
     "morton_order",
     "morton_sort_coords",
+    "nearest_features",
+    "nearest_points",
+    "nearest_segments",
+    "non_maximum_suppression",
     "normalized_cdf",
     "normalized_conv_transpose3d",
     "normalized_generative_conv_transpose3d",
@@ -245,7 +277,9 @@ __all__ = [
     "rms_norm",
     "rms_norm_features",
     "rotary_encoding",
+    "scatter_pillars",
     "segment_attention",
+    "segment_reduce",
     "selu",
     "sigmoid",
     "silu",

@@ -6,7 +6,7 @@ import numpy as np
 from ..core.coordinates import MAX_BATCHES
 from ..core.records import Form, GlobalPooling, Pooling, Value, emit
 from ..core.tensor import ARITHMETIC_OPS, SparseTensor, sparse, value_of
-from ..core.types import ArrayLike, AxesLike, as_matrix, choice, integer, per_axis
+from ..core.types import ArrayLike, AxesLike, as_matrix, choice, integer, per_axis, positive
 from ..extend import (
     KernelSpec,
     gather_rows,
@@ -40,6 +40,7 @@ def pool(
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
     convention: str = "lattice",
+    extent: AxesLike | None = None,
 ) -> SparseTensor:
     """Reduces the rows in each window of ``conv``, channel by channel. An empty window gives 0.
 
@@ -51,9 +52,11 @@ def pool(
         padding: How far the window is moved towards lower coordinates.
         dilation: The distance between taps.
         convention: ``'lattice'`` or ``'torch'``, as for ``conv``.
+        extent: The input's cells along each axis, counted from 0, as spconv's ``spatial_shape``.
+            Only rows that a dense layer's result would have are then made.
     """
     spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=sparse(x).dimension)
-    return _pooled("pool", x, Form("forward", spec, convention), mode)
+    return _pooled("pool", x, Form("forward", spec, convention).within(extent), mode)
 
 
 def pool3d(
@@ -65,10 +68,11 @@ def pool3d(
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
     convention: str = "lattice",
+    extent: AxesLike | None = None,
 ) -> SparseTensor:
     """``pool`` for three dimensions."""
     spec = KernelSpec(kernel_size, stride, padding, dilation)
-    return _pooled("pool3d", x, Form("forward", spec, convention), mode)
+    return _pooled("pool3d", x, Form("forward", spec, convention).within(extent), mode)
 
 
 class _Local:
@@ -185,6 +189,31 @@ def global_avg_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.arr
 def global_max_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.array:
     """``global_pool`` with ``mode='max'``."""
     return global_pool(x, mode="max", batch_size=batch_size)
+
+
+@primitive
+def generalized_mean_pool(
+    x: SparseTensor, p: float | mx.array = 3.0, *, eps: float = 1e-6
+) -> mx.array:
+    """``mean(max(x, eps) ** p) ** (1 / p)`` over each batch's rows: ``(B, C)``; 0 if it has none.
+
+    Args:
+        x: A tensor of floats.
+        p: The positive exponent: 1 gives the mean, and a large one nearly the maximum. An array of
+            one value, or of one for each channel, gets a gradient.
+        eps: The least value that a feature counts as.
+    """
+    batches = sparse(x).coordinates.batches(x.batch_size)
+    power = p if isinstance(p, mx.array) else mx.array(positive(p, "p"))
+    if power.shape not in ((), (1,), (x.channels,)):
+        raise ValueError(f"p must be a number or have shape ({x.channels},), got {power.shape}")
+    logs = mx.log(mx.maximum(values_of(x).astype(mx.float32), positive(eps, "eps")))
+    most = segment_max(mx.stop_gradient(logs), batches.readers)  # so that no power overflows
+    means = segment_mean(
+        mx.exp(power * join_rows(logs, most, "sub", (None, batches))), batches.readers
+    )
+    filled = batches.readers.lengths[:, None] > 0
+    return (filled * mx.exp(most + mx.log(mx.where(filled, means, 1)) / power)).astype(x.dtype)
 
 
 @primitive
