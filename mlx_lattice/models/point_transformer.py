@@ -15,6 +15,7 @@ from ..core.types import chance, choice, integer
 from ..extend import Coordinates, link_down
 from ..kernels import plan_ahead
 from ..nn.transformer import MakeNorm
+from .registry import register_model
 
 
 class _Level(NamedTuple):
@@ -72,6 +73,7 @@ def _ramps(top: float, depths: Sequence[int]) -> list[list[float]]:
     return [part.tolist() for part in np.split(rates, np.cumsum(depths)[:-1])]
 
 
+@register_model("ptv3")
 class PointTransformerV3(Module):
     """A U-Net of attention blocks over patches along space-filling curves.
 
@@ -346,6 +348,7 @@ class PointTransformerV3(Module):
         return ops.prune(y, ops.curve_order(y, self.order[0], depth=depth))
 
 
+@register_model(task="segmentation")
 class PointTransformerSegmenter(Module):
     """``PointTransformerV3`` as ``backbone``, then ``seg_head``, which scores each row.
 

@@ -11,6 +11,18 @@ from ..core.types import integer
 from ..extend import link_down
 from ..kernels import plan_ahead
 from ..nn.blocks import submanifold_block
+from .registry import register_model
+
+
+def stages_of(widths: Sequence[int], depths: int | Sequence[int]) -> list[tuple[int, int, int]]:
+    """For each halving, the checked widths before and after it, and its depth."""
+    levels = list(pairwise(integer(width, "widths", 1) for width in widths))
+    if not levels:
+        raise ValueError(f"expected at least two widths, got {widths}")
+    depths = depths if isinstance(depths, Sequence) else [depths] * len(levels)
+    if len(depths) != len(levels):
+        raise ValueError(f"expected one depth fewer than widths, got {depths} and {widths}")
+    return [(*level, integer(depth, "depths", 1)) for level, depth in zip(levels, depths)]
 
 
 def _stage(inputs: int, width: int, depth: int, dimension: int) -> Sequential:
@@ -22,7 +34,7 @@ def _stage(inputs: int, width: int, depth: int, dimension: int) -> Sequential:
     )
 
 
-class _Down(Module):
+class Down(Module):
     def __init__(self, inputs: int, width: int, depth: int, dimension: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         layer = nn.Conv3d if dimension == 3 else nn.Conv
@@ -47,6 +59,7 @@ class _Up(Module):
         return y
 
 
+@register_model("unet", task="segmentation")
 class MinkUNet(Module):
     """A residual U-Net that gives ``out_channels`` scores for each input row.
 
@@ -69,15 +82,9 @@ class MinkUNet(Module):
         dimension: int = 3,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        levels = list(pairwise(integer(width, "widths", 1) for width in widths))
-        if not levels:
-            raise ValueError(f"expected at least two widths, got {widths}")
-        depths = depths if isinstance(depths, Sequence) else [depths] * len(levels)
-        if len(depths) != len(levels):
-            raise ValueError(f"expected one depth fewer than widths, got {depths} and {widths}")
-        stages = [(*level, integer(depth, "depths", 1)) for level, depth in zip(levels, depths)]
+        stages = stages_of(widths, depths)
         self.stem = submanifold_block(in_channels, widths[0], 3, dimension)
-        self.encoder = [_Down(fine, coarse, depth, dimension) for fine, coarse, depth in stages]
+        self.encoder = [Down(fine, coarse, depth, dimension) for fine, coarse, depth in stages]
         self.decoder = [
             _Up(coarse, fine, depth, dimension) for fine, coarse, depth in reversed(stages)
         ]

@@ -1,0 +1,136 @@
+import json
+
+import mlx.core as mx
+import mlx.nn
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+
+from mlx_lattice import PointTensor, models, nn
+from mlx_lattice.io.storage import load_tensors
+
+from support import ROOT, assert_close, f64, randn
+
+V3 = {
+    "stride": [2],
+    "enc_depths": [1, 1],
+    "enc_channels": [4, 8],
+    "enc_num_head": [1, 1],
+    "enc_patch_size": [8, 8],
+    "dec_depths": [1],
+    "dec_channels": [4],
+    "dec_num_head": [1],
+    "dec_patch_size": [8],
+}
+SMALL = {"out_channels": 5, "widths": [4, 8]}
+CONFIGS = {
+    "MinkUNet": SMALL,
+    "SPVCNN": SMALL,
+    "SparseResNet": SMALL,
+    "SECONDBackbone": {"extent": [7, 6, 6], "widths": [4, 8]},
+    "PointTransformerV3": V3,
+    "PointTransformerSegmenter": {"out_channels": 5, **V3},
+}
+
+
+def points():
+    rng = np.random.default_rng(0)
+    return PointTensor(
+        rng.uniform(0, 3, (200, 3)), randn(rng, 200, 3), 0.5, batch_indices=rng.choice([0, 2], 200)
+    )
+
+
+def result(model, x):
+    return getattr(y := model(x), "values", y)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_model_trains_and_comes_back_from_its_file(name, tmp_path):
+    model, x = (
+        models.build_model(name.lower(), json.dumps({"in_channels": 3, **CONFIGS[name]})),
+        points().to_voxels(),
+    )
+    grads = mlx.nn.value_and_grad(model, lambda: mx.sin(result(model, x)).sum())()[1]
+    assert all(
+        0 < np.abs(f64(g)).sum() < np.inf
+        for key, g in tree_flatten(grads)
+        if key.endswith("weight")
+    )
+    state = mx.random.state[0].tolist()
+    models.save_model(model, tmp_path / "model")
+    loaded = models.load_model(tmp_path / "model")
+    assert mx.random.state[0].tolist() == state
+    assert models.model_config(loaded) == models.model_config(model)
+    assert mx.array_equal(result(loaded, x), result(model.eval(), x))
+
+
+def test_the_models_give_the_shapes_of_their_tasks():
+    cloud, backbone = points(), models.SECONDBackbone(3, (7, 6, 6), (4, 8))
+    assert models.SparseResNet(3, **SMALL)(cloud.to_voxels()).shape == (3, 5)
+    assert (
+        backbone(cloud.to_voxels()).shape
+        == (3, *backbone.map_extent, backbone.out_channels)
+        == (3, 4, 3, 24)
+    )
+    assert {"MinkUNet", "SPVCNN", "PointTransformerSegmenter"} <= set(
+        models.model_names("segmentation")
+    )
+
+
+def test_spvcnn_tells_the_points_of_one_voxel_apart():
+    model, cloud = models.SPVCNN(3, **SMALL).eval(), points()
+    assert len(np.unique(f64(model(cloud).values), axis=0)) == 200
+    x = cloud.to_voxels()
+    assert_close(model(x).values, model(PointTensor.at_centres(x)).values)
+
+
+@models.register_model()
+class Mine(mlx.nn.Module):
+    def __init__(self, width, **more):
+        super().__init__()
+        self.layer = nn.Linear(width, 2)
+
+
+def test_a_users_model_joins_the_registry(tmp_path):
+    model = Mine(np.int64(32), tag="a")
+    model.set_dtype(mx.bfloat16)
+    models.save_model(model, tmp_path / "m")
+    loaded = models.load_model(tmp_path / "m")
+    assert (models.model_config(loaded), loaded.layer.weight.dtype) == (
+        ("Mine", {"width": 32, "tag": "a"}),
+        mx.bfloat16,
+    )
+    mlx.nn.quantize(model, 32)
+    for wrong, message in (
+        (model, "not those"),
+        (Mine(2, f=print), "cannot be saved"),
+        (nn.ReLU(), "not in the registry"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            models.save_model(wrong, tmp_path / "m")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": "2"}, "format version 2"),
+        ({"model": "os.system"}, "no model 'os.system'"),
+        ({"config": '{"colour": 1}'}, "does not fit"),
+        ({"config": "[1"}, "cannot load"),
+        ({"config": '{"in_channels": 3, "out_channels": 5, "depths": 99999999}'}, "more layers"),
+        ({"config": '{"in_channels": 3, "out_channels": 5, "widths": [9999, 9999]}'}, "not those"),
+    ],
+)
+def test_a_wrong_file_is_refused(tmp_path, change, message):
+    models.save_model(models.MinkUNet(3, **SMALL), path := tmp_path / "m.safetensors")
+    weights, metadata = load_tensors(path)
+    mx.save_safetensors(str(path), weights, metadata | change)
+    with pytest.raises(ValueError, match=message):
+        models.load_model(path)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_stored_model_of_version_1_gives_what_it_gave(name):
+    model = models.load_model(ROOT / f"tests/stored/models/{name}.safetensors")
+    stored = mx.load(str(ROOT / "tests/stored/models/results.safetensors"))
+    assert_close(result(model, points().to_voxels())[:3], stored[name])
