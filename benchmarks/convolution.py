@@ -19,9 +19,9 @@ import mlx_lattice
 from mlx_lattice import SparseTensor, ops
 from mlx_lattice.kernels.backends import plans
 
-from . import cases, transformer
+from . import cases, points, transformer
 from .cases import Scan, Work
-from .timing import ROOT, Peer, Timer, check_agreement, geometric_mean, interleave, timer
+from .timing import ROOT, Peer, Row, Timer, check_agreement, geometric_mean, interleave, timer
 
 GROUPS = (
     "forward",
@@ -32,14 +32,12 @@ GROUPS = (
     "geometry",
     "precision",
     "scaling",
+    "points",
     "attention",
     "rowwise",
     "transformer",
     "metal",
 )
-
-# The work, its times in seconds, and its ratios.
-type Row = tuple[str, dict[str, float], dict[str, float]]
 
 
 def _on(backend: str, work: Work, threads: int | None = None) -> Timer:
@@ -133,6 +131,8 @@ class Bench:
                 yield f"time over float32's, {channels} channels", times, ratios
         elif group == "scaling":
             yield from self.scaling(scan)
+        elif group == "points":
+            yield from points.rows(scan, self.rounds)
         elif group == "attention":
             yield from self.attention()
         elif group == "rowwise":

@@ -14,6 +14,8 @@ import numpy as np
 ROOT = Path(__file__).parents[1]
 
 Timer = Callable[[], float]
+# The work, its times in seconds, and its ratios.
+Row = tuple[str, dict[str, float], dict[str, float]]
 
 
 def timer(work: Callable[[], Any], least: float = 0.1) -> Timer:
