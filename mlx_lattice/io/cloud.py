@@ -1,26 +1,33 @@
 """The point cloud that every reader returns."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ..kernels import Array
+from .crs import Units, crs_of, units_of
 
 
 @dataclass(eq=False)
 class PointCloud:
     """``(N, 3)`` float64 positions, and named arrays with one row per point.
 
-    Readers give names in lower case, and ``cloud[name]`` ignores case. ``header`` is what
-    ``write_points`` keeps in the same format: a LAS file's laspy header, with its scales and CRS,
-    or a PCD file's ``width``, ``height`` and ``viewpoint``.
+    ``cloud[name]`` gives a field. It ignores case, and takes a space and an underscore alike.
+
+    Args:
+        xyz: The positions. A point that the scanner marked as invalid has NaN.
+        fields: Arrays of ``N`` rows by name. Readers give names in lower case.
+        header: What ``write_points`` keeps in the same format: a LAS file's laspy header with its
+            scales and CRS, a PCD file's grid and viewpoint, or the poses of E57 and PTX scans.
+        aliases: Pairs of another name and the field that it stands for, such as ``r`` for ``red``.
     """
 
     xyz: Array
     fields: dict[str, Array] = field(default_factory=dict)
     header: Any = None
+    aliases: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         with np.errstate(invalid="ignore"):
@@ -37,13 +44,22 @@ class PointCloud:
     def __len__(self) -> int:
         return len(self.xyz)
 
+    def field_name(self, name: str) -> str | None:
+        """The key in ``fields`` that ``cloud[name]`` reads, or None if there is none."""
+        for wanted in (name.lower(), dict(self.aliases).get(name.lower(), name).lower()):
+            alike = [
+                k for k in self.fields if k.lower().replace(" ", "_") == wanted.replace(" ", "_")
+            ]
+            if alike:
+                return min(alike, key=lambda known: known.lower() != wanted)
+        return None
+
     def __contains__(self, name: str) -> bool:
-        return any(known.lower() == name.lower() for known in self.fields)
+        return self.field_name(name) is not None
 
     def __getitem__(self, name: str) -> Array:
-        for known, values in self.fields.items():
-            if known.lower() == name.lower():
-                return values
+        if (known := self.field_name(name)) is not None:
+            return self.fields[known]
         raise ValueError(
             f"there is no field {name!r}; the fields are {', '.join(self.fields) or 'none'}"
         )
@@ -58,9 +74,20 @@ class PointCloud:
             np.isfinite(self.xyz[:, 0]) & np.isfinite(self.xyz[:, 1]) & np.isfinite(self.xyz[:, 2])
         )
 
-    def select(self, rows: Array) -> "PointCloud":
-        """The points at these row numbers or under this mask."""
-        return PointCloud(self.xyz[rows], {k: v[rows] for k, v in self.fields.items()}, self.header)
+    @property
+    def crs(self) -> Any:
+        """The coordinate reference system that the file names, as a ``pyproj.CRS``, or None."""
+        return crs_of(self.header)
+
+    @property
+    def units(self) -> Units:
+        """The horizontal and the vertical unit. Each is None where the file does not tell it."""
+        return units_of(self.header)
+
+    def select(self, rows: Array | slice) -> "PointCloud":
+        """The points at these row numbers, in this slice or under this mask."""
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return replace(self, xyz=self.xyz[rows], fields=fields)
 
     def columns(self) -> dict[str, Array]:
         """x, y, z and the fields as vectors; a field with several values becomes ``name_0``, ..."""
@@ -75,75 +102,16 @@ class PointCloud:
         return columns
 
 
-def conventional_names(columns: list[Array], suffix: str) -> list[str]:
-    """Names for columns that have none: x, y, z, then what the count and the values suggest."""
+def joined(clouds: Iterable[PointCloud]) -> PointCloud:
+    """The points of one or more clouds that have the same fields, under the first one's header.
 
-    def colours(part: list[Array]) -> bool:
-        return all(((c == np.floor(c)) & (c >= 0) & (c <= 65535)).all() for c in part)
-
-    rest, rgb = columns[3:], ["red", "green", "blue"]
-    names = [f"column_{i}" for i in range(4, len(columns) + 1)]
-    if len(rest) == 1:
-        names = ["intensity"]
-    elif len(rest) == 3 and colours(rest):
-        names = rgb
-    elif (
-        len(rest) == 3
-        and all((np.abs(c) <= 1.001).all() for c in rest)
-        and min(c.min() for c in rest) < 0
-    ):
-        names = ["nx", "ny", "nz"]
-    elif len(rest) == 4 and suffix == ".pts":
-        names = ["intensity", *rgb]
-    elif len(rest) == 4 and colours(rest) and (rest[3] == 255).all():
-        names = [*rgb, "alpha"]
-    return ["x", "y", "z", *names]
-
-
-def from_columns(columns: Iterable[tuple[str, Array]]) -> PointCloud:
-    """A cloud from a file's named columns, among which are x, y and z in any case."""
-    fields: dict[str, Array] = {}
-    for name, values in columns:
-        if name.lower() in fields:
-            raise ValueError(f"two columns are named {name!r}")
-        fields[name.lower()] = np.array(values, values.dtype.newbyteorder("="))
-    if missing := [axis for axis in "xyz" if axis not in fields]:
-        raise ValueError(f"there is no {missing[0]!r} column among {', '.join(fields) or 'none'}")
-    xyz = [fields.pop(axis) for axis in "xyz"]
-    if any(axis.ndim != 1 or axis.dtype.kind not in "iuf" for axis in xyz):
-        raise ValueError("x, y and z must each be one number per point")
-    with np.errstate(invalid="ignore"):
-        return PointCloud(np.stack(xyz, axis=1, dtype=np.float64), fields)
-
-
-def as_records(columns: dict[str, Array], types: Iterable[str]) -> Array:
-    """Little-endian records, in the first of ``types`` that holds each column exactly."""
-    fitted, allowed = {}, [np.dtype(f"<{kind}") for kind in types]
-    for name, values in columns.items():
-        if not name.isascii() or name.split() != [name]:
-            raise ValueError(f"this format needs field names in ASCII without spaces, got {name!r}")
-        candidates = [values.dtype] if values.dtype in allowed else allowed
-        with np.errstate(all="ignore"):
-            exact = (
-                kind
-                for kind in candidates
-                if values.dtype.kind in "iuf"
-                and np.array_equal(values.astype(kind).astype(values.dtype), values, equal_nan=True)
-                and np.array_equal(values.astype(kind), values, equal_nan=True)
-            )
-            kind = next(exact, None)
-        if kind is None:
-            raise ValueError(f"this format has no type that holds field {name!r} ({values.dtype})")
-        fitted[name] = kind
-    records = np.empty(len(columns["x"]), list(fitted.items()))
-    for name, values in columns.items():
-        records[name] = values
-    return records
-
-
-def check_size(promised: int, available: int, what: str) -> None:
-    if promised > available:
-        raise ValueError(
-            f"it is truncated, or its header is wrong: {what} need {promised} bytes, "
-            f"but {max(available, 0)} remain"
-        )
+    The clouds are emptied of their fields on the way, which halves the memory.
+    """
+    parts = list(clouds)
+    if len(parts) == 1:
+        return parts[0]
+    fields = {
+        name: np.concatenate([part.fields.pop(name) for part in parts])
+        for name in list(parts[0].fields)
+    }
+    return replace(parts[0], xyz=np.concatenate([part.xyz for part in parts]), fields=fields)
