@@ -1,11 +1,31 @@
 """Which lines of a text file are titles, comments, the header and points."""
 
+import csv
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
 
-from .text_cells import Delimiter, Line, is_missing, is_number, split
+from ..options import ReadOptions
+from .lines import QUOTED
 
+type Line = tuple[int, str]
+"""A line's number in the file, and its text."""
+
+type Delimiter = str | None
+"""None is any run of white space."""
+
+NUMBER = r"[-+]?(nan|inf|infinity|(\d[\d.,' ]*|[.,]\d+)(e[-+]?\d+)?)"
+MISSING = ("", "na", "n/a", "#n/a", "null", "none")
+
+is_number = re.compile(f"(?i){NUMBER}").fullmatch
+
+type Tried = tuple[Delimiter, ...]
+
+_POINT_DELIMITERS: Tried = (";", "\t", "|", None, ",")
+_HEADER_DELIMITERS: Tried = (";", "\t", "|", ",", None)
 _SEARCHED_LINES = 1000
+_NEVER = 2**62
 _AXES = {
     "x": "x_(m|ft)|east(ing)?",
     "y": "y_(m|ft)|north(ing)?",
@@ -15,13 +35,48 @@ _AXES = {
 _is_comment = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A|N/?V|##+[,;\t])|//|%)").match
 
 
+def is_missing(cell: str) -> bool:
+    return cell.lower() in MISSING
+
+
+def _is_blank(line: str) -> bool:
+    return not line.strip(' \t,;|"')
+
+
+def split(line: str, delimiter: Delimiter) -> list[str]:
+    if delimiter is None and '"' not in line:
+        return line.split()
+    quoted = csv.reader(
+        [line if delimiter else line.strip().replace("\t", " ")],
+        delimiter=delimiter or " ",
+        skipinitialspace=True,
+    )
+    return [cell.strip() for cell in next(quoted)]
+
+
 @dataclass(frozen=True)
 class Layout:
-    """The lines that hold points, what separates their cells, and the header's names if any."""
+    """How the points stand in a file.
 
-    rows: list[Line]
+    Attributes:
+        start: The number of the first line that may hold one.
+        delimiter: What separates their cells.
+        names: The header's, if there is one.
+        heading: The lines of the header and the units, which come again where files were joined.
+        counts: Whether a number alone on its line counts the points, as in PTS.
+    """
+
+    start: int
     delimiter: Delimiter
     names: list[str] | None = None
+    heading: tuple[str, ...] = ()
+    counts: bool = False
+
+    def is_row(self, line: str) -> bool:
+        if _is_comment(line):  # unless the mark starts a point's name, as in #1
+            named = self.names and self.names[0] not in "xyz"
+            return bool(named and re.match(r"#\w", line) and _as_point(line)[0])
+        return line not in self.heading and not _is_blank(line)
 
 
 def _is_several(cell: str) -> bool:
@@ -29,10 +84,13 @@ def _is_several(cell: str) -> bool:
     return " " in cell and not re.fullmatch(r"[-+]?[1-9]\d{0,2}( \d{3})+([.,]\d*)?", cell)
 
 
-def _as_point(line: str) -> tuple[bool, Delimiter]:
+def _as_point(line: str, tried: Tried = _POINT_DELIMITERS) -> tuple[bool, Delimiter]:
     """Whether the line is a point, and what separates its cells if so."""
-    for delimiter in (";", "\t", "|", None, ","):
+    line = QUOTED.sub(lambda cell: cell[0] if is_number(cell[0][1:-1]) else '"text"', line)
+    for delimiter in tried:
         cells = split(line, delimiter)
+        if len(tried) == 1:
+            return sum(bool(is_number(cell)) for cell in cells) >= 3, delimiter
         if delimiter == "\t" and all(map(is_number, line.split())) and any(map(_is_several, cells)):
             continue  # tabs and spaces mixed
         if delimiter is None and any(cell[:1] == "," or cell[-1:] == "," for cell in cells):
@@ -44,10 +102,10 @@ def _as_point(line: str) -> tuple[bool, Delimiter]:
     return False, None
 
 
-def _as_headers(line: str) -> list[tuple[list[str], Delimiter]]:
+def _as_headers(line: str, tried: Tried = _HEADER_DELIMITERS) -> list[tuple[list[str], Delimiter]]:
     """The ways to read the line as names with x, y and z, less comment marks and units."""
     bare, found = re.sub(r" *[(\[][^)\]]*[)\]]", "", line.lstrip("#/% ")), []
-    for delimiter in (";", "\t", "|", ",", None):
+    for delimiter in tried:
         names = [re.sub(r"\s+", "_", cell.lower()) for cell in split(bare, delimiter)]
         for axis, others in _AXES.items():
             candidates = [name for name in names if re.fullmatch(others, name)]
@@ -58,12 +116,16 @@ def _as_headers(line: str) -> list[tuple[list[str], Delimiter]]:
     return found
 
 
-def _heads(line: str, below: list[Line]) -> tuple[list[str], Delimiter] | None:
+def _heads(line: str, below: list[Line], given: Tried) -> tuple[list[str], Delimiter] | None:
     """The names and the points' delimiter, if the line is a header and not a title or a note."""
-    if not (readings := _as_headers(line)):
+    if not (readings := _as_headers(line, given or _HEADER_DELIMITERS)):
         return None
-    following = next((text for _, text in below if not _is_comment(text)), "")
-    is_point, own = _as_point(following)
+    following, second = [*islice((text for _, text in below if not _is_comment(text)), 2), "", ""][
+        :2
+    ]
+    if _as_point(second)[0] and not _as_headers(following) and _is_units(following, *readings[0]):
+        following = second
+    is_point, own = _as_point(following, given or _POINT_DELIMITERS)
     for names, delimiter in readings:
         fits_by_spaces = delimiter is None and len(following.split()) == len(names)
         if own == "\t" and fits_by_spaces and len(split(following, own)) != len(names):
@@ -78,14 +140,26 @@ def _heads(line: str, below: list[Line]) -> tuple[list[str], Delimiter] | None:
     return None
 
 
-def _named(header: str, below: list[Line], names: list[str], delimiter: Delimiter) -> Layout:
-    def is_row(line: str) -> bool:
-        if _is_comment(line):  # unless the mark starts a point's name, as in #1
-            return bool(names[0] not in "xyz" and re.match(r"#\w", line) and _as_point(line)[0])
-        return line != header  # it comes again where files were joined
+def _is_units(line: str, names: list[str], delimiter: Delimiter) -> bool:
+    """Whether the line under the header names units, or describes the columns in other words."""
+    cells = split(line, delimiter)
+    under = [cell for name, cell in zip(names, cells) if name in _AXES]
+    if len(cells) < len(names) and not delimiter:  # a column without a unit leaves no cell
+        under = cells
+    return (
+        not _as_point(line)[0]
+        and not all(map(is_missing, under))
+        and not any(is_number(cell) or cell.startswith("#") for cell in under)
+    )
 
-    width = max(i for i, name in enumerate(names, 1) if name)
-    return Layout([row for row in below if is_row(row[1])], delimiter, names[:width])
+
+def _named(header: Line, below: list[Line], names: list[str], delimiter: Delimiter) -> Layout:
+    names = names[: max(i for i, name in enumerate(names, 1) if name)]
+    rows = [row for row in below if not _is_comment(row[1])]
+    units = rows[:1] if rows and _is_units(rows[0][1], names, delimiter) else []
+    following = below[below.index(units[0]) + 1 :] if units else below
+    start = following[0][0] if following else _NEVER
+    return Layout(start, delimiter, names, tuple(line for _, line in [header, *units]))
 
 
 def _numbered(cells: list[str]) -> bool:
@@ -107,16 +181,13 @@ def _unnamed(lines: list[Line], first: int, delimiter: Delimiter) -> Layout:
         above = split(lines[first - 1][1], delimiter)
         if not _is_damaged_point(above, len(cells)):
             if len(above) == len(cells) and (delimiter or len(above) > 3):
-                raise ValueError(f"none of its columns ({', '.join(above)}) is named x, y and z")
+                raise ValueError(
+                    f"none of its columns ({', '.join(above)}) is named x, y and z; name them "
+                    "with columns= or --columns"
+                )
             break
         first -= 1
     rows = [row for row in lines[first:] if not _is_comment(row[1])]
-    for number, line in rows if delimiter == "\t" else ():
-        if " " in line and re.search(r"\d \d", line):
-            raise ValueError(
-                f"it is ambiguous whether the spaces in line {number} separate columns or "
-                "thousands; add a header"
-            )
     if (
         _numbered(cells)
         and len(rows) > 1
@@ -126,15 +197,60 @@ def _unnamed(lines: list[Line], first: int, delimiter: Delimiter) -> Layout:
             f"it is ambiguous whether line {rows[0][0]} is a point or numbers the columns; "
             "name them x, y and z"
         )
-    return Layout(rows, delimiter)
+    return Layout(rows[0][0], delimiter)
 
 
-def find_layout(lines: list[Line]) -> Layout:
-    """Of lines that are not blank. What comes before the header or the first point is a title."""
+def _told(lines: list[Line], names: list[str], tried: Tried) -> Layout | None:
+    """Where the caller names the columns, whatever stands above the first point is passed over."""
+
+    def is_point(line: str, delimiter: Delimiter, sound: bool) -> bool:
+        cells = [cell for name, cell in zip(names, split(line, delimiter)) if name in _AXES]
+        if sound:
+            return len(cells) == 3 and all(map(is_number, cells))
+        return len(cells) == 3 and (any(map(is_number, cells)) or all(map(is_missing, cells)))
+
+    lines = [row for row in lines if not _is_comment(row[1])]
+    for first, (_, line) in enumerate(lines):
+        looks, delimiter = _as_point(line, tried)
+        if looks and is_point(line, delimiter, sound=True):
+            width = len(split(line, delimiter))
+            while first and len(split(above := lines[first - 1][1], delimiter)) == width:
+                if not is_point(above, delimiter, sound=False):
+                    break
+                first -= 1
+            heading = tuple(text for _, text in lines[:first])
+            return Layout(lines[first][0], delimiter, names, heading)
+    return None
+
+
+def _records(texts: Iterator[str]) -> Iterator[Line]:
+    """The lines that are not blank. A line break inside quotes ends none."""
+    number = 1
+    for text in texts:
+        joined = QUOTED.sub(lambda cell: cell[0].replace("\n", "\r"), text)
+        for line in joined.split("\n")[:-1]:
+            if not _is_blank(line):
+                yield number, line.replace("\r", " ")
+            number += 1 + line.count("\r")
+
+
+def _search(lines: list[Line], options: ReadOptions) -> Layout | None:
+    given = () if options.delimiter is None else (options.delimiter.strip(" ") or None,)
+    if options.names:
+        return _told(lines, options.names, given or _POINT_DELIMITERS)
     for i, (_, line) in enumerate(lines[:_SEARCHED_LINES]):
-        if header := _heads(line, lines[i + 1 : i + 1 + _SEARCHED_LINES]):
-            return _named(line, lines[i + 1 :], *header)
-        is_point, delimiter = _as_point(line)
+        if header := _heads(line, lines[i + 1 :], given):
+            return _named(lines[i], lines[i + 1 :], *header)
+        is_point, delimiter = _as_point(line, given or _POINT_DELIMITERS)
         if is_point and not _is_comment(line) and is_number(split(line, delimiter)[0]):
             return _unnamed(lines, i, delimiter)
-    raise ValueError("no line holds a point: expected x, y and z as numbers")
+    return None
+
+
+def find_layout(texts: Iterator[str], suffix: str, options: ReadOptions) -> Layout:
+    """From a file's first lines. What comes before the header or the first point is a title."""
+    lines, counts = list(islice(_records(texts), 2 * _SEARCHED_LINES)), suffix != ".csv"
+    rest = [row for row in lines if not (counts and row[1].strip().isdecimal())]
+    if not (layout := Layout(_NEVER, None) if lines and not rest else _search(rest, options)):
+        raise ValueError("no line holds a point: expected x, y and z as numbers")
+    return replace(layout, counts=counts)
