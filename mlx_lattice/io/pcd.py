@@ -1,20 +1,29 @@
-"""PCL's PCD, through pypcd4. The header is tidied and checked here first."""
+"""PCL's PCD, as PCL itself reads and writes it."""
 
 import io
+import math
 import struct
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from .cloud import PointCloud, as_records, check_size, from_columns
-from .text import decode
-from .text_cells import typed_rows
+from ..kernels import Array
+from .chunks import Chunks
+from .cloud import PointCloud
+from .colour import RGB, in_8_bits
+from .columns import from_columns
+from .encoding import decode
+from .options import ReadOptions
+from .problems import check_size
+from .records import Type, as_records, holds, one_word_names, typed_rows
 
 _KEYS = ("FIELDS", "SIZE", "TYPE", "COUNT", "WIDTH", "HEIGHT", "POINTS", "DATA")
-_COLOURS = {"red": 16, "green": 8, "blue": 0}
+_TYPES = {"f4", "f8", *(kind + size for kind in "iu" for size in "1248")}
+_SHIFTS = dict(zip(RGB, (16, 8, 0)))
+_PADDING = "_"
 _LZF_BEST_RATIO = 90
-_MOST_VALUES = 2**14  # per point
+_MOST_BYTES = 2**30  # of a point
 
 
 class Header(NamedTuple):
@@ -25,10 +34,20 @@ class Header(NamedTuple):
     viewpoint: tuple[float, ...] = (0, 0, 0, 1, 0, 0, 0)
 
 
-def _header(file: BinaryIO) -> dict[str, list[str]]:
+class _Field(NamedTuple):
+    name: str
+    type: Type
+    values: int
+
+    @property
+    def size(self) -> int:
+        return self.type.itemsize * self.values
+
+
+def _header(file: BinaryIO, encoding: str | None) -> dict[str, list[str]]:
     header: dict[str, list[str]] = {}
     for line in file:
-        words = line.decode("latin-1").split("#")[0].split()
+        words = line.decode(encoding or "latin-1", "replace").split("#")[0].split()
         if words and words[0].upper() in (*_KEYS, "VIEWPOINT"):
             header[words[0].upper()] = words[1:]
         if "DATA" in header:
@@ -41,94 +60,140 @@ def _header(file: BinaryIO) -> dict[str, list[str]]:
         raise ValueError(f"it is truncated, or its PCD header lacks {missing[0]}")
     if len({len(header[key]) for key in _KEYS[:4]}) > 1:
         raise ValueError("its FIELDS, SIZE, TYPE and COUNT lines differ in length")
-    if sum(map(int, header["COUNT"])) > _MOST_VALUES or min(map(int, header["COUNT"])) < 1:
-        raise ValueError(f"its COUNT line must give from 1 to {_MOST_VALUES} values per point")
+    for key in ("SIZE", "COUNT", "WIDTH", "HEIGHT", "POINTS"):
+        if not all(word.isdecimal() for word in header[key]):
+            raise ValueError(f"its {key} line must hold whole numbers, not {' '.join(header[key])}")
     if int(header["POINTS"][0]) != int(header["WIDTH"][0]) * int(header["HEIGHT"][0]):
         raise ValueError("its header's POINTS is not WIDTH times HEIGHT")
-    header["TYPE"] = [t.upper() for t in header["TYPE"]]
-    header["DATA"] = [header["DATA"][0].lower()]
     return header
 
 
-def read(path: Path) -> PointCloud:
-    import pypcd4
+def _fields(header: dict[str, list[str]]) -> list[_Field]:
+    fields = []
+    for name, size, kind, count in zip(*(header[key] for key in _KEYS[:4])):
+        if (code := kind.lower() + size) not in _TYPES and name != _PADDING:
+            raise ValueError(f"field {name!r} has TYPE {kind} of SIZE {size}, which PCD lacks")
+        fields.append(
+            _Field(name, np.dtype(f"<{code}" if code in _TYPES else f"V{size}"), int(count))
+        )
+    if sum(field.size for field in fields) > _MOST_BYTES:
+        raise ValueError("its COUNT line gives a point more than 1 GiB")
+    return [field for field in fields if field.size]
 
-    data = path.read_bytes()
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff") or b"\n" not in data:
-        data = "\n".join(decode(data).splitlines()).encode()
-    file = io.BytesIO(data.removeprefix(b"\xef\xbb\xbf"))
-    header, body = _header(file), file.read()
-    names, points = header["FIELDS"], int(header["POINTS"][0])
-    header["FIELDS"] = [f"f{i}" for i in range(len(names))]  # padding fields all share one name
-    lines = [" ".join([key, *header[key]]) for key in _KEYS]
-    layout = pypcd4.MetaData.parse_header(lines).build_dtype()
-    if header["DATA"] == ["ascii"]:
-        rows = [line for line in decode(body).splitlines() if line.strip()]
-        if len(rows) != points:
-            raise ValueError(
-                f"it is truncated, or its header is wrong: {len(rows)} rows, not {points}"
-            )
-        records = typed_rows(rows, layout)
-    else:
-        needed = points * layout.itemsize
-        if header["DATA"] == ["binary_compressed"] and points:
-            check_size(8, len(body), "the compressed points")
-            packed, unpacked = struct.unpack_from("<II", body)
-            if unpacked != needed or unpacked > _LZF_BEST_RATIO * packed:
-                raise ValueError(f"its header promises {points} points that it does not hold")
-            needed = 8 + packed
-        check_size(needed, len(body), f"{points} points")
-        tidy = io.BytesIO("\n".join([*lines, ""]).encode() + body)
-        records = pypcd4.PointCloud.from_fileobj(tidy).pc_data
-    parts = (records[name] for name in layout.names)
-    columns = [
-        (name, [next(parts) for _ in range(int(n))]) for name, n in zip(names, header["COUNT"])
+
+def _layout(fields: list[_Field]) -> Type:
+    return np.dtype([(f"f{i}", field.type, (field.values,)) for i, field in enumerate(fields)])
+
+
+def _ascii(text: str, fields: list[_Field], points: int) -> list[tuple[_Field, Array]]:
+    rows = [line for line in text.splitlines() if line.strip()]
+    if len(rows) != points:
+        raise ValueError(f"it is truncated, or its header is wrong: {len(rows)} rows, not {points}")
+    width, real = len(rows[0].split()) if rows else 0, [f for f in fields if f.name != _PADDING]
+    if width != sum(field.values for field in fields):
+        fields = real  # PCL writes no cells for padding
+    if rows and width != (wanted := sum(field.values for field in fields)):
+        raise ValueError(f"its first row has {width} values where {wanted} are expected")
+    fields = [f._replace(type=np.dtype("f8")) if f.name == _PADDING else f for f in fields]
+    records = typed_rows(rows, _layout(fields))
+    return [(field, records[f"f{i}"]) for i, field in enumerate(fields)]
+
+
+def _compressed(body: bytes, fields: list[_Field], points: int) -> list[tuple[_Field, Array]]:
+    """One block for each field, in which a point's values stay together."""
+    import lzf
+
+    check_size(8, len(body), "the compressed points")
+    packed, unpacked = struct.unpack_from("<II", body)
+    if unpacked != points * sum(field.size for field in fields):
+        fields = [field for field in fields if field.name != _PADDING]  # as PCL stores them
+    if unpacked != points * sum(f.size for f in fields) or unpacked > _LZF_BEST_RATIO * packed:
+        raise ValueError(f"its header promises {points} points that it does not hold")
+    check_size(8 + packed, len(body), f"{points} points")
+    data = lzf.decompress(body[8 : 8 + packed], unpacked) or b""
+    check_size(unpacked, len(data), f"{points} points")
+    starts = np.cumsum([0, *(points * field.size for field in fields)])
+    return [
+        (f, np.frombuffer(data, f.type, points * f.values, start).reshape(points, f.values))
+        for f, start in zip(fields, starts)
     ]
-    cloud = from_columns(
-        (name, v[0] if len(v) == 1 else np.stack(v, 1)) for name, v in columns if name != "_"
-    )
+
+
+def read(path: Path, options: ReadOptions) -> PointCloud:
+    data, encoding = path.read_bytes(), options.encoding
+    if b"\0" in data[:4] or b"\n" not in data:  # an editor saved it, so it is all text
+        data, encoding = "\n".join(decode(data, encoding).splitlines()).encode(), "utf-8"
+    file = io.BytesIO(data.removeprefix(b"\xef\xbb\xbf"))
+    header, body = _header(file, encoding), file.read()
+    fields, points, kind = _fields(header), int(header["POINTS"][0]), header["DATA"][0].lower()
+    if kind == "ascii":
+        columns = _ascii(decode(body, encoding), fields, points)
+    elif kind == "binary_compressed" and points:
+        columns = _compressed(body, fields, points)
+    elif kind in ("binary", "binary_compressed"):
+        check_size(points * _layout(fields).itemsize, len(body), f"{points} points")
+        records = np.frombuffer(body, _layout(fields), points)
+        columns = [(field, records[f"f{i}"]) for i, field in enumerate(fields)]
+    else:
+        raise ValueError(f"its DATA is {kind!r}, not ascii, binary or binary_compressed")
+    cloud = from_columns((f.name, v[:, 0] if f.values == 1 else v) for f, v in columns)
     cloud.header = Header(int(header["WIDTH"][0]), int(header["HEIGHT"][0]))
     if len(pose := header.get("VIEWPOINT", [])) == 7:
         viewpoint = tuple(float(word.replace(",", ".")) for word in pose)
         cloud.header = cloud.header._replace(viewpoint=viewpoint)
-    for name in ("rgb", "rgba"):
-        if (
-            name in cloud
-            and "red" not in cloud
-            and cloud[name].ndim == 1
-            and cloud[name].itemsize == 4
-        ):
-            bits = cloud[name].view(np.uint32)
-            cloud.fields |= {c: (bits >> shift).astype(np.uint8) for c, shift in _COLOURS.items()}
+    for packed in (cloud.fields[name] for name in ("rgb", "rgba") if name in cloud.fields):
+        if "red" not in cloud and packed.ndim == 1 and packed.itemsize == 4:
+            bits = packed.view(np.uint32)
+            cloud.fields |= {c: (bits >> shift).astype(np.uint8) for c, shift in _SHIFTS.items()}
     return cloud
 
 
-def write(file: BinaryIO, cloud: PointCloud) -> None:
-    import pypcd4
+def _pack_colour(cloud: PointCloud, columns: dict[str, Array], white: int) -> None:
+    """PCL knows colour only as 8 bits in one word. Deeper colour stays in its own fields too."""
+    name = "rgba" if "rgba" in columns else "rgb"
+    earlier = columns.get(name, np.zeros(len(cloud), np.float32))
+    if earlier.ndim > 1:
+        return
+    if earlier.itemsize != 4:  # it came through text
+        earlier = earlier.astype(np.float32 if earlier.dtype.kind == "f" else np.uint32)
+    bits = np.ascontiguousarray(earlier).view(np.uint32) & 0xFF000000
+    for colour, shift in _SHIFTS.items():
+        bits |= in_8_bits(cloud[colour], white).astype(np.uint32) << shift
+        if white == 255:
+            del columns[str(cloud.field_name(colour))]
+    columns[name] = bits.view(earlier.dtype)
 
-    columns = cloud.columns()
-    if all(name in columns and columns[name].dtype == np.uint8 for name in _COLOURS):
-        name = "rgba" if "rgba" in columns else "rgb"
-        earlier = columns.get(name, np.zeros(len(cloud), np.float32))
-        if earlier.itemsize == 4:
-            bits = np.ascontiguousarray(earlier).view(np.uint32) & 0xFF000000
-            for colour, shift in _COLOURS.items():
-                bits |= columns.pop(colour).astype(np.uint32) << shift
-            columns[name] = bits.view(earlier.dtype)
-    if np.array_equal(cloud.xyz.astype(np.float32), cloud.xyz, equal_nan=True):  # as PCL expects
-        columns |= {axis: columns[axis].astype(np.float32) for axis in "xyz"}
-    records = as_records(columns, ("f4", "f8", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"))
-    kinds = [records.dtype[name] for name in columns]
+
+def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
+    white, cloud = chunks.white(), chunks.whole()
+    columns = dict(zip("xyz", cloud.xyz.T)) | {
+        name: values.reshape(len(values), math.prod(values.shape[1:]))
+        if values.ndim > 2
+        else values
+        for name, values in cloud.fields.items()
+    }
+    if white == 255 or (white and not isinstance(cloud.header, Header)):
+        _pack_colour(cloud, columns, white)
+    types = {
+        name: np.dtype({"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype))
+        for name, values in columns.items()
+    }
+    if holds(np.dtype("f4"), cloud.xyz):  # as PCL expects
+        types |= dict.fromkeys("xyz", np.dtype("f4"))
     kept = cloud.header if isinstance(cloud.header, Header) else Header(len(cloud), 1)
     if not len(cloud) or kept.width * kept.height != len(cloud):
         kept = kept._replace(width=len(cloud), height=1)
-    header = pypcd4.MetaData(
-        fields=tuple(columns),
-        size=tuple(kind.itemsize for kind in kinds),
-        type=tuple(kind.kind.upper() for kind in kinds),
-        count=(1,) * len(kinds),
-        points=len(cloud),
-        **kept._asdict(),
-    )
-    file.write(header.compose_header(pypcd4.Encoding.BINARY).encode())
-    file.write(records.data)
+    lines = {
+        "VERSION": ["0.7"],
+        "FIELDS": one_word_names(columns).values(),
+        "SIZE": [kind.itemsize for kind in types.values()],
+        "TYPE": [kind.kind.upper() for kind in types.values()],
+        "COUNT": [math.prod(values.shape[1:]) for values in columns.values()],
+        "WIDTH": [kept.width],
+        "HEIGHT": [kept.height],
+        "VIEWPOINT": kept.viewpoint,
+        "POINTS": [len(cloud)],
+        "DATA": ["binary"],
+    }
+    file.writelines(f"{key} {' '.join(map(str, words))}\n".encode() for key, words in lines.items())
+    file.write(as_records(columns, types).data)
