@@ -1,0 +1,272 @@
+"""E57, through the libE57Format that pye57 wraps (extra ``e57``)."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ..kernels import Array
+from .chunks import Chunks
+from .cloud import PointCloud
+from .colour import RGB
+from .crs import Unit, Units
+from .options import ReadOptions
+from .problems import warn
+from .records import holds, one_word_names
+from .stations import Header, Station, merged, parted
+
+_CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
+_SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
+_STATES = {_CARTESIAN: "cartesianInvalidState", _SPHERICAL: "sphericalInvalidState"}
+_FIELDS = {
+    "intensity": "intensity",
+    **{f"color{name.title()}": name for name in RGB},
+    **{f"nor:normal{axis.upper()}": f"n{axis}" for axis in "xyz"},
+    "rowIndex": "row",
+    "columnIndex": "column",
+    "returnIndex": "return_index",
+    "returnCount": "return_count",
+    "timeStamp": "time",
+    "isIntensityInvalid": "intensity_invalid",
+    "isColorInvalid": "color_invalid",
+    "isTimeStampInvalid": "time_invalid",
+}
+_EXTENSIONS = {
+    "nor": "http://www.libe57.org/E57_NOR_surface_normals.txt",
+    "lattice": "urn:mlx-lattice",
+}
+_METRE = Unit("metre", 1.0)
+_BLOCK = 2**18  # points
+
+
+def _library() -> Any:
+    try:
+        from pye57 import libe57
+    except ImportError:
+        raise ImportError(
+            "E57 files need pye57: install mlx-lattice with its extra [e57]"
+        ) from None
+    return libe57
+
+
+@contextmanager
+def _opened(path: Path | str, mode: str) -> Iterator[Any]:
+    image = _library().ImageFile(str(path), mode)
+    try:
+        yield image
+    except BaseException:
+        image.cancel()
+        raise
+    image.close()
+
+
+def _buffers(image: Any, arrays: dict[str, Array]) -> Any:
+    buffers = _library().VectorSourceDestBuffer()
+    for name, array in arrays.items():
+        buffers.append(_library().SourceDestBuffer(image, name, array, len(array), True, True))
+    return buffers
+
+
+def _value(node: Any, path: str, default: Any) -> Any:
+    if not node.isDefined(path):
+        return default
+    for name in path.split("/"):
+        node = node[name]
+    return node.scaledValue() if hasattr(node, "scaledValue") else node.value()
+
+
+def _station(scan: Any) -> Station:
+    from pyquaternion import Quaternion
+
+    turn = [_value(scan, f"pose/rotation/{part}", float(part == "w")) for part in "wxyz"]
+    pose = Quaternion(turn if any(turn) else [1, 0, 0, 0]).transformation_matrix
+    pose[:3, 3] = [_value(scan, f"pose/translation/{axis}", 0.0) for axis in "xyz"]
+    return Station(pose, _value(scan, "name", ""))
+
+
+def _types(points: Any) -> dict[str, np.dtype[Any]]:
+    """For each numeric field of the records, the smallest type that holds its declared range."""
+    e57, types = _library(), {}
+    prototype = e57.StructureNode(points.prototype())
+    kind: np.dtype[Any]
+    for node in (prototype[i] for i in range(prototype.childCount())):
+        if isinstance(node, e57.IntegerNode):
+            kinds = (np.iinfo(k) for k in ("u1", "i1", "u2", "i2", "u4", "i4", "i8"))
+            kind = next(
+                k.dtype for k in kinds if k.min <= node.minimum() and node.maximum() <= k.max
+            )
+        elif isinstance(node, e57.FloatNode | e57.ScaledIntegerNode):
+            single = isinstance(node, e57.FloatNode) and node.precision() == e57.E57_SINGLE
+            kind = np.dtype("f4" if single else "f8")
+        else:
+            continue
+        types[node.elementName()] = kind
+    return types
+
+
+def _carrier(kind: np.dtype[Any]) -> Any:
+    return np.longlong if kind == np.int64 else np.float64
+
+
+def _columns(image: Any, points: Any) -> dict[str, Array]:
+    types, count = _types(points), points.childCount()
+    parts = {name: [np.zeros(0, kind)] for name, kind in types.items()}
+    if count:
+        arrays = {
+            name: np.empty(min(count, _BLOCK), _carrier(kind)) for name, kind in types.items()
+        }
+        reader = points.reader(_buffers(image, arrays))
+        try:
+            while done := reader.read():
+                count -= done
+                for name, array in arrays.items():
+                    parts[name].append(array[:done].astype(types[name]))
+        finally:
+            reader.close()
+    if count:
+        raise ValueError(f"it is truncated: a scan lacks {count} of its points")
+    return {name: np.concatenate(parts.pop(name)) for name in types}
+
+
+def _scan(columns: dict[str, Array]) -> PointCloud:
+    if not (system := next((s for s in _STATES if columns.keys() >= set(s)), None)):
+        raise ValueError("a scan has neither Cartesian nor spherical coordinates")
+    a, b, c = (columns[name].astype(np.float64) for name in system)
+    if system == _SPHERICAL:
+        with np.errstate(invalid="ignore"):
+            a, b, c = a * np.cos(c) * np.cos(b), a * np.cos(c) * np.sin(b), a * np.sin(c)
+    xyz = np.stack([a, b, c], axis=1)
+    if _STATES[system] in columns:
+        xyz[columns[_STATES[system]] != 0] = np.nan
+    geometry = {*_CARTESIAN, *_SPHERICAL, *_STATES.values()}
+    names = {
+        key: _FIELDS.get(key, key.split(":")[-1].lower()) for key in columns if key not in geometry
+    }
+    return PointCloud(xyz, {name: columns[key] for key, name in names.items()})
+
+
+def read(path: Path, options: ReadOptions) -> PointCloud:
+    with _opened(path, "r") as image:
+        root = image.root()
+        nodes = (
+            [root["data3D"][i] for i in range(root["data3D"].childCount())]
+            if root.isDefined("data3D")
+            else []
+        )
+        scans = [_scan(_columns(image, node["points"])) for node in nodes]
+        omitted = ["images"] if root.isDefined("images2D") and root["images2D"].childCount() else []
+        kept = {"guid", "name", "pose", "points"}
+        names = {node[i].elementName() for node in nodes for i in range(node.childCount())}
+        omitted += sorted(n for n in names - kept if not n.endswith(("Bounds", "Limits")))
+        crs = _value(root, "coordinateMetadata", "")
+        header = Header(tuple(map(_station, nodes)), crs, Units(_METRE, _METRE), tuple(omitted))
+    return merged(scans, header)
+
+
+def _structure(image: Any, children: dict[str, Any]) -> Any:
+    e57 = _library()
+    node, makers = (
+        e57.StructureNode(image),
+        {str: e57.StringNode, int: e57.IntegerNode, float: e57.FloatNode},
+    )
+    for name, child in children.items():
+        child = _structure(image, child) if isinstance(child, dict) else child
+        node.set(name, makers[type(child)](image, child) if type(child) in makers else child)
+    return node
+
+
+def _prototype(image: Any, name: str, values: Array) -> Any:
+    e57 = _library()
+    if values.dtype.kind == "f":
+        precision = e57.E57_DOUBLE if values.itemsize == 8 else e57.E57_SINGLE
+        return e57.FloatNode(image, 0.0, precision)
+    if not holds(np.dtype("i8"), values):
+        raise ValueError(f"this format has no type that holds field {name!r} ({values.dtype})")
+    limits = np.iinfo("i8" if values.itemsize == 8 else values.dtype)
+    highest = 2 if name in _STATES.values() else int(limits.max)
+    return e57.IntegerNode(image, 0, int(limits.min), highest)
+
+
+def _limits(columns: dict[str, Array], white: int | None) -> dict[str, Any]:
+    limits: dict[str, Any] = {}
+    if white:
+        ends = {"Minimum": 0, "Maximum": white}
+        number = float if columns["colorRed"].dtype.kind == "f" else int
+        limits["colorLimits"] = {
+            f"color{c.title()}{k}": number(v) for c in RGB for k, v in ends.items()
+        }
+    if "intensity" in columns and len(
+        real := columns["intensity"][np.isfinite(columns["intensity"])]
+    ):
+        limits["intensityLimits"] = {
+            "intensityMinimum": real.min().item(),
+            "intensityMaximum": real.max().item(),
+        }
+    return limits
+
+
+def _write_scan(image: Any, station: Station, scan: PointCloud, white: int | None) -> None:
+    from pyquaternion import Quaternion
+
+    e57, standard, given = _library(), {name: key for key, name in _FIELDS.items()}, scan.columns()
+    columns = dict(zip(_CARTESIAN, np.where(scan.finite[:, None], scan.xyz, 0).T))
+    columns[_STATES[_CARTESIAN]] = 2 * (~scan.finite).astype(np.uint8)
+    for name, word in one_word_names(list(given)[3:], r"[^-.\w]|[^!-~]|^[-.\d]").items():
+        columns[standard.get(name.lower(), f"lattice:{word}")] = given[name]
+    prototype = _structure(
+        image, {n: _prototype(image, n, values) for n, values in columns.items()}
+    )
+    points = e57.CompressedVectorNode(image, prototype, e57.VectorNode(image, True))
+    turn = Quaternion(matrix=station.pose[:3, :3]).elements.tolist()
+    pose = {
+        "rotation": dict(zip("wxyz", turn)),
+        "translation": dict(zip("xyz", station.pose[:3, 3].tolist())),
+    }
+    named = {"guid": f"{{{uuid.uuid4()}}}", "name": station.name, "pose": pose, "points": points}
+    image.root()["data3D"].append(_structure(image, named | _limits(columns, white)))
+    size = max(min(len(scan), _BLOCK), 1)
+    arrays = {
+        n: np.zeros(size, np.float64 if v.dtype.kind == "f" else np.longlong)
+        for n, v in columns.items()
+    }
+    writer = points.writer(_buffers(image, arrays))
+    try:
+        for begin in range(0, max(len(scan), 1), size):
+            count = min(size, len(scan) - begin)
+            for name, values in columns.items():
+                arrays[name][:count] = values[begin : begin + count]
+            writer.write(count)
+    finally:
+        writer.close()
+
+
+def _is_rigid(station: Station) -> bool:
+    turn = station.pose[:3, :3]
+    return np.allclose(turn @ turn.T, np.eye(3), rtol=0, atol=1e-12) and np.linalg.det(turn) > 0
+
+
+def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
+    e57, white, cloud = _library(), chunks.white(), chunks.whole()
+    if isinstance(cloud.header, Header) and cloud.header.omitted:
+        warn(f"{path.name} is written without the source's {', '.join(cloud.header.omitted)}")
+    crs = cloud.header.crs if isinstance(cloud.header, Header) else cloud.crs and cloud.crs.to_wkt()
+    with _opened(file.name, "w") as image:
+        for prefix, address in {"": e57.E57_V1_0_URI, **_EXTENSIONS}.items():
+            image.extensionsAdd(prefix, address)
+        root = image.root()
+        root.set("formatName", e57.StringNode(image, "ASTM E57 3D Imaging Data File"))
+        root.set("guid", e57.StringNode(image, f"{{{uuid.uuid4()}}}"))
+        root.set("versionMajor", e57.IntegerNode(image, 1))
+        root.set("versionMinor", e57.IntegerNode(image, 0))
+        root.set("coordinateMetadata", e57.StringNode(image, crs or ""))
+        for name in ("data3D", "images2D"):
+            root.set(name, e57.VectorNode(image, True))
+        for station, scan in parted(cloud):
+            if not _is_rigid(station):  # PTX rounds its matrices, and no quaternion is that one
+                shift = np.eye(4)
+                shift[:3, 3] = station.pose[:3, 3]
+                scan.xyz, station = scan.xyz @ station.pose[:3, :3].T, Station(shift, station.name)
+            _write_scan(image, station, scan, white)
