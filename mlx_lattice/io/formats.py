@@ -1,94 +1,206 @@
-"""Chooses a reader or writer by the file's extension."""
+"""Reads and writes any format, chosen by the file's extension."""
 
-import os
-from collections.abc import Callable, Iterable
+import errno
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from . import arrays, las, pcd, ply, text
-from .cloud import PointCloud
+from ..core.types import integer
+from . import arrays, e57, las, pcd, ply, ptx, sweep, text
+from .chunks import POINTS, Chunks, Repeatable, pieces
+from .cloud import PointCloud, joined
+from .folders import scans_in
+from .layouts import COMPOSITE
+from .options import Columns, ReadOptions
+from .problems import explained, warn
+from .records import not_numbers
 from .storage import PathLike, replacing
 
-_TEXT = (".xyz", ".pts", ".csv", ".txt", ".tsv", ".asc")
-_READERS: dict[str, Callable[[Path], PointCloud]] = {
-    ".las": las.read,
-    ".laz": las.read,
-    ".ply": ply.read,
-    ".pcd": pcd.read,
-    ".bin": arrays.read_bin,
-    ".npy": arrays.read_npy,
-    ".npz": arrays.read_npz,
-    **dict.fromkeys(_TEXT, text.read),
+type Reader = Callable[[Path, ReadOptions, int | None], Iterator[PointCloud]]
+"""Gives at least one chunk. The number is the points wanted in each, or None if all are kept."""
+
+
+@dataclass(frozen=True)
+class _Format:
+    read: Reader
+    write: Callable[[BinaryIO, Chunks, Path], None]
+    unheld: Callable[[PointCloud, Path], list[str]]
+    """The fields that it has no place for."""
+
+
+def _whole(read: Callable[[Path, ReadOptions], PointCloud]) -> Reader:
+    return lambda path, options, _: iter([read(path, options)])
+
+
+def _words(cloud: PointCloud, _: Path) -> list[str]:
+    return not_numbers(cloud.fields)
+
+
+def _objects(cloud: PointCloud, _: Path) -> list[str]:
+    return [name for name, values in cloud.fields.items() if values.dtype.hasobject]
+
+
+_FORMATS = {
+    **dict.fromkeys((".las", ".laz"), _Format(las.read, las.write, _words)),
+    ".ply": _Format(ply.read, ply.write, _words),
+    ".pcd": _Format(_whole(pcd.read), pcd.write, _words),
+    ".e57": _Format(_whole(e57.read), e57.write, _words),
+    ".ptx": _Format(_whole(ptx.read), ptx.write, ptx.unheld),
+    ".bin": _Format(sweep.read, sweep.write, sweep.unheld),
+    ".npy": _Format(_whole(arrays.read_npy), arrays.write_npy, _objects),
+    ".npz": _Format(_whole(arrays.read_npz), arrays.write_npz, _objects),
+    **dict.fromkeys(text.SUFFIXES, _Format(_whole(text.read), text.write, lambda *_: [])),
 }
+_STREAMED = (".las", ".laz", ".ply", ".bin")
 
 
 def known_suffix(path: Path) -> str:
-    if path.suffix.lower() not in _READERS:
-        raise ValueError(f"{path}: expected a name ending in one of {', '.join(_READERS)}")
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"{path}: expected a name ending in one of {', '.join(_FORMATS)}")
     return path.suffix.lower()
 
 
-def read_points(path: PathLike, *, columns: int | None = None) -> PointCloud:
-    """Every point of a file, in file order, non-finite ones included.
+def _file_chunks(path: Path, options: ReadOptions, points: int | None) -> Iterator[PointCloud]:
+    reader = _FORMATS[known_suffix(path)].read
+    with explained(f"cannot read {path}", "it is damaged or truncated"):
+        yield from reader(path, options, points)
 
-    A file that is damaged or ambiguous raises a ValueError that names the cause. ``columns`` tells
-    KITTI's ``.bin`` (4) from nuScenes's (5) where the values do not.
-    """
-    path = Path(path)
+
+def _scan_chunks(path: Path, options: ReadOptions, points: int | None) -> Iterator[PointCloud]:
+    def read_file(file: Path, **defaults: Any) -> PointCloud:
+        unset = {name: value for name, value in defaults.items() if not getattr(options, name)}
+        return joined(_file_chunks(file, replace(options, **unset), None))
+
+    if layout := next((layout for layout in COMPOSITE if layout.is_scan(path)), None):
+        with explained(f"cannot read {path}", "it is damaged"):
+            return iter([layout.read(path, read_file)])
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, where one file is expected")
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
-    suffix = known_suffix(path)
-    try:
-        return arrays.read_bin(path, columns) if suffix == ".bin" else _READERS[suffix](path)
-    except (KeyboardInterrupt, SystemExit, MemoryError, PermissionError):
-        raise
-    except BaseException as error:  # each library has its own, and a Rust panic is no Exception
-        cause = " ".join(str(error).split())
-        if type(error) is not ValueError:
-            cause = f"it is damaged or truncated ({type(error).__name__}: {cause})"
-        raise ValueError(f"cannot read {path}: {cause}") from error
+    known_suffix(path)
+    return _file_chunks(path, options, points)
 
 
-def write_points(path: PathLike, cloud: PointCloud) -> None:
-    """Write a cloud atomically, in the format of the extension.
+def read_points(
+    path: PathLike,
+    *,
+    columns: Columns = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> PointCloud:
+    """Every point of a scan, in file order, those without a finite position included.
 
-    What the format cannot hold is an error. LAS rounds positions to its header's scale.
+    A file that is damaged or ambiguous raises a ValueError that names the cause. The keywords
+    override our guesses; a format that leaves nothing to guess ignores them.
+
+    Args:
+        path: A file, whose extension gives its format, or a room or a scene of a data set.
+        columns: For text, ``.bin`` and ``.npy``: how many there are, or all their names, among
+            which are ``x``, ``y`` and ``z``. A column named ``_`` is left out.
+        delimiter: For text: one character. A space stands for any run of white space.
+        decimal: For text: the decimal mark, ``'.'`` or ``','``.
+        encoding: For text: any that Python knows, such as ``'shift_jis'``.
     """
-    path = Path(path)
-    suffix = known_suffix(path)
-    writers: dict[str, Callable[[BinaryIO, PointCloud], None]] = {
-        ".las": partial(las.write, compress=False),
-        ".laz": partial(las.write, compress=True),
-        ".ply": ply.write,
-        ".pcd": pcd.write,
-        ".bin": partial(arrays.write_bin, path=path),
-        ".npy": arrays.write_npy,
-        ".npz": arrays.write_npz,
-    }
-    checked = PointCloud(cloud.xyz, cloud.fields, cloud.header)
-    with replacing(path) as file:
-        writers.get(suffix, partial(text.write, suffix=suffix))(file, checked)
+    return joined(
+        _scan_chunks(Path(path), ReadOptions(columns, delimiter, decimal, encoding), None)
+    )
+
+
+def read_chunks(path: PathLike, points: int = POINTS, **options: Any) -> Iterable[PointCloud]:
+    """A scan as a series of clouds, in file order. The result can be gone through many times.
+
+    For LAS, LAZ, binary PLY and ``.bin``, memory does not depend on the file's size. Other formats
+    are read whole and then cut. An empty file gives one empty cloud.
+
+    Args:
+        path: As for ``read_points``.
+        points: The most that a chunk holds.
+        options: The keywords of ``read_points``.
+    """
+    start = partial(_scan_chunks, Path(path), ReadOptions(**options), integer(points, "points", 1))
+    if Path(path).suffix.lower() not in _STREAMED:
+        return list(pieces(joined(start()), points))
+    return Repeatable(lambda: (piece for chunk in start() for piece in pieces(chunk, points)))
+
+
+class _Fitter:
+    """Refuses what a format has no place for, or with ``lossy`` takes it out and says so."""
+
+    def __init__(self, path: Path, lossy: bool) -> None:
+        self._path, self._suffix, self._lossy = path, known_suffix(path), lossy
+        self._losses: dict[str, None] = {}
+
+    def __call__(self, cloud: PointCloud) -> PointCloud:
+        if unheld := _FORMATS[self._suffix].unheld(cloud, self._path):
+            if not self._lossy:
+                raise ValueError(f"a {self._suffix} file cannot hold {', '.join(unheld)}; use .npz")
+            self._losses[f"the fields {', '.join(unheld)}"] = None
+            cloud.fields = {name: v for name, v in cloud.fields.items() if name not in unheld}
+        if self._lossy and self._suffix in (".las", ".laz") and not cloud.finite.all():
+            self._losses["the points that have no finite position"] = None
+            cloud = cloud.select(cloud.finite)
+        return cloud
+
+    def report(self, first: PointCloud) -> None:
+        if self._lossy and self._suffix not in (".las", ".laz", ".e57") and first.crs:
+            self._losses[f"the coordinate reference system, {first.crs.name}"] = None
+        for loss in self._losses:
+            warn(f"{self._path.name} is written without {loss}, which {self._suffix} cannot hold")
+
+
+def write_chunks(path: PathLike, chunks: Iterable[PointCloud], *, lossy: bool = False) -> None:
+    """Write a series of clouds as one file, which replaces an earlier one only once it is whole.
+
+    For LAS, LAZ, PLY and ``.bin``, memory does not depend on the number of points. A new LAS header
+    must fit them all, so ``chunks`` may be gone through more than once. If it is a generator, what
+    it gives is kept in a temporary file beside ``path`` for that.
+
+    Args:
+        path: The file, whose extension gives the format.
+        chunks: At least one cloud. All have the same fields, and the first one's header counts.
+        lossy: As for ``write_points``.
+    """
+    fit = _Fitter(path := Path(path), lossy)
+    with replacing(path) as file, closing(Chunks(chunks, path.parent, fit)) as checked:
+        try:
+            with explained(f"cannot write {path}", "the library refused"):
+                _FORMATS[known_suffix(path)].write(file, checked, path)
+        except ValueError as error:
+            if "IoError" in str(error):  # as lazrs reports a full disk
+                raise OSError(errno.EIO, "the disk is full or failing", str(path)) from error
+            raise
+    fit.report(checked.first)
+
+
+def write_points(path: PathLike, cloud: PointCloud, *, lossy: bool = False) -> None:
+    """Write a cloud. The file replaces an earlier one only once it is whole.
+
+    LAS rounds positions to its header's scale. Any other loss is an error or gets a warning.
+
+    Args:
+        path: The file, whose extension gives the format.
+        cloud: The points. Its header is kept if it is of the same format.
+        lossy: Whether to leave out, with a warning, the fields and points that the format has no
+            place for. Otherwise they are a ValueError.
+    """
+    if not isinstance(cloud, PointCloud):
+        raise ValueError(f"expected a PointCloud, got {type(cloud).__name__}")
+    streams = known_suffix(Path(path)) in _STREAMED
+    write_chunks(path, list(pieces(replace(cloud))) if streams else [cloud], lossy=lossy)
 
 
 def find_scans(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     """The files named, and the scans in the folders named, at any depth and in sorted order.
 
-    In a folder, hidden files and ``.txt`` files are passed over.
+    A room of S3DIS and a scene of Pointcept are folders, and each is one scan. Hidden files are
+    passed over. So is a ``.txt`` file, unless it has labels beside it or there is nothing else.
+
+    Args:
+        paths: One file or folder, or several.
     """
-    found = []
-    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        if not path.exists():
-            raise FileNotFoundError(f"there is no file or folder {path}")
-        inside = (p for p in sorted(path.rglob("*")) if p.is_file() and not p.name.startswith("."))
-        scans = (
-            [p for p in inside if p.suffix.lower() in _READERS.keys() - {".txt"}]
-            if path.is_dir()
-            else [path]
-        )
-        if not scans:
-            raise ValueError(f"the folder {path} holds no point-cloud files")
-        found += scans
-    return found
+    return scans_in(paths, _FORMATS.keys())

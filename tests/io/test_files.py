@@ -42,6 +42,7 @@ def shared_files():
 
 
 @needs_shared
+@pytest.mark.filterwarnings("ignore:.*(points alone|COPC octree)")
 @pytest.mark.parametrize(("path", "want"), shared_files())
 def test_real_files_read_to_their_expected_values(path, want, tmp_path):
     cloud = read_points(path)
@@ -53,7 +54,7 @@ def test_real_files_read_to_their_expected_values(path, want, tmp_path):
     )
     expected = [want[key] for key in ("bbox_min", "bbox_max", "first_finite_xyz")]
     np.testing.assert_allclose([xyz.min(0), xyz.max(0), xyz[0]], expected, rtol=1e-12, atol=1e-9)
-    assert {name.lower() for name in want["fields"]} - {"x", "y", "z", "_"} <= set(cloud.fields)
+    assert all(name in cloud for name in want["fields"] if name.lower() not in "xyz_")
     if "first_rgb" in want:
         assert want["first_rgb"] in [
             [cloud[c][rows][0] for c in ("red", "green", "blue")]
@@ -88,7 +89,8 @@ def test_round_trip(tmp_path, suffix, points):
     again = read_points(path)
     np.testing.assert_allclose(again.xyz, cloud.xyz, rtol=0, atol=1e-6 if "la" in suffix else 0)
     for name, values in cloud.fields.items():
-        np.testing.assert_array_equal(again[name], values)
+        deeper = "la" in suffix and name in ("red", "green", "blue")
+        np.testing.assert_array_equal(again[name], values * np.uint16(256) if deeper else values)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES[2:])
@@ -111,7 +113,8 @@ def test_ply_agrees_with_plyfile(tmp_path, text, order):
     plyfile.PlyData(elements, text, order).write(tmp_path / "a.ply")
     cloud = read_points(tmp_path / "a.ply")
     assert (cloud.xyz.tolist(), cloud["label"].tolist()) == (XYZ, [10, 10])
-    write_points(tmp_path / "b.ply", cloud)
+    with pytest.warns(UserWarning, match="without the element 'face'"):
+        write_points(tmp_path / "b.ply", cloud)
     assert plyfile.PlyData.read(tmp_path / "b.ply")["vertex"].data.tolist() == vertices.tolist()
 
 
@@ -213,7 +216,15 @@ def test_a_word_among_numbers_is_kept_and_pointed_out(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".xyz", ".pts", ".csv", ".tsv"])
 @pytest.mark.parametrize(
-    "values", [["", "b c"], ["a", "1"], ['1;2;3;"4', "5,6"], [b"a", b"b"], [2**64 - 1, 2**64 - 2]]
+    "values",
+    [
+        ["", "b c"],
+        ["a\n\n# b\n1 2 3", "c\td"],
+        ["a", "1"],
+        ['1;2;3;"4', "5,6"],
+        [b"a", b"b"],
+        [2**64 - 1, 2**64 - 2],
+    ],
 )
 def test_words_and_large_integers_come_back_from_text(tmp_path, suffix, values):
     write_points(tmp_path / f"a{suffix}", PointCloud(XYZ, {"c": np.array(values)}))
@@ -336,10 +347,9 @@ def test_a_header_that_promises_too_much_is_refused(tmp_path, suffix, inflate):
     [
         ("a.las", PointCloud([[np.nan, 0, 0]]), "not finite"),
         ("a.ply", PointCloud([[0, 0, 0]], {"id": np.array([2**60 + 1])}), "no type that holds"),
-        ("a.pcd", PointCloud([[0, 0, 0]], {"two words": np.array([1])}), "without spaces"),
-        ("a.csv", PointCloud([[0, 0, 0]], {"note": np.array(["a\nb"])}), "line breaks"),
+        ("a.pcd", PointCloud([[0, 0, 0]], {"note": np.array(["a"])}), "cannot hold note"),
+        ("a.ptx", sample(), "cannot hold classification, score"),
         ("a.bin", sample(), "cannot hold"),
-        ("a.las", PointCloud([[0, 0, 0]], {"wide": np.ones((1, 5))}), "up to three"),
         ("a.obj", sample(), "ending in one of"),
     ],
 )

@@ -1,0 +1,42 @@
+"""Finds the scans in folders."""
+
+import os
+from collections.abc import Iterable, Iterator, Set
+from pathlib import Path
+
+from .layouts import COMPOSITE, WITH_PARTS
+from .storage import PathLike
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Files, and folders that are one scan. Links are followed, but not in a circle."""
+    if any(layout.is_scan(folder) for layout in COMPOSITE):
+        yield folder
+    elif (real := folder.resolve()) not in above:
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith("."):
+                continue
+            if path.is_dir():
+                yield from _walk(path, above | {real})
+            elif path.is_file() and not any(layout.is_part(path) for layout in WITH_PARTS):
+                yield path
+
+
+def scans_in(paths: PathLike | Iterable[PathLike], suffixes: Set[str]) -> list[Path]:
+    found = []
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        if not path.exists():
+            raise FileNotFoundError(f"there is no file or folder {path}")
+        if not path.is_dir():
+            found.append(path)
+            continue
+        inside = list(_walk(path, frozenset()))
+        scans = [
+            p
+            for p in inside
+            if p.suffix.lower() in suffixes - {".txt"} or any(c.is_scan(p) for c in COMPOSITE)
+        ]
+        if not (scans := scans or [p for p in inside if p.suffix.lower() == ".txt"]):
+            raise ValueError(f"the folder {path} holds no point-cloud files")
+        found += scans
+    return found

@@ -1,0 +1,29 @@
+"""Semantic3D: ``NAME.txt``, with a label on each line of ``NAME.labels``. 0 means unlabelled."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..cloud import PointCloud
+from ..colour import RGB
+from ..problems import explained
+
+
+def is_scan(path: Path) -> bool:
+    return path.suffix.lower() == ".txt" and path.with_suffix(".labels").is_file()
+
+
+def read(path: Path, read_file: Callable[..., PointCloud]) -> PointCloud:
+    cloud, file = read_file(path), path.with_suffix(".labels")
+    if len(cloud.fields) == 4 and "column_7" in cloud:  # the file names none
+        names = ("intensity", *RGB)
+        aliases = tuple((f"column_{i}", name) for i, name in enumerate(names, 4))
+        cloud = replace(cloud, fields=dict(zip(names, cloud.fields.values())), aliases=aliases)
+    with explained(f"cannot read {file}", "it is damaged"):
+        labels = np.loadtxt(file, np.int32, ndmin=1, encoding="utf-8-sig")
+        if labels.shape != (len(cloud),):
+            raise ValueError(f"it has {labels.size} labels for {len(cloud)} points")
+    cloud.fields.setdefault("label", labels)
+    return cloud
