@@ -1,6 +1,7 @@
 """The ``mlx-lattice`` command."""
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import artifacts, doctor, measure, scans, train
+from . import artifacts, doctor, files, measure, scans, train
 
 __all__ = ["main"]
 
@@ -33,8 +34,10 @@ def _run(argv: Sequence[str] | None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (train, scans, artifacts, doctor, measure):
+    for module in (train, scans, files, artifacts, doctor, measure):
         module.register(commands)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a field's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = parser.parse_args(argv)
         with warnings.catch_warnings():

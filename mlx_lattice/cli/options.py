@@ -2,8 +2,11 @@
 
 import argparse
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
+
+from ..io.options import ReadOptions
 
 
 def command(
@@ -49,3 +52,17 @@ def check_output(arguments: argparse.Namespace) -> None:
         if path.exists() and not arguments.overwrite:
             raise FileExistsError(f"{path} exists; pass --overwrite to replace it")
     out.parent.mkdir(parents=True, exist_ok=True)
+
+
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading, in place of a guess").add_argument
+    add("--columns", metavar="N|x,y,z,...", help="of text, .bin or .npy: how many, or their names")
+    add("--delimiter", metavar="CHARACTER", help="of text; also 'tab' and 'space'")
+    add("--decimal", choices=(".", ","), metavar=".|,", help="the decimal mark of text")
+    add("--encoding", metavar="NAME", help="of text, such as shift_jis")
+
+
+def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for ``read_points`` that were given."""
+    given = {field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}
+    return {name: value for name, value in given.items() if value is not None}

@@ -1,4 +1,4 @@
-"""``predict``, ``evaluate`` and ``info``."""
+"""``predict`` and ``evaluate``."""
 
 import argparse
 import json
@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from .. import training
-from ..io import PointCloud, find_scans, read_points, write_points
+from ..io import find_scans, read_points, write_points
 from ..io.formats import known_suffix
 from ..training.dataset import naming
 from ..training.fields import default_label_field, label_fields, labels_of
 from ..training.inference import MEMORY, VIEWS
-from ..training.units import point_spacing, voxel_size_for
 from .options import OneLabel, add_output, check_output, command, listed
 
 
@@ -67,10 +66,6 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--ignore-label", type=int, action=OneLabel, metavar="N", help="a label not to score"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-
-    parser = command(commands, "info", _info)
-    parser.add_argument("scan", type=Path, metavar="SCAN", help="a point-cloud file")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -156,41 +151,3 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     if not matrix.counts.any():
         raise ValueError(f"no point has one of the classes {matrix.classes}")
     print(json.dumps(matrix.report()) if arguments.json else matrix)
-
-
-def _describe(cloud: PointCloud) -> dict[str, Any]:
-    xyz = cloud.xyz[cloud.finite]
-    record: dict[str, Any] = {"points": len(cloud), "finite_points": len(xyz)}
-    if len(xyz):
-        record |= {"min": xyz.min(axis=0).tolist(), "max": xyz.max(axis=0).tolist()}
-        if spacing := point_spacing(xyz):
-            record["suggested_voxel_size"] = list(voxel_size_for(spacing))
-    if hasattr(cloud.header, "point_format"):
-        record["las"] = (
-            f"version {cloud.header.version}, point format {cloud.header.point_format.id}"
-        )
-    record["fields"] = {}
-    for name, values in cloud.fields.items():
-        usable = values[np.isfinite(values)] if values.dtype.kind in "biuf" else values[:0]
-        limits = f", {usable.min()} to {usable.max()}" if usable.size else ""
-        record["fields"][name] = f"{values.dtype}{limits}"
-    try:
-        codes, counts = np.unique(labels_of(cloud, default_label_field(cloud)), return_counts=True)
-    except ValueError:  # it has no labels
-        return record
-    return record | {"classes": dict(zip(map(str, codes.tolist()), counts.tolist()))}
-
-
-def _info(arguments: argparse.Namespace) -> None:
-    """Describe a scan: its points, bounds, fields and classes."""
-    record = _describe(read_points(arguments.scan))
-    if arguments.json:
-        print(json.dumps(record))
-        return
-    for key, value in record.items():
-        lines = (
-            [f"\n  {k}: {v}" for k, v in value.items()]
-            if isinstance(value, dict)
-            else [f" {value}"]
-        )
-        print(f"{key.replace('_', ' ')}:{''.join(lines)}")

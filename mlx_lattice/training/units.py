@@ -24,12 +24,17 @@ def _extents(xyz: Array) -> Array:
         return np.array([np.ptp(column) if len(column) else 0 for column in xyz.T], np.float64)
 
 
+def patch_around(xyz: Array, centre: Array) -> Array:
+    """The points nearest to a place, as many as a spacing needs. Thinning would widen it."""
+    if len(xyz) <= _PATCH:
+        return xyz
+    distances = np.maximum(np.abs(xyz[:, 0] - centre[0]), np.abs(xyz[:, 1] - centre[1]))
+    return xyz[np.argpartition(distances, _PATCH)[:_PATCH]]
+
+
 def point_spacing(xyz: Array) -> float:
     """The median distance to a point's fourth neighbour, or 0 if there is none to be told apart."""
-    if len(xyz) > _PATCH:  # a patch, since thinning would widen the spacing
-        x, y, _ = xyz[len(xyz) // 2]
-        distances = np.maximum(np.abs(xyz[:, 0] - x), np.abs(xyz[:, 1] - y))
-        xyz = xyz[np.argpartition(distances, _PATCH)[:_PATCH]]
+    xyz = patch_around(xyz, xyz[len(xyz) // 2]) if len(xyz) else xyz
     unit = float(_extents(xyz).max()) / 2**40
     if not 0 < unit < np.inf:
         return 0

@@ -49,6 +49,13 @@ def targets(folder):
     cloud = training.synthetic_town(3, 3)
     for suffix in (".las", ".laz", ".ply", ".pcd", ".npy", ".npz", ".csv", ".pts", ".bin"):
         write_points(folder / f"a{suffix}", cloud if suffix != ".bin" else type(cloud)(cloud.xyz))
+    for suffix in (".e57", ".ptx"):
+        write_points(folder / f"a{suffix}", type(cloud)(cloud.xyz))
+    (folder / "c.ply").write_bytes(
+        b"ply\nformat binary_big_endian 1.0\nelement vertex 2\nproperty list short int v\n"
+        b"property char x\nproperty char y\nproperty char z\nend_header\n" + b"\0\1abcdxyz" * 2
+    )
+    (folder / "b.csv").write_text('"x";y;z;n\nm;m;m;\n1,5;2;3;"a\nb"\n4;NA;6;7\n')
     (folder / "b.ply").write_text(
         "ply\nformat ascii 1.0\nelement face 1\nproperty list uchar int v\nelement vertex 1\n"
         "property float x\nproperty float y\nproperty short z\nend_header\n1 0\n1 2 3\n"

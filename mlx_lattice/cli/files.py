@@ -1,0 +1,123 @@
+"""``info`` and ``convert``, which go through a scan a chunk at a time."""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..io import PointCloud, read_chunks, write_chunks
+from ..io.chunks import Repeatable
+from ..io.formats import known_suffix
+from ..kernels import Array
+from ..training.fields import default_label_field, labels_of
+from ..training.units import patch_around, point_spacing, voxel_size_for
+from .options import add_reading_options, check_output, command, listed, reading_options
+
+
+def register(commands: Any) -> None:
+    parser = command(commands, "info", _info)
+    parser.add_argument("scan", type=Path, metavar="SCAN", help="a point-cloud file")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_reading_options(parser)
+
+    parser = command(commands, "convert", _convert)
+    parser.add_argument("scan", type=Path, metavar="IN", help="a point-cloud file")
+    parser.add_argument("out", type=Path, metavar="OUT", help="its extension sets the format")
+    parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    parser.add_argument(
+        "--fields", type=listed(str), metavar="A,B,...", help="those to keep; default: all"
+    )
+    add_reading_options(parser)
+
+
+def _with_ends(ends: Array | None, values: Array) -> Array | None:
+    """The lowest and the highest so far."""
+    usable = values[np.isfinite(values)] if values.dtype.kind in "biuf" else values[:0]
+    if not usable.size:
+        return ends
+    seen = np.array([usable.min(), usable.max(), *(() if ends is None else ends)])
+    return np.array([seen.min(), seen.max()])
+
+
+def _from_header(cloud: PointCloud) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    if hasattr(header := cloud.header, "point_format"):
+        record["las"] = f"version {header.version}, point format {header.point_format.id}"
+    if crs := cloud.crs:
+        record["crs"] = crs.name
+    if units := {axis: unit.name for axis, unit in cloud.units._asdict().items() if unit}:
+        record["units"] = units
+    return record
+
+
+def _describe(chunks: Iterable[PointCloud]) -> dict[str, Any]:
+    record: dict[str, Any] = {"points": 0, "finite_points": 0}
+    ends: dict[str, Any] = {}
+    patch, centre, classes = np.zeros((0, 3)), None, Counter[int]()
+    for cloud in chunks:
+        xyz = cloud.xyz[cloud.finite]
+        record["points"] += len(cloud)
+        record["finite_points"] += len(xyz)
+        for name, values in (*zip("xyz", xyz.T), *cloud.fields.items()):
+            ends[name] = _with_ends(ends.get(name), values)
+        if len(xyz):
+            centre = xyz[len(xyz) // 2].copy() if centre is None else centre
+            patch = patch_around(np.concatenate([patch, xyz]), centre)
+        with suppress(ValueError):  # it has no labels
+            codes, counts = np.unique_counts(labels_of(cloud, default_label_field(cloud)))
+            classes.update(dict(zip(codes.tolist(), counts.tolist())))
+    if len(patch):
+        record |= dict(zip(("min", "max"), np.transpose([ends[axis] for axis in "xyz"]).tolist()))
+        if spacing := point_spacing(patch):
+            record["suggested_voxel_size"] = list(voxel_size_for(spacing))
+    record |= _from_header(cloud)
+    record["fields"] = {
+        name: str(values.dtype)
+        + ("" if ends[name] is None else ", {!s} to {!s}".format(*ends[name]))
+        for name, values in cloud.fields.items()
+    }
+    if classes and classes.total() == record["points"]:
+        record["classes"] = {str(code): classes[code] for code in sorted(classes)}
+    return record
+
+
+def _info(arguments: argparse.Namespace) -> None:
+    """Describe a scan: its points, bounds, units, fields and classes."""
+    record = _describe(read_chunks(arguments.scan, **reading_options(arguments)))
+    if arguments.json:
+        print(json.dumps(record))
+        return
+    for key, value in record.items():
+        lines = (
+            [f"\n  {k}: {v}" for k, v in value.items()]
+            if isinstance(value, dict)
+            else [f" {value}"]
+        )
+        print(f"{key.replace('_', ' ')}:{''.join(lines)}")
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    """Write a scan in another format.
+
+    What that format has no place for is left out, with a warning that names it. Between LAS, LAZ,
+    binary PLY and .bin, a file of any size takes the same memory.
+    """
+    known_suffix(arguments.out)
+    check_output(arguments)
+    chunks = read_chunks(arguments.scan, **reading_options(arguments))
+
+    def chosen() -> Iterator[PointCloud]:
+        for chunk in chunks:
+            if arguments.fields:
+                chunk.fields = {name.lower(): chunk[name] for name in arguments.fields if name}
+            yield chunk
+
+    # The source is not lost, unless it is the file that is replaced.
+    in_place = arguments.out.exists() and arguments.out.samefile(arguments.scan)
+    write_chunks(arguments.out, Repeatable(chosen), lossy=not in_place)
+    print(f"Wrote {arguments.out}")
