@@ -1,71 +1,87 @@
 """What the network is told about each point."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .. import ops
 from ..io import PointCloud
 from ..kernels import Array
+from . import surfaces
 from .fields import field_of
+from .heights import COLUMNS, heights
+from .sensors import Curve, within
 from .units import VoxelSize, lowest_corner
 
 HEIGHT = "height"
-"""A feature that no file has to hold: height above the lowest point nearby, at four scales."""
+"""A feature that no file has to hold: heights above the ground, and in version 2 the surface."""
 
-_HEIGHT_CELLS = (1, 2, 6, 20)  # in voxels; each looks at 3 x 3 cells
-
-
-def _heights(xyz: Array, voxel_size: VoxelSize) -> list[Array]:
-    flat = xyz - lowest_corner(xyz)
-    depth = -flat[:, 2:].astype(np.float32)
-    flat[:, 2] = 0
-    cells = ops.sparse_quantize(flat, voxel_size)
-    del flat
-    lowest = ops.voxelize_with_quantization(cells, depth, reduction="max")
-    places, columns = np.asarray(cells.coords)[:, 1:], []
-    for size in _HEIGHT_CELLS:
-        blocks = ops.sparse_quantize(places, size)
-        coarse = ops.voxelize_with_quantization(blocks, lowest.feats, reduction="max")
-        ground = ops.voxels_to_points(
-            ops.max_pool3d(coarse, kernel_size=(3, 3, 1), stride=1), blocks
-        )
-        above = np.asarray(ground)[np.asarray(cells.inverse_rows), 0] - depth[:, 0]
-        columns.append(np.log1p(above / np.float32(voxel_size[2])))
-    return columns
+_GRID = 3840  # voxels: a multiple of every cell of the heights, and of a network's strides
 
 
-def point_features(cloud: PointCloud, names: Sequence[str], voxel_size: VoxelSize) -> Array:
-    """``(N, C)`` float32 features of a cloud whose points are all finite."""
-    columns: list[Array] = []
-    for name in names:
-        if name == HEIGHT:
-            columns += (
-                _heights(cloud.xyz, voxel_size)
-                if len(cloud)
-                else [np.zeros(0)] * len(_HEIGHT_CELLS)
-            )
+def grid_origin(low: Array, size: VoxelSize, version: int) -> Array:
+    """Where the voxels start for points above ``low``. In version 2, all scans share one grid."""
+    if version == 1:
+        return low
+    period = _GRID * np.array(size)
+    return np.asarray(np.floor(low / period) * period)
+
+
+def feature_fields(
+    cloud: PointCloud, names: Sequence[str], curves: Mapping[str, Curve | None]
+) -> dict[str, Array]:
+    """The fields among the features, as float32, and through its curve if a field has one."""
+    fields = {}
+    for name in (name for name in names if name != HEIGHT):
+        if name in curves and not curves[name]:
+            fields[name] = np.full(len(cloud), np.nan, np.float32)
         elif (values := field_of(cloud, name)).dtype.kind not in "biuf":
             raise ValueError(f"feature {name!r} is not numeric")
         else:
-            columns += [values] if values.ndim == 1 else list(values.T)
+            with np.errstate(over="ignore"):
+                fields[name] = curve(values) if (curve := curves.get(name)) else values.astype("f4")
+    return fields
+
+
+def point_features(
+    cloud: PointCloud,
+    names: Sequence[str],
+    voxel_size: VoxelSize,
+    version: int = 1,
+    origin: Array | None = None,
+) -> Array:
+    """``(N, C)`` float32 features of a cloud of finite points, which has its ``feature_fields``."""
+    xyz, columns = cloud.xyz, list[Array]()
+    for name in names:
+        if name == HEIGHT:
+            start = (
+                grid_origin(lowest_corner(xyz), voxel_size, version) if origin is None else origin
+            )
+            columns += heights(xyz, voxel_size, start, version)
+            columns += surfaces.surfaces(xyz, voxel_size[0]) if version > 1 else []
+        else:
+            columns += list(cloud[name].reshape(len(xyz), math.prod(cloud[name].shape[1:])).T)
     return np.stack(columns, axis=1, dtype=np.float32, casting="unsafe")
 
 
-def column_names(cloud: PointCloud, names: Sequence[str]) -> list[str]:
-    """The name of each column of ``point_features``."""
-    widths = (
-        len(_HEIGHT_CELLS) if name == HEIGHT else math.prod(field_of(cloud, name).shape[1:])
-        for name in names
-    )
-    return [name for name, width in zip(names, widths) for _ in range(width)]
+def column_names(fields: Mapping[str, Array], names: Sequence[str], version: int) -> list[str]:
+    """The name of each column of ``point_features``, given the ``feature_fields``."""
+    widths = {name: math.prod(values.shape[1:]) for name, values in fields.items()}
+    widths[HEIGHT] = COLUMNS[version] + surfaces.COLUMNS * (version > 1)
+    return [name for name in names for _ in range(widths[name])]
 
 
-def standardize(features: Array, mean: Sequence[float], deviation: Sequence[float]) -> Array:
+def standardize(
+    features: Array,
+    mean: Sequence[float],
+    deviation: Sequence[float],
+    limits: Sequence[Sequence[float]] = (),
+) -> Array:
     """In place: to mean 0 and deviation 1, with outliers clipped and missing values at the mean."""
     if features.shape[1] != len(mean):
         raise ValueError(f"expected {len(mean)} feature values per point, got {features.shape[1]}")
+    if limits:
+        features[~within(features, np.array(limits, np.float32).T)] = np.nan
     features -= np.array(mean, np.float32)
     features /= np.array(deviation, np.float32)
     features[np.isnan(features)] = 0

@@ -8,21 +8,20 @@ import numpy as np
 from ..io import PointCloud
 from ..kernels import Array
 
-_SENSORS = ("intensity", "returnnumber", "numberofreturns", "red", "green", "blue", "nir")
-_LABELS = ("classification", "label", "labels", "class", "semantic")
+_LABELS = ("classification", "label", "labels", "class", "semantic", "segment")
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """The same for ``return_number``, ``ReturnNumber`` and CloudCompare's ``scalar_`` form."""
-    return name.lower().removeprefix("scalar_").replace("_", "")
+    return name.lower().removeprefix("scalar_").replace("_", "").replace(" ", "")
 
 
-def _named_like(cloud: PointCloud, names: tuple[str, ...]) -> list[str]:
-    return [field for name in names for field in cloud.fields if _plain(field) == _plain(name)]
+def named_like(cloud: PointCloud, names: tuple[str, ...]) -> list[str]:
+    return [field for name in names for field in cloud.fields if plain(field) == plain(name)]
 
 
 def _spelling(cloud: PointCloud, name: str) -> str:
-    return name if name in cloud else next(iter(_named_like(cloud, (name,))), name)
+    return name if name in cloud else next(iter(named_like(cloud, (name,))), name)
 
 
 def field_of(cloud: PointCloud, name: str) -> Array:
@@ -30,14 +29,20 @@ def field_of(cloud: PointCloud, name: str) -> Array:
     return cloud[_spelling(cloud, name)]
 
 
-def sensor_fields(cloud: PointCloud) -> list[str]:
-    """Those of the usual ones that vary."""
-    return [name for name in _named_like(cloud, _SENSORS) if (cloud[name] != cloud[name][:1]).any()]
+def has_field(cloud: PointCloud, name: str) -> bool:
+    return _spelling(cloud, name) in cloud
+
+
+def is_withheld(cloud: PointCloud) -> Array:
+    """The points that LAS marks as deleted."""
+    if not has_field(cloud, "withheld") or (flags := field_of(cloud, "withheld")).ndim != 1:
+        return np.zeros(len(cloud), bool)
+    return np.asarray(flags == 1)
 
 
 def label_fields(cloud: PointCloud) -> list[str]:
     """Those with a usual name for labels, the likeliest first."""
-    return _named_like(cloud, _LABELS)
+    return named_like(cloud, _LABELS)
 
 
 def default_label_field(cloud: PointCloud) -> str:
@@ -52,7 +57,7 @@ def default_label_field(cloud: PointCloud) -> str:
 
 def _label_source(cloud: PointCloud, field: str) -> str:
     """The field itself; a scan that lacks one of the usual names may have another."""
-    if field not in cloud and _plain(field) in _LABELS and (found := label_fields(cloud)):
+    if field not in cloud and plain(field) in _LABELS and (found := label_fields(cloud)):
         return found[0]
     return _spelling(cloud, field)
 
@@ -63,9 +68,9 @@ def refuse_labels_as_feature(cloud: PointCloud, field: str, features: Sequence[s
         raise ValueError(f"the label field {source!r} cannot also be a feature")
 
 
-def labels_of(cloud: PointCloud, field: str) -> Array:
+def labels_of(cloud: PointCloud, field: str, quiet: bool = False) -> Array:
     """A label field as integers. NaN, which is how some tools leave a point unlabelled, is -1."""
-    if (source := _label_source(cloud, field)) != field:
+    if (source := _label_source(cloud, field)) != field and not quiet:
         warnings.warn(f"a scan without {field!r} gives its labels from {source!r}", stacklevel=1)
     labels = cloud[source]
     if labels.dtype.kind == "f":

@@ -1,10 +1,12 @@
 """The scale of a scan: its point spacing, the voxels that suit it, and signs of other units."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 
 from .. import ops
+from ..io import PointCloud
 from ..kernels import Array
 
 type VoxelSize = tuple[float, float, float]
@@ -12,6 +14,35 @@ type VoxelSize = tuple[float, float, float]
 _PATCH = 500_000  # points that the spacing is measured on
 _ENOUGH = 1000  # points, below which their statistics prove nothing
 _MOST_VOXELS = 2**30  # along an axis, so that a turned scan still fits int32
+_METRES = {"m": 1.0, "ft": 0.3048, "us-ft": 1200 / 3937, "cm": 0.01, "mm": 0.001}
+_SPELLED_OUT = {
+    "metre": "m",
+    "metres": "m",
+    "meter": "m",
+    "meters": "m",
+    "foot": "ft",
+    "feet": "ft",
+}
+
+
+def parse_units(units: str) -> Array:
+    """The metres in a unit of each axis, from one name, or from a horizontal and a vertical one."""
+    names = [_SPELLED_OUT.get(name.strip(), name.strip()) for name in str(units).lower().split(",")]
+    if len(names) > 2 or set(names) - set(_METRES):
+        raise ValueError(f"units must be one or two of {', '.join(_METRES)}, got {units!r}")
+    return np.array([_METRES[names[i]] for i in (0, 0, -1)])
+
+
+def metres_per_unit(cloud: PointCloud, units: str | None) -> Array | None:
+    """By the caller's word, or else the file's. A unit that is not told is like the other."""
+    if units:
+        return parse_units(units)
+    flat, upright = cloud.units
+    if not (flat := flat or upright):
+        return None
+    if flat.metres is None:
+        raise ValueError(f"its x and y are in {flat.name}s; project it first, or name its --units")
+    return np.array([flat.metres, flat.metres, (upright or flat).metres or flat.metres])
 
 
 def lowest_corner(xyz: Array) -> Array:
@@ -58,31 +89,36 @@ def voxel_size_for(spacing: float) -> VoxelSize:
     return size, size, size / 4
 
 
-def check_positions(xyz: Array, size: VoxelSize, spacing: float, usual: float) -> None:
+def check_positions(overview: Any, size: VoxelSize, usual: float) -> None:
     """Refuse what no grid of this size holds; warn of what looks unlike the ``usual`` spacing."""
-    extents = _extents(xyz)
+    with np.errstate(over="ignore"):
+        extents = overview.in_metres(overview.high - overview.low)
     if (extents >= _MOST_VOXELS * np.array(size)).any():
         raise ValueError(
             f"its points span {extents.max():.3g}, which is over 2^30 voxels of {min(size)}; "
             "remove the far outliers"
         )
-    if len(xyz) < _ENOUGH:
+    if overview.points < _ENOUGH:
         return
+    ratio = overview.spacing / usual if usual and overview.spacing else 1
+    apart = f"a scan's points lie {ratio * usual:.2g} apart, and the model is for {usual:.2g}"
     if extents[2] > 100 * extents[:2].max() > 0:
         warnings.warn("a scan's x and y look like degrees; project it first", stacklevel=1)
-    elif spacing and usual and not 1 / 5 < spacing / usual < 5:
-        warnings.warn(
-            f"a scan's points lie {spacing:.1g} apart, and the model is for {usual:.1g}; "
-            "check its units and its density",
-            stacklevel=1,
-        )
+    elif not 1 / 5 < ratio < 5:
+        warnings.warn(f"{apart}; check its units and its density", stacklevel=1)
+    elif ratio > 2.3 and overview.scale is None:
+        warnings.warn(f"{apart}; if it is in feet, pass --units ft", stacklevel=1)
+    elif ratio < 1 / 2.3:
+        warnings.warn(f"{apart}; check its units, and those of the training scans", stacklevel=1)
 
 
 def check_values(name: str, column: Array, mean: float, deviation: float) -> None:
     """Warn of a feature on another scale than in training, such as 0 to 1 for 0 to 65535."""
     values = column[:: max(1, len(column) // 10_000)].astype(np.float64)
     values = values[np.isfinite(values)]
-    if len(values) < _ENOUGH or 1 / 30 < values.std() / deviation < 30:
+    if len(column) >= _ENOUGH and not len(values):
+        warnings.warn(f"a scan has no values in {name}; going without", stacklevel=1)
+    if len(values) < _ENOUGH or 1 / 8 < values.std() / deviation < 8:
         return
     if abs(values.mean() - mean) > deviation / 2:
         warnings.warn(
