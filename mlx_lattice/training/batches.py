@@ -36,18 +36,30 @@ def crop(sample: Sample, centre: Sequence[float] | Array, radius: float) -> Samp
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Random rotation about z, mirroring, scaling by ``1 +- scale`` and Gaussian ``jitter``."""
+    """Moves a sample's points at random. Call it with the sample and a NumPy generator.
+
+    Args:
+        rotate: Whether to turn them about z.
+        flip: Whether to mirror them, half of the time.
+        scale: They are scaled by up to this share, either way.
+        jitter: The deviation of the Gaussian noise on each position.
+        tilt: The steepest slope that is added along x and along y.
+    """
 
     rotate: bool = True
     flip: bool = True
     scale: float = 0.1
     jitter: float = 0.0
+    tilt: float = 0.0
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         angle = rng.uniform(0, 2 * np.pi) if self.rotate else 0
         mirror = rng.choice([-1, 1]) if self.flip else 1
         cos, sin = np.cos(angle), np.sin(angle)
         x, y, z = sample.xyz.T * rng.uniform(1 - self.scale, 1 + self.scale)
+        if self.tilt:
+            slopes = rng.uniform(-self.tilt, self.tilt, 2) * rng.random()
+            z = z + slopes[0] * x + slopes[1] * y
         xyz = np.stack([mirror * (cos * x - sin * y), sin * x + cos * y, z], axis=1)
         return replace(
             sample, xyz=xyz + rng.normal(0, self.jitter, xyz.shape) if self.jitter else xyz

@@ -1,82 +1,67 @@
 """Random crops from any number of scans, in the memory that one scan takes."""
 
-import math
-import os
-import shutil
-import tempfile
 import warnings
-import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .. import ops
 from ..core.points import Vector, float_triple
-from ..io import PointCloud, find_scans, read_points
+from ..core.types import choice
+from ..io import PointCloud, find_scans
 from ..io.storage import PathLike
 from ..kernels import Array
-from .batches import Sample, crop
-from .features import HEIGHT, point_features, standardize
-from .fields import default_label_field, labels_of, refuse_labels_as_feature, sensor_fields
-from .metrics import class_indices
-from .units import VoxelSize, check_positions, lowest_corner, point_spacing, voxel_size_for
+from . import defaults
+from .batches import Sample
+from .crops import Crops, trimmed
+from .features import HEIGHT, column_names, feature_fields, point_features, standardize
+from .fields import default_label_field, field_of, labels_of, plain, refuse_labels_as_feature
+from .metrics import class_indices, mapped
+from .overview import Calibration, Overview, usable
+from .presets import PRESETS
+from .schema import Schema
+from .sensors import SENSORS, usual_range, within
+from .settings import pairs, several
+from .sources import SLIVER, Scan, Sources, naming
+from .units import check_positions
+
+__all__ = ["ScanDataset", "Schema"]
 
 MAX_CLASSES = 1024
-_STRIP = 16  # voxels
-
-
-@dataclass(frozen=True)
-class Schema:
-    """How a scan becomes the network's input, and its output a label."""
-
-    label_field: str
-    classes: tuple[int, ...]
-    features: tuple[str, ...]
-    mean: tuple[float, ...]
-    deviation: tuple[float, ...]
-    voxel_size: VoxelSize
-    spacing: float = 0.0
-    """Of the points in the first training scan, to notice other units; 0 if it is not known."""
-
-
-@contextmanager
-def naming(path: PathLike) -> Iterator[None]:
-    """Put the file's name on a complaint about its contents."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def several(value: Any) -> Any:
-    """One name, path or number, or any sequence of them, as a tuple. None stays None."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if value is None or isinstance(value, str | os.PathLike | int | float):
-        return value if value is None else (value,)
-    return tuple(item.item() if isinstance(item, np.generic) else item for item in value)
-
-
-def held_out(cloud: PointCloud, fraction: float) -> Array:
-    """The points beyond the ``1 - fraction`` quantile of x."""
-    finite = cloud.finite
-    if fraction == 0 or not finite.any():
-        return np.zeros(len(cloud), bool)
-    mask: Array = finite & (cloud.xyz[:, 0] > np.quantile(cloud.xyz[finite, 0], 1 - fraction))
-    return mask
 
 
 class ScanDataset:
-    """Labelled scans, read once each and kept as features in a temporary folder.
+    """Labelled scans, kept as features in a temporary file, from which crops are drawn.
 
-    What is not given comes from the data: the label field, features and voxel size from the first
-    scan, the classes and the features' statistics from all. Negative labels and ``ignore_label``
-    are no class. The last ``holdout`` of each scan along x is dropped before anything is looked at.
+    What is not given is chosen from a sample of the scans. Points that are withheld or have no
+    position are dropped. So are slivers, and in a folder the scans without labels, with a warning.
+
+    Args:
+        paths: Files and folders.
+        label_field: The field with the labels; by default one such as ``classification``.
+        features: Fields, and the computed ``'height'``.
+        classes: The labels to learn; by default all that are not negative.
+        ignore_label: A label that is no class.
+        voxel_size: One edge or three, in metres.
+        holdout: The share of each scan, at its far end along x, that is dropped unseen.
+        preset: ``'airborne'``, ``'indoor'`` or ``'driving'``.
+        units: Of the positions, such as ``'ft'``, or ``'ft,m'`` where z differs. By default the
+            file's own, or else metres.
+        class_map: For some labels, the label that they count as.
+        reading: Keywords for ``io.read_points``.
+        like: A schema whose features, statistics and voxels to keep, as for validation scans.
+        optional: Those of the files in ``paths`` that may lack labels, as any in a folder may.
+        any_density: Whether the scans differ in density on purpose. No spacing then gets a warning,
+            and crops are cut by their voxels and not by their radius.
+
+    Attributes:
+        schema: What was chosen and measured.
+        class_counts: The number of points of each class.
+        measured_mean: Of each input channel in these scans, whatever ``like`` says.
+        column_names: The feature that each input channel belongs to.
     """
 
     def __init__(
@@ -89,115 +74,180 @@ class ScanDataset:
         ignore_label: int | None = None,
         voxel_size: Vector | None = None,
         holdout: float = 0.0,
+        preset: str | None = None,
+        units: str | None = None,
+        class_map: Any = (),
+        reading: Mapping[str, Any] | None = None,
+        like: Schema | None = None,
+        optional: Sequence[Path] = (),
+        any_density: bool = False,
     ) -> None:
         if not 0 <= holdout < 1:
             raise ValueError(f"holdout must be at least 0 and below 1, got {holdout}")
-        features, classes, usual = several(features), several(classes), 0.0
-        size = None if voxel_size is None else float_triple(voxel_size, "voxel_size")
-        self._folder = Path(tempfile.mkdtemp(prefix="mlx-lattice-"))
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        self._weights: list[int] = []
-        self._spans: list[float] = []
-        self._counts: Counter[int] = Counter()
+        scans, version = find_scans(paths), like.version if like else 2
+        named = set(map(Path, several(paths))) - set(optional)
+        sources = Sources(named, label_field, holdout, version, units, reading or {})
+        sampled, last, least = self._sample_of(scans, sources)
+        label_field = (label_field or default_label_field(sampled[0].sample)).lower()
+        draft = replace(
+            like or self._chosen(sampled, label_field, several(features), voxel_size, preset),
+            label_field=label_field,
+            classes=several(classes) or (),
+            class_map=pairs(class_map, int, "class_map"),
+            any_density=any_density or bool(like and like.any_density),
+        )
+        self._crops, self._counts = Crops(draft.voxel_size), Counter[int]()
         self._moments: Array | int = 0
-        self._voxels = self._strip_cells = 0
-        for path in find_scans(paths):
-            cloud = read_points(path)
-            cloud = cloud.select(cloud.finite & ~held_out(cloud, holdout))
-            if not len(cloud):
-                continue
-            with naming(path):
-                label_field = (label_field or default_label_field(cloud)).lower()
-                features = [name.lower() for name in features or (HEIGHT, *sensor_fields(cloud))]
-                refuse_labels_as_feature(cloud, label_field, features)
-                spacing = point_spacing(cloud.xyz)
-                size, usual = size or voxel_size_for(spacing), usual or spacing
-                check_positions(cloud.xyz, size, spacing, usual)
-                labels = labels_of(cloud, label_field)
-                scored = np.isin(labels, classes) if classes else labels >= 0
-                if (scored := scored & (labels != ignore_label)).any():
-                    values = point_features(cloud, features, size)
-                    self._add(cloud.xyz, values, labels, scored, size)
-        if not (self._weights and label_field and features and size):
+        self.column_names: list[str] = []
+        calibration, required = Calibration(draft.features, sampled), features or ()
+        for path in scans:
+            if scan := last if path == last.path else sources.read(path, least):
+                with naming(path):
+                    for name in (name for name in several(required) if plain(name) in SENSORS):
+                        field_of(scan.cloud, name)
+                    draft = self._add(scan, draft, calibration, ignore_label, sampled)
+        if not self._counts:
             raise ValueError("the scans hold no finite point with one of the classes to learn")
+        sources.passed.tell()
+        self._finish(draft, ignore_label, keep=like is not None)
+
+    @staticmethod
+    def _sample_of(scans: list[Path], sources: Sources) -> tuple[list[Overview], Scan, int]:
+        """Overviews of a few usable scans, the last of those whole, and the points a scan needs."""
+        for least in (SLIVER, 1) if sources.version > 1 else (1,):
+            sampled, last = list[Overview](), None
+            sources.passed = type(sources.passed)()
+            for path in defaults.spread_out(scans):
+                if len(sampled) < defaults.SAMPLED_SCANS and (scan := sources.read(path, least)):
+                    sampled.append((last := scan).overview.light())
+            if last:
+                return sampled, last, least
+        raise sources.unlabelled or ValueError("the scans hold no finite point to learn from")
+
+    @staticmethod
+    def _chosen(
+        sampled: list[Overview],
+        label_field: str,
+        features: Sequence[str] | None,
+        voxel_size: Vector | None,
+        preset: str | None,
+    ) -> Schema:
+        preset = choice(preset or defaults.usual_kind(sampled), PRESETS, "preset")
+        names = [name.lower() for name in features or defaults.usual_features(sampled)]
+        refuse_labels_as_feature(sampled[0].sample, label_field, names)
+        names = defaults.without_palettes(names, [each.sample for each in sampled], label_field)
+        spacing = defaults.usual_spacing(sampled)
+        size = PRESETS[preset].voxel_size(spacing) if voxel_size is None else voxel_size
+        return Schema(
+            label_field,
+            (),
+            tuple(names),
+            (),
+            (),
+            float_triple(size, "voxel_size"),
+            spacing,
+            2,
+            preset,
+        )
+
+    def _limits(self, draft: Schema, sampled: list[Overview]) -> tuple[tuple[float, float], ...]:
+        """Sensor fields have their curves, and heights have no marks."""
+        unbounded, limits = usual_range(np.zeros(0)), {}
+        for name in set(self.column_names) - {HEIGHT}:
+            having = [each.sample for each in sampled if name in each.sample]
+            if having and plain(name) not in SENSORS:
+                limits[name] = usual_range(
+                    np.concatenate([cloud[name].ravel() for cloud in having])
+                )
+        return tuple(limits.get(name, unbounded) for name in self.column_names)
+
+    def _add(
+        self,
+        scan: Scan,
+        draft: Schema,
+        calibration: Calibration,
+        ignore_label: int | None,
+        sampled: list[Overview],
+    ) -> Schema:
+        cloud, overview, version = scan.cloud, scan.overview, draft.version
+        cloud = (
+            cloud if (kept := usable(cloud, version, draft.preset)).all() else cloud.select(kept)
+        )
+        refuse_labels_as_feature(cloud, draft.label_field, draft.features)
+        xyz = overview.in_metres(cloud.xyz)
+        check_positions(overview, draft.voxel_size, 0 if draft.any_density else draft.spacing)
+        labels = mapped(labels_of(cloud, draft.label_field), draft.class_map)
+        scored = np.isin(labels, draft.classes) if draft.classes else labels >= 0
+        if not (scored := scored & (labels != ignore_label)).any():
+            return draft
+        if not kept.all():
+            overview = Overview.of([cloud], version, draft.preset, "m")
+        curves = calibration.curves(overview) if version > 1 else {}
+        fields = feature_fields(cloud, draft.features, curves)
+        names = column_names(fields, draft.features, version)
+        self.column_names = self.column_names or names
+        if names != self.column_names or len(draft.mean) not in (0, len(names)):
+            raise ValueError("its features have another number of values than the other scans'")
+        if version > 1 and not draft.limits:
+            draft = replace(draft, limits=self._limits(draft, sampled))
+        values = point_features(PointCloud(xyz, fields), draft.features, draft.voxel_size, version)
+        self._crops.add(xyz, values, labels, scored)
+        codes, counts = np.unique(labels[scored], return_counts=True)
+        self._counts.update(dict(zip(codes.tolist(), counts.tolist())))
+        real = np.isfinite(values)
+        if draft.limits:
+            real &= within(values, np.transpose(draft.limits))
+        columns = (column[rows].astype(np.float64) for column, rows in zip(values.T, real.T))
+        self._moments += np.array([[len(v), v.sum(), (v * v).sum()] for v in columns]).T
+        return draft
+
+    def _finish(self, draft: Schema, ignore_label: int | None, keep: bool) -> None:
         codes = [
-            code for code in dict.fromkeys(classes or sorted(self._counts)) if code != ignore_label
+            c for c in dict.fromkeys(draft.classes or sorted(self._counts)) if c != ignore_label
         ]
         if not 2 <= len(codes) <= MAX_CLASSES:
             raise ValueError(
-                f"expected from 2 to {MAX_CLASSES} classes, but {label_field!r} gives {len(codes)}"
+                f"expected from 2 to {MAX_CLASSES} classes, but {draft.label_field!r} gives "
+                f"{len(codes)}"
             )
-        if absent := [code for code in codes if not self._counts[code]]:
-            warnings.warn(f"no training point has the label {str(absent)[1:-1]}", stacklevel=1)
         seen, total, squares = np.asarray(self._moments)
         mean = total / np.maximum(seen, 1)
         deviation = np.sqrt(np.maximum(squares / np.maximum(seen, 1) - mean**2, 0))
         deviation[deviation <= 1e-6 * np.abs(mean)] = 1
-        self.schema = Schema(
-            label_field,
-            tuple(codes),
-            tuple(features),
-            tuple(mean.tolist()),
-            tuple(deviation.tolist()),
-            size,
-            usual,
-        )
-        self.class_counts = [self._counts[code] for code in codes]
-
-    def _add(
-        self, xyz: Array, features: Array, labels: Array, scored: Array, size: VoxelSize
-    ) -> None:
-        """Store a scan in strips along x, so that a crop reads a few short runs."""
-        xyz = xyz - lowest_corner(xyz)
-        span = float(xyz[:, 0].max()) + size[0]
-        keys = np.floor(xyz[:, 1] / (_STRIP * size[1])) * span + xyz[:, 0]
-        order = np.argsort(keys, kind="stable")
-        parts = {"keys": keys, "xyz": xyz, "features": features, "labels": labels}
-        for name, values in parts.items():
-            np.save(self._folder / f"{len(self)}.{name}.npy", values[order])
-        np.save(self._folder / f"{len(self)}.scored.npy", np.flatnonzero(scored[order]))
-        self._spans.append(span)
-        self._weights.append(int(scored.sum()))
-        codes, counts = np.unique(labels[scored], return_counts=True)
-        self._counts.update(dict(zip(codes.tolist(), counts.tolist())))
-        finite = [column[np.isfinite(column)].astype(np.float64) for column in features.T]
-        self._moments += np.array([[len(v), v.sum(), (v * v).sum()] for v in finite]).T
-        cells = ops.sparse_quantize(xyz, size).coords
-        self._voxels += len(cells)
-        self._strip_cells += ops.downsample_coords(cells, (_STRIP, _STRIP, 2**30)).capacity
+        self.schema = replace(draft, classes=tuple(codes))
+        self.measured_mean, self.class_counts = mean, [self._counts[code] for code in codes]
+        if not keep:
+            statistics = {"mean": tuple(mean.tolist()), "deviation": tuple(deviation.tolist())}
+            self.schema = replace(self.schema, **statistics)  # type: ignore[arg-type]
+            if absent := [code for code in codes if not self._counts[code]]:
+                warnings.warn(f"no training point has the label {str(absent)[1:-1]}", stacklevel=1)
 
     def __len__(self) -> int:
         """The number of scans that have a labelled point."""
-        return len(self._weights)
+        return len(self._crops)
 
     def radius_for(self, voxels: int) -> float:
-        """The radius of a crop that holds about this many voxels."""
-        per_column = self._voxels / (self._strip_cells * _STRIP**2)
-        return math.sqrt(voxels / per_column / math.pi) * self.schema.voxel_size[0]
+        """The radius of a crop that holds about this many ``voxels``, on average over the area."""
+        return self._crops.radius_for(voxels)
 
-    def sample(self, rng: np.random.Generator, radius: float) -> Sample:
-        """A crop with standardized features, around a labelled point drawn uniformly."""
-        scan = rng.choice(len(self), p=np.divide(self._weights, sum(self._weights)))
-        keys, xyz, features, labels, scored = (
-            np.load(self._folder / f"{scan}.{name}.npy", mmap_mode="r")
-            for name in ("keys", "xyz", "features", "labels", "scored")
-        )
-        schema, span = self.schema, self._spans[scan]
-        centre = np.array(xyz[scored[rng.integers(len(scored))]])
-        height = _STRIP * schema.voxel_size[1]
-        strips = (
-            np.arange((centre[1] - radius) // height, (centre[1] + radius) // height + 1) * span
-        )
-        edges = np.clip(
-            [centre[0] - radius, centre[0] + radius], 0, span - schema.voxel_size[0] / 2
-        )
-        runs = [slice(*np.searchsorted(keys, strip + edges)) for strip in strips]
-        near = Sample(
-            *(np.concatenate([part[run] for run in runs]) for part in (xyz, features, labels))
-        )
-        inside = crop(near, centre, radius)
+    def sample(
+        self,
+        rng: np.random.Generator,
+        radius: float,
+        *,
+        voxels: int | None = None,
+    ) -> Sample:
+        """An upright cylinder with standardized features, around a labelled point drawn uniformly.
+
+        Args:
+            rng: What draws the point.
+            radius: Of the cylinder.
+            voxels: If given, the cylinder is narrowed until it holds about this many at most.
+        """
+        inside, schema = self._crops.sample(rng, radius), self.schema
+        inside = trimmed(inside, schema.voxel_size, voxels) if voxels else inside
         return Sample(
             inside.xyz + rng.random(3) * schema.voxel_size,  # or the centre always sits on a corner
-            standardize(inside.features, schema.mean, schema.deviation),
+            standardize(inside.features, schema.mean, schema.deviation, schema.limits),
             class_indices(inside.labels, schema.classes),
         )

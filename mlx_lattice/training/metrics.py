@@ -1,6 +1,6 @@
 """Scores and class weights for segmentation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,15 @@ def class_indices(labels: Array, classes: Sequence[int]) -> Array:
     return np.where(known[found] == labels, found, IGNORE).astype(np.int32)
 
 
+def mapped(labels: Array, class_map: Sequence[tuple[int, int]]) -> Array:
+    """Each label replaced once, by its partner among the pairs if it has one."""
+    if not class_map:
+        return labels
+    before, after = np.transpose(class_map)
+    found = class_indices(labels, before.tolist())
+    return np.where(found == IGNORE, labels, after[found])
+
+
 def class_weights(counts: Sequence[int] | Array, power: float = 0.4) -> Array:
     """``count ** -power``, scaled so that the average point weighs 1. An absent class gets 0."""
     counts = np.asarray(counts, np.float64)
@@ -27,9 +36,15 @@ def class_weights(counts: Sequence[int] | Array, power: float = 0.4) -> Array:
 
 
 class ConfusionMatrix:
-    """Counts of (true class, predicted class). The last column counts any other prediction."""
+    """Counts of (true class, predicted class). The last column counts any other prediction.
 
-    def __init__(self, classes: Sequence[int]) -> None:
+    Args:
+        classes: The labels that are scored.
+        names: Of some or all of them, by label, for the tables.
+    """
+
+    def __init__(self, classes: Sequence[int], names: Mapping[int, str] | None = None) -> None:
+        self.names = dict(names or {})
         self.classes = [int(code) for code in classes]
         self.ignored = 0
         self.counts = np.zeros((len(classes), len(classes) + 1), np.int64)
@@ -70,13 +85,29 @@ class ConfusionMatrix:
             "ignored_points": self.ignored,
             "classes": self.classes,
             "confusion": self.counts.tolist(),
-        }
+        } | (
+            {"names": {str(code): name for code, name in self.names.items()}} if self.names else {}
+        )
+
+    def _titles(self) -> list[str]:
+        return [f"{code} {self.names.get(code, '')}".strip() for code in self.classes]
+
+    def table(self) -> str:
+        """The counts as text, with true classes down and predicted ones across."""
+        rows = [["true \\ predicted", *map(str, self.classes), "other"]]
+        rows += [
+            [title, *map("{:,}".format, row)] for title, row in zip(self._titles(), self.counts)
+        ]
+        columns = list(zip(*rows))[: None if self.counts[:, -1].any() else -1]
+        padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
+        return "\n".join("  ".join(row) for row in zip(*padded))
 
     def __str__(self) -> str:
-        lines = [f"{'class':>6} {'points':>10} {'IoU':>6}"]
-        for code, points in zip(self.classes, self.counts.sum(axis=1)):
+        width = max([6, *map(len, self._titles())])
+        lines = [f"{'class':>{width}} {'points':>10} {'IoU':>6}"]
+        for code, title, points in zip(self.classes, self._titles(), self.counts.sum(axis=1)):
             score = f"{self.iou[code]:.3f}" if code in self.iou else "-"
-            lines.append(f"{code:>6} {points:>10,} {score:>6}")
+            lines.append(f"{title:>{width}} {points:>10,} {score:>6}")
         if self.ignored:
-            lines.append(f"{'other':>6} {self.ignored:>10,} not scored")
+            lines.append(f"{'other':>{width}} {self.ignored:>10,} not scored")
         return "\n".join([*lines, f"accuracy {self.accuracy:.3f}, mIoU {self.miou:.3f}"])

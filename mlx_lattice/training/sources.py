@@ -1,0 +1,93 @@
+"""The labelled scans that a dataset is made of, read with the caller's options."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..io import PointCloud, read_points
+from ..io.chunks import pieces
+from ..io.storage import PathLike
+from .fields import default_label_field, labels_of
+from .overview import Overview, usable
+
+SLIVER = 32
+"""A scan of fewer points is passed over, unless all are that small."""
+
+
+@contextmanager
+def naming(path: PathLike) -> Iterator[None]:
+    """Put the file's name on a complaint about its contents."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(error if str(path) in str(error) else f"{path}: {error}") from None
+
+
+def held_out(cloud: PointCloud, fraction: float) -> Any:
+    """The points beyond the ``1 - fraction`` quantile of x."""
+    finite = cloud.finite
+    if fraction == 0 or not finite.any():
+        return np.zeros(len(cloud), bool)
+    return finite & (cloud.xyz[:, 0] > np.quantile(cloud.xyz[finite, 0], 1 - fraction))
+
+
+class Passed:
+    """The scans that are passed over, by the reason, for one note on each reason."""
+
+    def __init__(self) -> None:
+        self._paths: dict[str, dict[Path, None]] = {}
+
+    def add(self, path: Path, reason: str) -> None:
+        self._paths.setdefault(reason, {})[path] = None
+
+    def tell(self) -> None:
+        for reason, (first, *more) in self._paths.items():
+            others = f" and {len(more)} more" if more else ""
+            warnings.warn(f"passed over {first}{others}: {reason}", stacklevel=1)
+
+
+class Scan(NamedTuple):
+    path: Path
+    cloud: PointCloud
+    overview: Overview
+
+
+@dataclass
+class Sources:
+    """``strict`` are the scans that must have labels; in a folder, some may have none."""
+
+    strict: Set[Path]
+    label_field: str | None
+    holdout: float
+    version: int
+    units: str | None
+    reading: Mapping[str, Any]
+    passed: Passed = field(default_factory=Passed)
+    unlabelled: ValueError | None = None
+
+    def read(self, path: Path, least: int) -> Scan | None:
+        """Its usable points that are not held out, if there are ``least`` and they have labels."""
+        cloud = read_points(path, **self.reading)
+        kept = usable(cloud, self.version) & ~held_out(cloud, self.holdout)
+        cloud = cloud if kept.all() else cloud.select(kept)
+        if len(cloud) < least:
+            self.passed.add(path, "too few points")
+            return None
+        try:
+            with naming(path):
+                labels_of(
+                    cloud.select(slice(0)), self.label_field or default_label_field(cloud), True
+                )
+        except ValueError as error:
+            if path in self.strict:
+                raise
+            self.unlabelled = self.unlabelled or error
+            self.passed.add(path, "no labels")
+            return None
+        with naming(path):
+            return Scan(path, cloud, Overview.of(pieces(cloud), self.version, "", self.units))

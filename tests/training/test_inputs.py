@@ -1,0 +1,134 @@
+"""The network's input is the same whatever the file's units, depths and stray points."""
+
+import copy
+import gc
+import pickle
+
+import numpy as np
+import pytest
+
+from mlx_lattice import training
+from mlx_lattice.io import PointCloud, write_points
+from mlx_lattice.training.heights import heights
+
+from support import SHARED, needs_shared
+
+RGB = ("red", "green", "blue")
+
+
+def town(size=32, seed=0):
+    cloud, rng = training.synthetic_town(size, 6, seed), np.random.default_rng(seed)
+    cloud.fields |= {name: rng.integers(0, 256, len(cloud), "u1") for name in RGB}
+    return cloud
+
+
+def dataset(folder, *clouds, **options):
+    for i, cloud in enumerate(clouds):
+        write_points(folder / f"{i}.npz", cloud)
+    return training.ScanDataset(folder, **options)
+
+
+def point_inputs(schema, cloud, **options):
+    x, rows = training.network_input(schema, cloud, **options)
+    return np.array(x.values)[rows]
+
+
+@pytest.mark.parametrize(
+    "change", ["feet", "depth", "gamma", "noise", "blob", "withheld", "no data"]
+)
+def test_a_change_that_means_nothing_changes_no_input(tmp_path, change):
+    schema, other, units = dataset(tmp_path, clean := town()).schema, town(), None
+    count, rng = len(clean), np.random.default_rng(0)
+    if change == "feet":
+        other.xyz, units = other.xyz / [0.3048, 0.3048, 1], "ft,m"
+    elif change == "depth":
+        other.fields |= {name: other[name].astype("u2") * 257 for name in RGB}
+    elif change == "gamma":
+        other.fields["intensity"] = 16 * other["intensity"] ** 0.7
+    else:
+        other = other.select(np.r_[np.arange(count), rng.choice(count, 20)])
+        other.xyz[count:, 2] -= {"noise": 20, "blob": 0, "withheld": 1, "no data": -90}[change]
+        if change == "blob":
+            other.xyz[count:] = clean.xyz.mean(axis=0) + rng.random((20, 3)) - [0, 0, 25]
+        other.fields["withheld"] = (np.arange(count + 20) >= count) & (change == "withheld")
+        other.fields["intensity"][count:] = 65535
+    differences = np.abs(
+        point_inputs(schema, other, units=units)[:count] - point_inputs(schema, clean)
+    )
+    assert np.quantile(differences, 0.999) < 0.02
+
+
+def test_height_above_the_terrain_follows_a_slope_under_a_roof():
+    xy = np.random.default_rng(0).uniform(0, 60, (30000, 2))
+    roof = (np.abs(xy - 30) < 5).all(axis=1)
+    xyz = np.c_[xy, 0.2 * xy[:, 0] + 6 * roof]
+    above = np.expm1(heights(xyz, (0.5, 0.5, 0.125), np.zeros(3), 2)[7]) * 0.125
+    inner = (np.abs(xy - 30) < 15).all(axis=1)
+    assert np.quantile(np.abs(above[inner & ~roof]), 0.95) < 0.3
+    assert np.abs(above[roof] - 6).max() < 1.5
+
+
+@pytest.mark.parametrize(("mark", "share"), [(-9999, 0.3), (2**32 - 1, 0.001), (np.nan, 0.5)])
+def test_statistics_pass_over_no_data(tmp_path, mark, share):
+    cloud, rng = town(), np.random.default_rng(0)
+    cloud.fields["depth"] = np.where(
+        rng.random(len(cloud)) < share, mark, rng.normal(5, 2, len(cloud))
+    )
+    schema = dataset(tmp_path, cloud, features="depth").schema
+    assert schema.mean + schema.deviation == pytest.approx((5, 2), 0.05)
+    assert np.abs(point_inputs(schema, cloud)).max() < 5
+
+
+def test_defaults_come_from_all_the_scans(tmp_path):
+    sparse = PointCloud(town().xyz[::40], {"classification": town()["classification"][::40]})
+    scans = town().select([0]), sparse, PointCloud(town().xyz), town(), town(seed=1)
+    with pytest.warns(UserWarning) as notes:
+        found = dataset(tmp_path, *scans)
+    assert (len(found), found.schema.features) == (3, ("height", "intensity", *RGB))
+    assert found.schema.voxel_size[0] < 0.8
+    assert {str(note.message).split(": ")[-1] for note in notes} == {"too few points", "no labels"}
+
+
+def test_withheld_points_and_a_palette_are_left_out(tmp_path):
+    cloud = town()
+    cloud.fields |= dict.fromkeys(RGB, 40 * cloud["classification"])
+    cloud.fields["withheld"] = np.arange(len(cloud)) % 2
+    with pytest.warns(UserWarning, match="red, green, blue only repeat the labels"):
+        found = dataset(tmp_path, cloud)
+    assert (found.schema.features, sum(found.class_counts)) == (
+        ("height", "intensity"),
+        (len(cloud) + 1) // 2,
+    )
+
+
+def test_a_dataset_outlives_its_original(tmp_path):
+    original = dataset(tmp_path, town(), class_map={4: 5})
+    want, twin, data = (
+        original.sample(np.random.default_rng(0), 4),
+        copy.deepcopy(original),
+        pickle.dumps(original),
+    )
+    del original
+    gc.collect()
+    for found in (twin, pickle.loads(data)):
+        np.testing.assert_equal(vars(found.sample(np.random.default_rng(0), 4)), vars(want))
+        assert found.schema.classes == (2, 5, 6)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("scans/ign_st_barth.laz", "airborne"),
+        ("scans/ign_1km_thinned.laz", "airborne"),
+        ("scans/indoor_room.pcd", "indoor"),
+        ("scans/indoor_office_rgbd.pcd", "indoor"),
+        ("scans/spinning_sweep.ply", "driving"),
+        ("driving/rellis_offroad.bin", "driving"),
+    ],
+)
+def test_the_kind_of_a_real_scan_is_told(name, kind):
+    from mlx_lattice.io import read_chunks
+    from mlx_lattice.training import overview, presets
+
+    assert presets.kind_of(overview.Overview.of(read_chunks(SHARED / "data" / name), 2)) == kind
