@@ -151,9 +151,9 @@ def traced_step[T](job: Training, look: Callable[[Step, float], T]) -> T:
 
     with _launching(REAL_KERNEL):
         batch = job.batch(prepared=True)
-        _while_tracing(build)[0].undo()  # this one also reads each source
+        _while_tracing(build)[0].earlier.restore()  # this one also reads each source
         step, seconds = _while_tracing(build)
-    step.undo()
+    step.earlier.restore()
     return look(step, seconds)
 
 

@@ -15,13 +15,13 @@ POINTS = 500_000
 """In a chunk, unless the caller says otherwise."""
 
 
-class Repeatable:
+class Repeatable[T]:
     """An iterable that calls ``start`` for every pass."""
 
-    def __init__(self, start: Callable[[], Iterator[PointCloud]]) -> None:
+    def __init__(self, start: Callable[[], Iterator[T]]) -> None:
         self._start = start
 
-    def __iter__(self) -> Iterator[PointCloud]:
+    def __iter__(self) -> Iterator[T]:
         return self._start()
 
 

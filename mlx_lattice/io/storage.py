@@ -1,5 +1,6 @@
 """Saving so that a crash or a full disk leaves the earlier file whole, and safetensors on top."""
 
+import glob
 import io
 import os
 import re
@@ -72,3 +73,10 @@ def load_tensors(path: PathLike) -> tuple[dict[str, mx.array], dict[str, str]]:
         kind = "float64" if types[wide[0]] == "F64" else types[wide[0]]
         raise ValueError(f"{wide[0]!r} in {path} is {kind}, which MLX cannot load; use float32")
     return tensors, metadata
+
+
+def remove_partial_files(folder: Path, name: str | None = None) -> None:
+    """What a killed ``replacing`` left of one file, or of any."""
+    pattern = f".{glob.escape(name) if name else '*'}.{'[0-9a-f]' * 8}.partial"
+    for path in folder.glob(pattern):
+        path.unlink(missing_ok=True)

@@ -78,7 +78,7 @@ class SyncBatchNorm(BatchNorm):
             return super()._by_own_statistics(x, residual, relu, running)
 
         def total(value: mx.array) -> mx.array:
-            return mx.distributed.all_sum(value, group=self.group, stream=mx.cpu)
+            return mx.distributed.all_sum(value, group=self.group)
 
         # Every rank's loss depends on the sum, so its gradient is summed over the ranks too.
         shared: Any = mx.custom_function(total)

@@ -1,8 +1,8 @@
 """One optimizer step, on one machine or summed over several."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -10,58 +10,41 @@ from mlx import nn
 from mlx.optimizers import Optimizer
 from mlx.utils import tree_map
 
-from ..kernels import alias, concatenate, cut_like
-from .batches import Batch, cross_entropy
+from ..kernels import alias, concatenate
+from .batches import Batch
+from .losses import segmentation_share
+from .ranks import Ranks
+from .updates import Layout, Places, layout_of, set_layout, updated
 
-_OVERLAP_WEIGHT = 1.5
 _FLOAT16_LOSS_SCALE = 256.0  # keeps small gradients above float16's smallest numbers
-
-
-def _overlaps(logits: mx.array, label_counts: mx.array) -> mx.array:
-    """Per class, the expected numbers of points that are hits, are predicted, and are true."""
-    chances = mx.softmax(logits.astype(mx.float32), axis=1)
-    predicted = chances * label_counts.sum(axis=1, keepdims=True)
-    return mx.stack(
-        [part.sum(axis=0) for part in (chances * label_counts, predicted, label_counts)]
-    )
 
 
 def _snapshot(tree: Any) -> Any:
     return tree_map(lambda leaf: alias(leaf) if isinstance(leaf, mx.array) else leaf, tree)
 
 
-class _Places:
-    """Where some of a model's arrays are kept. MLX's tree functions would walk it for every use."""
+class _Earlier:
+    """A model and an optimizer as they are now, to go back to."""
 
-    def __init__(self, model: nn.Module, tree: Any) -> None:
-        self._places: list[tuple[Any, Any]] = []
-        self._find(model, tree)
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self.places, self.optimizer = Places(model, model.parameters()), optimizer
+        self._arrays, self._state = self.places.read(), _snapshot(optimizer.state)
+        self._layout: Layout | None = layout_of(optimizer)
 
-    def _find(self, holder: Any, tree: Any) -> None:
-        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            if isinstance(child, mx.array):
-                self._places.append((holder, key))
-            elif child:
-                self._find(holder[key], child)
-
-    def read(self) -> list[mx.array]:
-        return [alias(holder[key]) for holder, key in self._places]
-
-    def write(self, arrays: Sequence[mx.array]) -> None:
-        for (holder, key), array in zip(self._places, arrays, strict=True):
-            holder[key] = array
+    def restore(self) -> None:
+        self.places.write(self._arrays)
+        self.optimizer.state = self._state
+        set_layout(self.optimizer, self._layout)
 
 
 @dataclass(frozen=True)
 class Step:
     """A step that the model and the optimizer already hold, but whose loss is not yet known."""
 
-    state: _Places
-    optimizer: Optimizer
     dtype: mx.Dtype
     loss: mx.array
     changed: Any
-    earlier: tuple[Any, Any]
+    earlier: _Earlier
 
     def start(self) -> "Step":
         # Apart, so that the loss can be read while the update still runs.
@@ -69,15 +52,11 @@ class Step:
         mx.async_eval(self.changed)
         return self
 
-    def undo(self) -> None:
-        self.state.write(self.earlier[0])
-        self.optimizer.state = self.earlier[1]
-
     def finish(self) -> float:
         """Wait for the loss. If it is not finite, undo this step and any later one, and raise."""
         if not math.isnan(value := float(self.loss)):
             return value
-        self.undo()
+        self.earlier.restore()
         advice = "use --dtype bfloat16 or float32, or " if self.dtype == mx.float16 else ""
         raise FloatingPointError(
             f"the loss or its gradient is NaN or infinite; {advice}lower --learning-rate"
@@ -95,11 +74,16 @@ def train_step(
 ) -> float:
     """Descend the labelled points' mean weighted cross-entropy plus soft IoU loss, and return it.
 
-    With an ``mx.distributed`` group, the mean is over every rank's points, so a rank counts by
-    how many labelled points it has. A loss or gradient that is not finite raises
-    FloatingPointError, and leaves the weights, the running statistics and the optimizer as they
-    were. The optimizer sees all parameters as one vector, so it must be an elementwise one, such
-    as SGD or Adam.
+    A loss or gradient that is not finite raises FloatingPointError. After any error, the weights,
+    the running statistics and the optimizer are as they were.
+
+    Args:
+        model: Maps ``batch.x`` to a score for each class on the same rows.
+        optimizer: Any of MLX's, with parameter groups too.
+        batch: From ``collate``.
+        weights: ``(classes,)``, as from ``class_weights``.
+        dtype: Of the features.
+        group: An ``mx.distributed`` group. The mean is then over every rank's points.
     """
     return build_step(model, optimizer, batch, weights, dtype, group).start().finish()
 
@@ -114,36 +98,44 @@ def build_step(
 ) -> Step:
     """The graph of ``train_step``, with nothing evaluated."""
 
-    def total(value: mx.array) -> mx.array:
-        return value if group is None else mx.distributed.all_sum(value, group=group, stream=mx.cpu)
+    ranks, cast = Ranks(group), replace(batch, x=batch.x.astype(dtype))
+    return descend(
+        model, optimizer, lambda: segmentation_share(model, cast, weights, ranks), dtype, ranks
+    )
 
+
+def descend(
+    model: nn.Module,
+    optimizer: Optimizer,
+    share: Callable[[], mx.array],
+    dtype: mx.Dtype,
+    ranks: Ranks,
+    counts: bool = True,
+) -> Step:
+    """The graph of a step down the sum of the ``share()`` of every rank that ``counts``."""
     scale = _FLOAT16_LOSS_SCALE if dtype == mx.float16 else 1.0
-    mass = mx.maximum(total((batch.label_counts * weights).sum()), 1e-12)
-
-    def scaled_loss(parameters: list[mx.array]) -> mx.array:
-        trainable.write(parameters)
-        logits = model(batch.x.astype(dtype)).feats
-        entropy = cross_entropy(logits, batch.label_counts, weights) / mass
-        own = _overlaps(logits, batch.label_counts)
-        fixed = mx.stop_gradient(own)
-        hits, predicted, true = total(fixed) + (own - fixed)
-        missed = mx.where(true > 0, 1 - hits / mx.maximum(predicted + true - hits, 1), 0)
-        overlap = _OVERLAP_WEIGHT * missed.sum() / mx.maximum((true > 0).sum(), 1)
-        # Every rank holds the whole of this term, but only its own share of the gradient.
-        repeated = 0 if group is None or group.rank() == 0 else mx.stop_gradient(overlap)
-        return (entropy + overlap - repeated) * scale
-
-    state = _Places(model, model.parameters())
-    trainable = _Places(model, model.trainable_parameters())
-    earlier, parameters = (state.read(), _snapshot(optimizer.state)), trainable.read()
-    if not parameters:
+    earlier, trainable = _Earlier(model, optimizer), Places.trainable(model)
+    if not (parameters := trainable.read()):
         raise ValueError("the model has no trainable parameter; unfreeze some")
-    loss, grads = mx.value_and_grad(scaled_loss)(parameters)
-    flat = total(concatenate([loss, *grads]))
-    flat = flat if scale == 1 else flat / scale
-    # One vector for the optimizer too: MLX's cost per op would otherwise exceed the arithmetic.
-    after = optimizer.apply_gradients({"all": flat[1:]}, {"all": concatenate(parameters)})["all"]
-    trainable.write(cut_like(after, grads))
+
+    def scaled_loss(arrays: list[mx.array]) -> mx.array:
+        trainable.write(arrays)
+        if not isinstance(loss := share(), mx.array) or loss.ndim:
+            raise ValueError(f"the loss must be a scalar array, got {getattr(loss, 'shape', loss)}")
+        return loss.astype(mx.float32) * scale
+
+    try:
+        loss, grads = mx.value_and_grad(scaled_loss)(parameters)
+        flat = concatenate([loss, *(grad.astype(mx.float32) for grad in grads)])
+        # The graph stays, since other ranks may wait on its shared statistics.
+        flat = ranks.total(flat if counts else mx.where(mx.array(False), flat, 0))
+        flat = flat if scale == 1 else flat / scale
+        after = updated(
+            optimizer, trainable.names, [p.astype(mx.float32) for p in parameters], flat[1:]
+        )
+        trainable.write([new.astype(old.dtype) for new, old in zip(after, parameters)])
+    except BaseException:
+        earlier.restore()
+        raise
     checked = mx.where(mx.isfinite(flat.sum()), flat[0], math.nan)
-    changed = state.read(), _snapshot(optimizer.state)
-    return Step(state, optimizer, dtype, checked, changed, earlier)
+    return Step(dtype, checked, (earlier.places.read(), _snapshot(optimizer.state)), earlier)

@@ -6,7 +6,7 @@ from mlx.utils import tree_flatten
 
 from mlx_lattice import io, kernels, training
 from mlx_lattice.models import MinkUNet
-from mlx_lattice.training import step, trainer
+from mlx_lattice.training import loop, step
 
 from support import assert_gradient, randn
 
@@ -39,8 +39,8 @@ def test_a_step_that_is_not_finite_changes_nothing(backend, good_steps):
 
 
 def test_the_loop_builds_a_step_before_it_waits_for_the_last(tmp_path, monkeypatch):
-    events, build, finish = [], trainer.build_step, step.Step.finish
-    monkeypatch.setattr(trainer, "build_step", lambda *a: events.append("b") or build(*a))
+    events, build, finish = [], loop.descend, step.Step.finish
+    monkeypatch.setattr(loop, "descend", lambda *a: events.append("b") or build(*a))
     monkeypatch.setattr(step.Step, "finish", lambda self: events.append("w") or finish(self))
     io.write_points(tmp_path / "a.npz", training.synthetic_town(60, 1))
     settings = training.Settings(tmp_path / "a.npz", steps=5, widths=(4, 4), crop_voxels=100)

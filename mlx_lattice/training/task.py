@@ -1,0 +1,70 @@
+"""What the training loop needs to know of a problem."""
+
+from abc import ABC, abstractmethod
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn import Module
+from mlx.optimizers import Optimizer
+from mlx.utils import tree_map
+
+from ..core.point_tensor import PointTensor
+from ..core.tensor import SparseTensor
+from .ranks import Ranks
+
+
+def _cast(value: Any, dtype: mx.Dtype) -> Any:
+    if isinstance(value, SparseTensor | PointTensor):
+        return value.with_values(value.values.astype(dtype))
+    if is_dataclass(value) and not isinstance(value, type):
+        given = {f.name: getattr(value, f.name) for f in fields(value) if f.init}
+        return replace(value, **tree_map(lambda leaf: _cast(leaf, dtype), given))
+    return value
+
+
+class Task[B](ABC):
+    """A problem for ``fit``. A subclass gives ``batch`` and ``loss``; the rest is optional."""
+
+    @abstractmethod
+    def batch(self, step: int, rank: int) -> B:
+        """The samples of one step on one rank.
+
+        It runs ahead, on a loader thread. Draw from a generator seeded by both arguments, and a
+        resumed run sees the same samples.
+        """
+
+    @abstractmethod
+    def loss(self, model: Any, batch: B) -> mx.array:
+        """The mean loss of ``model`` on ``batch``, as a scalar."""
+
+    def weight(self, batch: B) -> float | mx.array:
+        """How much ``batch`` counts beside those of other ranks. One of weight 0 adds nothing."""
+        return 1.0
+
+    def loss_share(self, model: Any, batch: B, ranks: Ranks) -> mx.array:
+        """This rank's part of the loss on ``batch``; the parts of all ``ranks`` are added.
+
+        Override it for a loss that is not a weighted mean of the ranks' own.
+        """
+        own = mx.array(self.weight(batch), mx.float32)
+        return self.loss(model, batch) * (own / mx.maximum(ranks.total(own), 1e-12))
+
+    def cast(self, batch: B, dtype: mx.Dtype) -> B:
+        """``batch`` with its inputs in ``dtype``: by default, its sparse and point tensors."""
+        cast: B = tree_map(lambda leaf: _cast(leaf, dtype), batch)
+        return cast
+
+    def before_step(self, step: int, model: Module, optimizer: Optimizer) -> None:
+        """The place to set ``optimizer``'s learning rate, or to freeze and thaw parts of ``model``.
+
+        Let it depend on ``step`` alone (``step >= 100``, not ``== 100``), since a run may resume.
+        """
+        return
+
+    def metrics(self, model: Any) -> dict[str, float]:
+        """Validation scores of ``model``, which is in evaluation mode.
+
+        The first decides which weights are the best, and higher is better.
+        """
+        return {}

@@ -1,0 +1,105 @@
+"""Finds a model's arrays, and has an optimizer update them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn, optimizers
+from mlx.utils import tree_flatten, tree_unflatten
+
+from ..kernels import alias, concatenate, cut_like
+
+type Layout = list[tuple[str, int]]
+"""The name and the size of each parameter that an optimizer's state is for."""
+
+_STATISTICS = ("running_mean", "running_var")
+_ELEMENTWISE = "SGD RMSprop Adagrad AdaDelta Adam AdamW Adamax Lion"
+_VECTOR = "all"
+
+
+class Places:
+    """Where some of a model's arrays are kept. MLX's tree functions would walk it for every use."""
+
+    def __init__(self, model: nn.Module, tree: Any, without: Sequence[str] = ()) -> None:
+        self._places: list[tuple[Any, Any]] = []
+        self._without = without
+        self.names: list[str] = []
+        self._find(model, tree, "")
+
+    @classmethod
+    def trainable(cls, model: nn.Module) -> "Places":
+        """``unfreeze`` on a parent thaws a norm's running statistics too, which are not learned."""
+        return cls(model, model.trainable_parameters(), _STATISTICS)
+
+    def _find(self, holder: Any, tree: Any, prefix: str) -> None:
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            if not isinstance(child, mx.array):
+                self._find(holder[key], child or (), f"{prefix}{key}.")
+            elif key not in self._without:
+                self._places.append((holder, key))
+                self.names.append(f"{prefix}{key}")
+
+    def read(self) -> list[mx.array]:
+        return [alias(holder[key]) for holder, key in self._places]
+
+    def write(self, arrays: Sequence[mx.array]) -> None:
+        for (holder, key), array in zip(self._places, arrays, strict=True):
+            holder[key] = array
+
+
+def layout_of(optimizer: optimizers.Optimizer) -> Layout | None:
+    layout: Layout | None = getattr(optimizer, "lattice_layout", None)
+    return layout
+
+
+def set_layout(optimizer: optimizers.Optimizer, layout: Layout | None) -> None:
+    vars(optimizer)["lattice_layout"] = layout
+
+
+def _takes_one_vector(optimizer: optimizers.Optimizer) -> bool:
+    """If it treats every number alike, and has not yet been used on a tree."""
+    if not any(type(optimizer) is getattr(optimizers, name) for name in _ELEMENTWISE.split()):
+        return False
+    trees = [key for key, value in optimizer.state.items() if not isinstance(value, mx.array)]
+    return trees in ([], [_VECTOR])
+
+
+def _recut(vector: mx.array, old: Layout, new: Layout) -> mx.array:
+    """A parameter that was frozen until now starts with no history."""
+    parts, start = {}, 0
+    for entry in old:
+        parts[entry], start = vector[start : start + entry[1]], start + entry[1]
+    return mx.concatenate([parts.get(entry, mx.zeros(entry[1], vector.dtype)) for entry in new])
+
+
+def updated(
+    optimizer: optimizers.Optimizer,
+    names: list[str],
+    parameters: list[mx.array],
+    gradient: mx.array,
+) -> list[mx.array]:
+    """The parameters after one step. ``gradient`` is all of theirs as one vector."""
+    earlier, layout = layout_of(optimizer), [(n, p.size) for n, p in zip(names, parameters)]
+    set_layout(optimizer, layout)
+    if _takes_one_vector(optimizer):  # MLX's cost per op would otherwise exceed the arithmetic
+        if earlier and earlier != layout and (state := optimizer.state.get(_VECTOR)):
+            state |= {key: _recut(vector, earlier, layout) for key, vector in state.items()}
+        after = optimizer.apply_gradients({_VECTOR: gradient}, {_VECTOR: concatenate(parameters)})
+        return cut_like(after[_VECTOR], parameters)
+    grads, values = (
+        tree_unflatten(list(zip(names, a))) for a in (cut_like(gradient, parameters), parameters)
+    )
+    if earlier != layout:
+        _make_room(optimizer, grads)
+    found = dict(tree_flatten(optimizer.apply_gradients(grads, values)))
+    return [found.get(name, parameter) for name, parameter in zip(names, parameters)]
+
+
+def _make_room(optimizer: optimizers.Optimizer, grads: Any) -> None:
+    """Give thawed parameters a state, and drop that of frozen ones, which ``init`` stumbles on."""
+    names = tuple(f"{name}." for name in dict(tree_flatten(grads)))
+    for own in getattr(optimizer, "optimizers", [optimizer]):
+        state = dict(tree_flatten(own.state))
+        kept = [(k, v) for k, v in state.items() if "." not in k or k.startswith(names)]
+        own.state = tree_unflatten(kept) or {}
+    optimizer.init(grads)

@@ -1,0 +1,132 @@
+import copy
+import json
+
+import mlx.core as mx
+import mlx.nn
+import numpy as np
+import pytest
+from mlx import optimizers
+from mlx.utils import tree_flatten
+
+from mlx_lattice import PointTensor, models, training
+
+
+class Line(training.Task):
+    """Thaws the first layer for steps 3 to 5, and may be interrupted."""
+
+    def __init__(self, stop_at=None):
+        self.stop_at = stop_at
+
+    def batch(self, step, rank):
+        x = np.random.default_rng([step, rank]).normal(size=(16, 2)).astype("f")
+        return mx.array(x), mx.array(x @ np.float32([[2], [-1]]))
+
+    def loss(self, model, batch):
+        return mlx.nn.losses.mse_loss(model(batch[0]), batch[1])
+
+    def before_step(self, step, model, optimizer):
+        if step == self.stop_at:
+            raise KeyboardInterrupt
+        (model.layers[0].unfreeze if 3 <= step < 6 else model.layers[0].freeze)()
+
+    def metrics(self, model):
+        return {"fit": -float(self.loss(model, self.batch(999, 0)))}
+
+
+def network(dropout=0.0):
+    mx.random.seed(0)
+    return mlx.nn.Sequential(mlx.nn.Linear(2, 4), mlx.nn.Dropout(dropout), mlx.nn.Linear(4, 1))
+
+
+def arrays(model):
+    return {name: np.array(array) for name, array in tree_flatten(model.parameters())}
+
+
+OPTIMIZERS = {
+    "adam": lambda: optimizers.Adam(0.05),
+    "muon": lambda: optimizers.Muon(0.05),
+    "groups": lambda: optimizers.MultiOptimizer(
+        [optimizers.Adam(0.05), optimizers.SGD(0.1, 0.5)], [lambda name, _: "bias" in name]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_loop_equals_a_plain_one_while_layers_thaw_and_freeze(name):
+    model, plain, optimizer, task = network(), network(), OPTIMIZERS[name](), Line()
+    history = training.fit(model, OPTIMIZERS[name](), task, 8)
+    optimizer.init(plain.trainable_parameters())
+    for step in range(8):
+        task.before_step(step, plain, optimizer)
+        loss, grads = mlx.nn.value_and_grad(plain, task.loss)(plain, task.batch(step, 0))
+        optimizer.update(plain, grads)
+        assert history.losses[step] == pytest.approx(float(loss), 1e-4)
+    for key, want in arrays(plain).items():
+        np.testing.assert_allclose(arrays(model)[key], want, 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("stop", [3, 6, 7])
+def test_any_task_resumes_to_the_same_bits(tmp_path, name, stop):
+    whole, broken, options = network(0.2), network(0.2), {"checkpoint_every": 1, "score_every": 2}
+    want = training.fit(whole, OPTIMIZERS[name](), Line(), 9, **options)
+    with pytest.raises(KeyboardInterrupt):
+        training.fit(broken, OPTIMIZERS[name](), Line(stop), 9, folder=tmp_path, **options)
+    with pytest.raises(FileExistsError):
+        training.fit(broken, OPTIMIZERS[name](), Line(), 9, folder=tmp_path)
+    again = network(0.2)
+    got = training.fit(
+        again, OPTIMIZERS[name](), Line(), 9, folder=tmp_path, resume=True, **options
+    )
+    np.testing.assert_equal((arrays(again), got.scores), (arrays(whole), want.scores))
+    best = mx.load(str(tmp_path / "best.safetensors"), return_metadata=True)
+    assert int(best[1]["step"]) == max(want.scores, key=lambda row: row["fit"])["step"]
+    assert json.loads((tmp_path / "validation.json").read_text())["scores"] == want.scores
+
+
+def test_a_batch_of_no_weight_adds_nothing():
+    class Empty(Line):
+        def batch(self, step, rank):
+            return mx.zeros((0, 2)), mx.zeros((0, 1))
+
+        def weight(self, batch):
+            return len(batch[0])
+
+    model = network()
+    assert training.fit(model, optimizers.SGD(1.0), Empty(), 2).losses == [0, 0]
+    np.testing.assert_equal(arrays(model), arrays(network()))
+
+
+def test_the_loop_casts_inputs_and_keeps_the_weights_in_float32():
+    class Points(training.Task):
+        def batch(self, step, rank):
+            return {"x": PointTensor(np.eye(3), np.eye(3)), "y": mx.ones(3)}
+
+        def loss(self, model, batch):
+            assert (batch["x"].values.dtype, batch["y"].dtype) == (mx.float16, mx.float32)
+            return model(batch["x"]).values.square().mean()
+
+    model = models.SPVCNN(3, 2, (4, 4))
+    losses = training.fit(model, optimizers.SGD(0.1), Points(), 5, dtype=mx.float16).losses
+    assert losses[-1] < losses[0] and model.head.weight.dtype == mx.float32
+
+
+def test_an_error_in_the_loss_leaves_the_model_as_it_was():
+    class Wrong(Line):
+        def loss(self, model, batch):
+            return model(batch[0])
+
+    model = mlx.nn.Sequential(mlx.nn.BatchNorm(2), mlx.nn.Linear(2, 1))
+    before = arrays(model)
+    with pytest.raises(ValueError, match="scalar"):
+        training.fit(model, optimizers.SGD(1.0), Wrong(), 1)
+    np.testing.assert_equal(arrays(model), before)
+
+
+def test_thawing_does_not_make_running_statistics_parameters():
+    xyz = np.random.default_rng(0).normal(size=(99, 3))
+    batch = training.collate([training.Sample(xyz, xyz + 3, np.arange(99) % 2)], 0.3, 2)
+    thawed = copy.deepcopy(plain := models.MinkUNet(3, 2, (4, 4)))
+    for model in (plain, thawed.freeze().unfreeze()):
+        training.train_step(model, optimizers.AdamW(0.01), batch, mx.ones(2))
+    np.testing.assert_equal(arrays(thawed), arrays(plain))
