@@ -3,151 +3,197 @@
 import argparse
 import json
 import warnings
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import training
-from ..io import find_scans, read_points, write_points
+from ..io import find_scans
 from ..io.formats import known_suffix
-from ..training.dataset import naming
-from ..training.fields import default_label_field, label_fields, labels_of
 from ..training.inference import MEMORY, VIEWS
-from .options import OneLabel, add_output, check_output, command, listed
+from ..training.loop import bounded_cache
+from ..training.metrics import mapped
+from ..training.pictures import check_picture
+from ..training.ranks import launched_group
+from ..training.run import BUILTIN, CONFIG
+from ..training.scoring import Tally, score_file, score_scans
+from ..training.settings import named_classes, pairs
+from .options import (
+    OneLabel,
+    add_class_options,
+    add_output,
+    add_reading_options,
+    add_units,
+    check_output,
+    command,
+    listed,
+    reading_options,
+)
+
+_MODEL = "a folder written by train or export, or builtin:airborne"
 
 
-def register(commands: Any) -> None:
-    parser = command(commands, "predict", _predict)
-    parser.add_argument("folder", type=Path, metavar="RUN", help="a folder written by train")
-    parser.add_argument("scan", type=Path, metavar="SCAN", help="the file to label")
-    add_output(parser, "OUT", "the labelled file; its extension sets the format")
-    parser.add_argument(
-        "--label-field", metavar="NAME", help="the field to write; default: the run's own"
-    )
-    parser.add_argument(
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("running the model").add_argument
+    add(
         "--memory",
         type=float,
         default=MEMORY,
         metavar="GB",
-        help=f"for the network's tiles; default: {MEMORY}",
+        help=f"for the points and the network; default: {MEMORY}",
     )
-    parser.add_argument(
-        "--overlap", type=int, metavar="VOXELS", help="between tiles; default: 32 for five levels"
-    )
-
-    parser.add_argument(
+    add("--overlap", type=int, metavar="VOXELS", help="between tiles; default: 32 for five levels")
+    add(
         "--views",
         type=int,
         default=VIEWS,
         help=f"rotations to average; 1 is quickest; default: {VIEWS}",
     )
+    add("--best", action="store_true", help="take the weights that scored best on --val")
+    add_units(add)
+    parser.add_argument(
+        "--picture", type=Path, metavar="FILE.png", help="draw the labels from above"
+    )
+    add_reading_options(parser)
+
+
+def register(commands: Any) -> None:
+    parser = command(commands, "predict", _predict)
+    add = parser.add_argument
+    add("folder", type=Path, metavar="RUN", help=_MODEL)
+    add("scan", type=Path, metavar="SCAN", help="the file to label, or a folder of them")
+    add_output(parser, "OUT", "the labelled file, whose extension sets the format; or a folder")
+    add("--label-field", metavar="NAME", help="the field to write; default: the run's own")
+    add("--confidence", action="store_true", help="add a field with each label's probability")
+    add("--format", metavar="laz|ply|...", help="of a folder's files; default: each one's own")
+    add_class_options(add, merging=False)
+    _add_model_options(parser)
 
     parser = command(commands, "evaluate", _evaluate)
-    parser.add_argument(
-        "source",
-        type=Path,
-        metavar="RUN|PREDICTED",
-        help="a run folder, or a file written by predict",
+    add = parser.add_argument
+    add("source", type=Path, metavar="RUN|PREDICTED", help=f"{_MODEL}; or what predict wrote")
+    add("scans", nargs="+", metavar="SCAN", help="files or folders with the true labels")
+    add("--label-field", metavar="NAME", help="the true labels; default: as for train")
+    add("--predicted-field", metavar="NAME", help="default: the one that predict wrote")
+    add("--classes", type=listed(int), metavar="1,2,...", help="default: the run's, or all found")
+    add("--ignore-label", type=int, action=OneLabel, metavar="N", help="a label not to score")
+    add("--json", action="store_true", help="print JSON")
+    add_class_options(add)
+    _add_model_options(parser)
+
+
+def _labeller(source: Path, arguments: argparse.Namespace) -> training.Labeller:
+    options = {
+        name: getattr(arguments, name) for name in ("views", "memory", "overlap", "units", "best")
+    }
+    return training.Labeller.open(
+        source, reading=reading_options(arguments), progress=True, **options
     )
-    parser.add_argument(
-        "scans", nargs="+", metavar="SCAN", help="files or folders with the true labels"
-    )
-    parser.add_argument(
-        "--label-field", metavar="NAME", help="the true labels; default: as for train"
-    )
-    parser.add_argument(
-        "--predicted-field", metavar="NAME", help="the labels in PREDICTED; default: the same field"
-    )
-    parser.add_argument(
-        "--classes", type=listed(int), metavar="1,2,...", help="default: the run's, or all found"
-    )
-    parser.add_argument(
-        "--ignore-label", type=int, action=OneLabel, metavar="N", help="a label not to score"
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    """Label every point of a scan.
+    """Label every point of a scan, or of every scan in a folder.
 
     Point order, the other fields and a LAS header with its CRS are kept. A point without a finite
-    position gets the run's ignore label, or 0.
+    position gets the run's ignore label, or 0. In a folder, finished files are skipped, and under
+    mlx.launch the ranks share the rest.
     """
-    run = training.Run.open(arguments.folder)
-    known_suffix(arguments.out)
-    check_output(arguments)
-    model, cloud, missing = run.model(), read_points(arguments.scan), run.settings.ignore_label or 0
-    with naming(arguments.scan):
-        options = {name: getattr(arguments, name) for name in ("views", "memory", "overlap")}
-        labels = training.predict(model, run.schema, cloud, missing=missing, **options)
-    field = (arguments.label_field or run.schema.label_field).lower()
-    extremes = (np.min_scalar_type(n) for n in (labels.min(initial=0), labels.max(initial=0)))
-    cloud.fields[field] = labels.astype(np.result_type(*extremes))
-    write_points(arguments.out, cloud)
-    print(f"Wrote {len(cloud):,} points to {arguments.out}, labelled in {field!r}")
-    if unplaced := int((~cloud.finite).sum()):
-        print(f"{unplaced:,} have no finite position, and got the label {missing}")
-
-
-def _matrix(arguments: argparse.Namespace, found: Sequence[int]) -> training.ConfusionMatrix:
-    classes = dict.fromkeys(arguments.classes or found)
-    return training.ConfusionMatrix([code for code in classes if code != arguments.ignore_label])
-
-
-def _score_run(arguments: argparse.Namespace, paths: list[Path]) -> training.ConfusionMatrix:
-    if arguments.predicted_field:
-        raise ValueError("--predicted-field is for a file written by predict, not for a run")
-    run = training.Run.open(arguments.source)
-    model, matrix = run.model(), _matrix(arguments, run.schema.classes)
-    for path in paths:
-        cloud = read_points(path)
-        with naming(path):
-            truth = labels_of(cloud, arguments.label_field or run.schema.label_field)
-            predicted = training.predict(model, run.schema, cloud)
-        matrix.update(truth[cloud.finite], predicted[cloud.finite])
-    return matrix
-
-
-def _score_file(arguments: argparse.Namespace, paths: list[Path]) -> training.ConfusionMatrix:
-    labelled, cloud = read_points(arguments.source), read_points(paths[0])
-    # Writing may round positions, but by far less than this.
-    slack = 1e-3 * np.ptp(cloud.xyz[cloud.finite], axis=0).max() if cloud.finite.any() else 0
-    if (
-        len(paths) > 1
-        or len(labelled) != len(cloud)
-        or not np.allclose(labelled.xyz, cloud.xyz, rtol=0, atol=slack + 1e-6, equal_nan=True)
-    ):
-        raise ValueError(f"expected one scan with the points of {arguments.source}, in their order")
-    field = arguments.label_field or default_label_field(cloud)
-    truth = labels_of(cloud, field)[cloud.finite]
-    if arguments.predicted_field:
-        labelled[arguments.predicted_field]  # no other field may stand in: it could be the truth
-    added = [name for name in label_fields(labelled) if name not in cloud]  # by predict
-    predicted = labels_of(labelled, arguments.predicted_field or [*added, field][0])[cloud.finite]
-    if not arguments.predicted_field and (truth == predicted).all():
-        warnings.warn(
-            f"{field!r} is the same in both files; if the predictions are in another field, "
-            "name it with --predicted-field",
-            stacklevel=1,
+    labeller, group = _labeller(arguments.folder, arguments), launched_group()
+    if single := find_scans(arguments.scan) == [arguments.scan]:
+        known_suffix(arguments.out)
+    if (single and not (group and group.rank())) or (arguments.out / CONFIG).exists():
+        check_output(arguments)
+    if arguments.picture:
+        check_picture(arguments.picture)
+    if arguments.class_names:
+        names = named_classes(arguments.class_names, labeller.schema.classes)
+        labeller = replace(labeller, schema=replace(labeller.schema, class_names=names))
+    field = (arguments.label_field or labeller.schema.label_field).lower()
+    with bounded_cache():
+        done = training.label_files(
+            labeller,
+            arguments.scan,
+            arguments.out,
+            field=field,
+            confidence=arguments.confidence,
+            suffix=arguments.format,
+            overwrite=arguments.overwrite,
+            picture=arguments.picture,
+            group=group,
         )
-    matrix = _matrix(arguments, np.unique(truth[truth >= 0]).tolist())
-    matrix.update(truth, predicted)
-    never = [code for code, count in zip(matrix.classes, matrix.counts.sum(axis=0)) if not count]
-    if never and not arguments.classes:
-        warnings.warn(
-            f"no point is predicted as {str(never)[1:-1]}, which scores 0; if the model was "
-            "trained with --classes, give the same here",
-            stacklevel=1,
-        )
-    return matrix
+    files = "" if single else f"{len(done.files)} file(s) in "
+    print(f"Wrote {done.points:,} points to {files}{arguments.out}, labelled in {field!r}")
+    if done.skipped:
+        print(f"Skipped {len(done.skipped)} finished file(s); --overwrite labels them again")
+    if done.unplaced:
+        print(f"{done.unplaced:,} have no finite position, and got the label {labeller.missing}")
+
+
+def _partners(source: Path, names: list[str]) -> list[tuple[Path, Path]]:
+    """Each file that predict wrote, with the scan of the same name."""
+    if not source.is_dir():
+        if len(scans := find_scans(names)) > 1:
+            raise ValueError(f"expected one scan with the points of {source}, in their order")
+        return [(source, scans[0])]
+    written, found = {p.relative_to(source).with_suffix(""): p for p in find_scans(source)}, []
+    for root in map(Path, names):
+        for scan in find_scans(root):
+            if (
+                scan.resolve().is_relative_to(source.resolve())
+                and source.resolve() != root.resolve()
+            ):
+                continue
+            key = Path(scan.name) if scan == root else scan.relative_to(root)
+            if not (partner := written.get(key if scan.is_dir() else key.with_suffix(""))):
+                raise ValueError(f"{source} is not a run folder, and has no labels for {scan}")
+            found.append((partner, scan))
+    return found
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    """Score a run, or a file that it labelled, against true labels."""
-    paths = find_scans(arguments.scans)
-    matrix = (_score_run if arguments.source.is_dir() else _score_file)(arguments, paths)
+    """Score a model, or the files that it labelled, against true labels.
+
+    --map merges the true and the predicted labels alike.
+    """
+    source, merging = arguments.source, pairs(arguments.class_map or (), int, "--map")
+    runs = str(source).startswith(BUILTIN) or any(
+        (source / n).exists() for n in (CONFIG, "graph.mlir")
+    )
+    if arguments.picture:
+        check_picture(arguments.picture)
+    if runs:
+        if arguments.predicted_field:
+            raise ValueError("--predicted-field is for a file written by predict, not for a run")
+        schema = (labeller := _labeller(source, arguments)).schema
+        tally, field = Tally(schema.class_map, merging, bool(arguments.picture)), schema.label_field
+        with bounded_cache():
+            score_scans(labeller, find_scans(arguments.scans), tally, arguments.label_field)
+        found, names = mapped(np.array(schema.classes), merging).tolist(), schema.class_names
+    else:
+        tally, fields = (
+            Tally((), merging, bool(arguments.picture)),
+            (arguments.label_field, arguments.predicted_field),
+        )
+        for labelled, scan in _partners(source, arguments.scans):
+            field = score_file(labelled, scan, tally, *fields, reading_options(arguments))
+        found, names = tally.found, ()
+    classes = tuple(
+        c for c in dict.fromkeys(arguments.classes or found) if c != arguments.ignore_label
+    )
+    matrix = tally.matrix(
+        classes, dict(named_classes(arguments.class_names or (), classes) or names)
+    )
     if not matrix.counts.any():
         raise ValueError(f"no point has one of the classes {matrix.classes}")
-    print(json.dumps(matrix.report()) if arguments.json else matrix)
+    never = [code for code, count in zip(classes, matrix.counts.sum(axis=0)) if not count]
+    if never and not (runs or arguments.classes):
+        warnings.warn(
+            f"no point is predicted as {str(never)[1:-1]}, which scores 0; if the model was "
+            "trained with --classes or --map, give the same here",
+            stacklevel=1,
+        )
+    if arguments.picture:
+        tally.view.draw(arguments.picture, classes, matrix.names, field)
+    print(json.dumps(matrix.report()) if arguments.json else f"{matrix.table()}\n\n{matrix}")

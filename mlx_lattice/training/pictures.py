@@ -1,5 +1,7 @@
 """Pictures of a run. Without matplotlib (extra ``plot``) there are none."""
 
+import tempfile
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,6 @@ import numpy as np
 
 from ..io.storage import replacing
 from ..kernels import Array
-from .dataset import Schema
 from .metrics import IGNORE, class_indices
 
 _LAS_CLASSES = {
@@ -46,44 +47,76 @@ def loss_curve(path: Path, losses: list[float]) -> None:
         _save(figure, path)
 
 
-def comparison(path: Path, xyz: Array, truth: Array, predicted: Array, schema: Schema) -> None:
-    """The scored points from above, in their predicted and their true classes."""
-    rows = np.flatnonzero(class_indices(truth, schema.classes) != IGNORE)
-    rows = rows[:: 1 + len(rows) // _MOST_POINTS]
-    if not len(rows):
-        return
-    rows = rows[np.argsort(xyz[rows, 2])]
-    plan = xyz[rows, :2] - xyz[rows, :2].min(axis=0)
-    if np.ptp(plan[:, 1]) > np.ptp(plan[:, 0]):  # the long side lies along the page
-        plan = plan[:, ::-1] * [1, -1] + [0, plan[:, 0].max()]
-    aspect = float(np.clip(np.ptp(plan[:, 1]) / max(np.ptp(plan[:, 0]), 1e-9), 0.2, 1))
-    if not (figure := _figure(11, 5.2 * aspect + 1.1)):
-        return
-    from matplotlib import colormaps, colors, patches
+def score_curve(path: Path, scores: list[dict[str, float]]) -> None:
+    if scores and (figure := _figure(6, 3.2)):
+        axes = figure.subplots()
+        for name in list(scores[0])[1:]:
+            axes.plot(*np.transpose([(row["step"], row[name]) for row in scores]), "o-", label=name)
+        axes.set(xlabel="step", ylabel="on the validation crops")
+        axes.legend(frameon=False)
+        _save(figure, path)
 
-    known = _LAS_CLASSES if schema.label_field == "classification" else {}
-    styles = [
-        known.get(code, ("", colormaps["tab20"](i % 20))) for i, code in enumerate(schema.classes)
-    ]
-    palette = np.array([colors.to_rgb(colour) for _, colour in styles])
-    size = float(np.clip(4e5 * aspect / len(rows), 0.6, 30))
-    for axes, title, labels in zip(
-        figure.subplots(1, 2), ("prediction", "truth"), (predicted, truth)
-    ):
-        axes.scatter(
-            *plan.T,
-            s=size,
-            c=palette[class_indices(labels[rows], schema.classes)],
-            linewidths=0,
-            marker="s",
+
+def check_picture(path: Path) -> None:
+    """Before the work, where the caller has asked for one."""
+    if not find_spec("matplotlib"):
+        raise ImportError("a picture needs matplotlib: install mlx-lattice with its extra [plot]")
+    if path.suffix.lower() != ".png":
+        raise ValueError(f"a picture is a .png file; do not name it {path.name}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=path.parent).close()
+
+
+class View:
+    """Some of any number of points, with their predicted and perhaps their true labels."""
+
+    def __init__(self) -> None:
+        self._parts: list[Array] = []
+        self._step = 1
+
+    def __bool__(self) -> bool:
+        return any(map(len, self._parts))
+
+    def add(self, xyz: Array, *labels: Array) -> None:
+        self._parts.append(np.column_stack([part[:: self._step] for part in (xyz, *labels)]))
+        while sum(map(len, self._parts)) > _MOST_POINTS:
+            self._parts, self._step = [np.concatenate(self._parts)[::2].copy()], 2 * self._step
+
+    def draw(
+        self, path: Path, classes: Sequence[int], names: Mapping[int, str], field: str
+    ) -> None:
+        """From above, the points whose last label is among the classes."""
+        table = np.concatenate(self._parts) if self else np.zeros((0, 4))
+        table = table[class_indices(table[:, -1], classes) != IGNORE]
+        if not len(table):
+            return
+        table = table[np.argsort(table[:, 2])]
+        plan, panels = table[:, :2] - table[:, :2].min(axis=0), table.shape[1] - 3
+        if np.ptp(plan[:, 1]) > np.ptp(plan[:, 0]):  # the long side lies along the page
+            plan = plan[:, ::-1] * [1, -1] + [0, plan[:, 0].max()]
+        aspect = float(np.clip(np.ptp(plan[:, 1]) / max(np.ptp(plan[:, 0]), 1e-9), 0.2, 1))
+        if not (figure := _figure(11, 10.4 / panels * aspect + 1.1)):
+            return
+        from matplotlib import colormaps, colors, patches
+
+        known = _LAS_CLASSES if field == "classification" else {}
+        styles = [
+            known.get(code, ("", colormaps["tab20"](i % 20))) for i, code in enumerate(classes)
+        ]
+        palette = np.array([*(colors.to_rgb(colour) for _, colour in styles), (0, 0, 0)])
+        size = float(np.clip(16e5 / panels**2 * aspect / len(table), 0.6, 30))
+        for axes, title, labels in zip(
+            figure.subplots(1, panels, squeeze=False)[0], ("prediction", "truth"), table.T[3:]
+        ):
+            shown = palette[class_indices(labels, classes)]
+            axes.scatter(*plan.T, s=size, c=shown, linewidths=0, marker="s")
+            axes.set(title=title, aspect="equal")
+            axes.margins(0)
+        keys = [
+            patches.Patch(color=colour, label=f"{code} {names.get(code, name)}".replace("$", r"\$"))
+            for code, (name, colour) in zip(classes, styles)
+        ]
+        figure.legend(
+            handles=keys[:24], loc="outside lower center", ncols=min(len(keys), 8), frameon=False
         )
-        axes.set(title=title, aspect="equal")
-        axes.margins(0)
-    keys = [
-        patches.Patch(color=colour, label=f"{code} {name}")
-        for code, (name, colour) in zip(schema.classes, styles)
-    ]
-    figure.legend(
-        handles=keys[:24], loc="outside lower center", ncols=min(len(keys), 8), frameon=False
-    )
-    _save(figure, path)
+        _save(figure, path)
