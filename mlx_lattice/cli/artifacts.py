@@ -2,7 +2,6 @@
 
 import argparse
 from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,10 @@ from ..artifact.arguments import physical_coords
 from ..core.tensor import SparseTensor
 from ..core.window import CONVENTIONS
 from ..io.storage import encode_tensors, load_tensors, write_bytes
-from ..training.run import SCHEMA, write_json
+from ..training.checkpoints import WEIGHTS, write_json
+from ..training.labeller import file_checksum
+from ..training.run import SCHEMA
+from ..training.schema import schema_record
 from .options import add_output, check_output, command
 
 
@@ -23,6 +25,9 @@ def register(commands: Any) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN", help="a folder written by train")
     add_output(parser, "BUNDLE", "the artifact folder to write")
     parser.add_argument("--bits", type=int, choices=(4, 8), help="pack the weights")
+    parser.add_argument(
+        "--best", action="store_true", help="take the weights that scored best on --val"
+    )
 
     group = commands.add_parser("artifact", help="Inspect, verify or run a lattice artifact.")
     actions = group.add_subparsers(title="actions", metavar="ACTION", required=True)
@@ -51,12 +56,15 @@ def _export(arguments: argparse.Namespace) -> None:
     """
     run = training.Run.open(arguments.folder)
     check_output(arguments)
-    model = run.model()
+    model = run.model(best=arguments.best)
     if arguments.bits:
         mlx.nn.quantize(model, bits=arguments.bits)
     example = SparseTensor([[0, i, 0, 0] for i in range(3)], mx.ones((3, len(run.schema.mean))))
     artifact.export_lattice_artifact(model, example, arguments.out)
-    write_json(arguments.out / SCHEMA, asdict(run.schema))
+    record = schema_record(run.schema, run.version)
+    if run.version > 1:
+        record["weights_sha256"] = file_checksum(arguments.out / WEIGHTS)
+    write_json(arguments.out / SCHEMA, record, run.version)
     print(f"Wrote {arguments.out}")
 
 

@@ -14,7 +14,7 @@ from ..core.types import integer
 from ..io import read_points
 from ..kernels import Array, backend_info, tuning
 from ..models import MinkUNet
-from .options import command, listed
+from .options import add_reading_options, command, listed, reading_options
 
 _DTYPES = ("float32", "float16", "bfloat16")
 # Those of `train` and of `MinkUNet`, by default.
@@ -26,6 +26,7 @@ def register(commands: Any) -> None:
     for parser in (bench, tune):
         parser.add_argument("scan", nargs="?", type=Path, help="default: a generated scene")
         parser.add_argument("--voxel-size", type=float, help="default: from the point spacing")
+        add_reading_options(parser)
     bench.add_argument(
         "--voxels", type=int, help="how many to use (default: 50000 with a GPU, else 10000)"
     )
@@ -56,7 +57,7 @@ def _voxels(arguments: argparse.Namespace, counts: tuple[int, ...]) -> list[Arra
         if arguments.voxel_size is not None:
             raise ValueError("--voxel-size needs a scan")
         return list(map(generated_voxels, counts))
-    cloud = read_points(arguments.scan)
+    cloud = read_points(arguments.scan, **reading_options(arguments))
     if not len(xyz := cloud.xyz[cloud.finite]):
         raise ValueError(f"{arguments.scan} has no finite point")
     size = arguments.voxel_size

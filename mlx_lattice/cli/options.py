@@ -66,3 +66,21 @@ def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for ``read_points`` that were given."""
     given = {field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def add_units(add: Callable[..., Any]) -> None:
+    add(
+        "--units",
+        metavar="UNIT",
+        help="m, ft, us-ft, cm or mm, or as ft,m where z differs; default: the file's, or m",
+    )
+
+
+def add_class_options(add: Callable[..., Any], merging: bool = True) -> None:
+    if merging:
+        add("--map", dest="class_map", metavar="252=10,3=5", help="labels that count as others")
+    add(
+        "--class-names",
+        metavar="2=ground,...",
+        help="for tables and pictures; or one for each class",
+    )

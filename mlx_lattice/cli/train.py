@@ -11,13 +11,14 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-
 from .. import training
 from ..core.types import integer
 from ..io import write_points
-from ..training.run import CONFIG, DTYPES
-from .options import OneLabel, command, listed
+from ..training.presets import PRESETS
+from ..training.ranks import Ranks, launched_group
+from ..training.run import BUILTIN, CONFIG
+from ..training.settings import DTYPES
+from .options import OneLabel, add_class_options, add_reading_options, add_units, command, listed
 
 
 def register(commands: Any) -> None:
@@ -30,7 +31,11 @@ def register(commands: Any) -> None:
         "-o", "--out", type=Path, required=True, metavar="RUN", help="the run folder to write"
     )
     again = parser.add_mutually_exclusive_group()
-    again.add_argument("--resume", action="store_true", help="continue RUN with its own settings")
+    again.add_argument(
+        "--resume",
+        action="store_true",
+        help="continue RUN with its own settings; more --steps extend it",
+    )
     again.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
     add = parser.add_argument_group("data").add_argument
     add("--label-field", metavar="NAME", help="default: classification, label or class")
@@ -51,8 +56,7 @@ def register(commands: Any) -> None:
         "--features",
         type=listed(str),
         metavar="A,B,...",
-        help="fields, and 'height' above the lowest point nearby; default: height, intensity, "
-        "returns and colour",
+        help="fields, and the computed 'height'; default: height, intensity, returns and colour",
     )
     add(
         "--voxel-size",
@@ -73,7 +77,19 @@ def register(commands: Any) -> None:
         metavar="SCAN",
         help="files or folders to score, and not to train on",
     )
+    add("--preset", choices=PRESETS, help="the kind of scan; default: chosen from the data")
+    add_units(add)
+    add_class_options(add)
+    add_reading_options(parser)
     add = parser.add_argument_group("training").add_argument
+    add(
+        "--model",
+        metavar="NAME",
+        help="MinkUNet (the default), SPVCNN, ptv3, or another that is registered",
+    )
+    add("--model-config", metavar="JSON", help="further arguments for the model")
+    add("--init", metavar="RUN", help="fine-tune this run, or builtin:airborne")
+    add("--score-every", type=int, metavar="STEPS", help="on --val; default: a tenth of the steps")
     add("--steps", type=int, help=f"default: {default.steps}")
     add("--seed", type=int, help=f"default: {default.seed}")
     add("--dtype", choices=DTYPES, help="of the features; weights and sums stay float32")
@@ -115,14 +131,6 @@ def register(commands: Any) -> None:
     )
 
 
-def _group() -> Any:
-    """The ranks that ``mlx.launch`` started, if it did."""
-    if not any(name in os.environ for name in ("MLX_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")):
-        return None
-    group = mx.distributed.init(strict=True)
-    return group if group.size() > 1 else None
-
-
 @contextmanager
 def _like_ctrl_c(*numbers: signal.Signals) -> Iterator[None]:
     """Let these signals save a checkpoint too, unless they are ignored, as under nohup."""
@@ -138,7 +146,7 @@ def _like_ctrl_c(*numbers: signal.Signals) -> Iterator[None]:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    """Train a U-Net on labelled scans.
+    """Train a model on labelled scans.
 
     Writes the weights, a checkpoint, metrics.json and pictures into RUN. Ctrl-C saves a checkpoint.
     """
@@ -153,11 +161,16 @@ def _train(arguments: argparse.Namespace) -> None:
         if len(given["voxel_size"]) not in (1, 3):
             raise ValueError("--voxel-size takes one size or three")
         given["voxel_size"] = (given["voxel_size"] * 3)[:3]
-    if arguments.resume and (not arguments.scans or (arguments.out / CONFIG).exists()):
-        given = asdict(training.Run.open(arguments.out).settings) | given
+    if not given.get("init", BUILTIN).startswith(BUILTIN):
+        given["init"] = os.path.abspath(given["init"])
+    ranks = Ranks(group := launched_group())
+    if arguments.resume:
+        with ranks.watched():
+            found = not ranks.rank and (not arguments.scans or (arguments.out / CONFIG).exists())
+            stored = asdict(training.Run.open(arguments.out).settings) if found else {}
+            given = ranks.gather(stored)[0] | given
     if "scans" not in given:
         raise ValueError("name at least one scan or folder to train on")
-    group = _group()
     # mlx.launch ends a stuck rank with SIGTERM, which must then stay fatal.
     with _like_ctrl_c(*() if group else (signal.SIGTERM, signal.SIGHUP)):
         training.train(

@@ -245,9 +245,9 @@ def test_help_and_unknown_flags(capsys, name):
 
 def test_a_later_format_is_refused(trained, tmp_path):
     (tmp_path / "run.json").write_text(
-        (trained / "run.json").read_text().replace('"format_version": 1', '"format_version": 2')
+        (trained / "run.json").read_text().replace('"format_version": 2', '"format_version": 3')
     )
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 3"):
         training.Run.open(tmp_path)
 
 
@@ -296,7 +296,8 @@ def test_scans_that_name_their_fields_differently_train_together(scan, tmp_path,
     [
         (1000, 1, "check its units"),
         ([1e-5, 1e-5, 1], 1, "degrees"),
-        (1, 1e-4, "intensity averages"),
+        (3.28, 1, "--units ft"),
+        (1, np.nan, "no values in intensity"),
     ],
 )
 def test_other_units_are_pointed_out(scan, trained, tmp_path, capsys, positions, intensity, cause):
