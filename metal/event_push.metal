@@ -1,8 +1,8 @@
 // Adds the rows of the active events into zeroed partial sums, if pushing was chosen.
 // A SIMD-group owns one column's part of the events, and each lane owns the targets that match it
 // modulo 32, so no two threads add to one sum and no float atomics are needed.
-// buffers: x, offsets, indices, weights, pushing -> out
-// sizes: sources, columns, targets, part_sources, weight_step
+// buffers: x, offsets, indices, weights, order, pushing -> out
+// sizes: sources, columns, targets, part_sources, weight_step, reordered
 if (pushing[0] == 0) return;
 const int lane = thread_position_in_grid.x, part = thread_position_in_grid.y;
 const int column = thread_position_in_grid.z;
@@ -17,7 +17,7 @@ for (long first = begin; first < end; first += 32) {
     for (int e = offsets[first + j]; e < offsets[first + j + 1]; ++e) {
       const int target = indices[e];
       if (target % 32 == lane && present(target, targets))
-        sums[target] += value * float(weights[e * weight_step]);
+        sums[target] += value * float(weights[reordered ? order[e] : e * weight_step]);
     }
   }
 }

@@ -26,3 +26,10 @@ inline uint random_gap(const device uint* law, int levels, uint stream, uint cou
   }
   return gap;
 }
+
+// Which of 2^16 weights a connection has. It draws as the gaps do, by the complement of the seed.
+inline uint random_level(const device uint* law, uint stream, uint position) {
+  const uint first_key = scramble(scramble(stream) ^ ~law[0]);
+  const uint second_key = scramble(stream * 0x9e3779b9u + ~law[1]);
+  return scramble(scramble(position + first_key) ^ second_key) >> 16;
+}

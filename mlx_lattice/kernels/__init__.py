@@ -10,7 +10,14 @@ from .backends.metal.variants import candidates, every_variant, runner
 from .backends.norm import moved
 from .channel import affine, constant, finish, moments, normalize, relu
 from .dispatch import backend_info, plan_ahead, use_backend
-from .event import Product, ReversedWeights, event_product, random_product
+from .event import (
+    Product,
+    ReversedWeights,
+    drawn_levels,
+    event_product,
+    event_update,
+    random_product,
+)
 from .extension import geometry, native
 from .gemm import gather_gemm
 from .groups import AttentionGroups
@@ -25,13 +32,22 @@ from .operands import (
     PackedWeight,
     PositionBias,
     Running,
+    Update,
     dense,
 )
 from .rowwise import activate, cross_entropy, dropout, prelu, row_norm, softmax
 from .segment import gather_rows, sampled_dot, segment_max, segment_mean, segment_sum
 from .tables import Array, RandomStreams, RowMap, Segments, Table, int32
 from .threads import refuse_if_forked, set_num_threads
-from .values import Identity, alias, is_traced, known_same, same_value, start_evaluating
+from .values import (
+    Identity,
+    alias,
+    is_traced,
+    known_same,
+    may_be_in_transform,
+    same_value,
+    start_evaluating,
+)
 
 __all__ = [
     "FLOATS",
@@ -54,6 +70,7 @@ __all__ = [
     "Running",
     "Segments",
     "Table",
+    "Update",
     "activate",
     "affine",
     "alias",
@@ -66,8 +83,10 @@ __all__ = [
     "cut_like",
     "define",
     "dense",
+    "drawn_levels",
     "dropout",
     "event_product",
+    "event_update",
     "every_variant",
     "finish",
     "gather_gemm",
@@ -78,6 +97,7 @@ __all__ = [
     "join_rows",
     "known_same",
     "machine",
+    "may_be_in_transform",
     "moments",
     "moved",
     "native",

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from .tables import RowMap, Segments, int32
+
 
 class Epilogue(NamedTuple):
     """What follows a product, in float32, before it is rounded to the features' type.
@@ -124,3 +126,22 @@ type Filters = mx.array | PackedWeight
 
 def dense(weight: Filters, dtype: mx.Dtype) -> mx.array:
     return (weight.unpacked() if isinstance(weight, PackedWeight) else weight).astype(dtype)
+
+
+class Update(NamedTuple):
+    """Which weights a spike changes: its segment's, or else those of the edges that name it."""
+
+    segments: Segments
+    by_segment: bool
+    low: float
+    high: float
+
+    @property
+    def ends(self) -> tuple[RowMap, RowMap]:
+        """For each edge, the row of its spike and the row of its trace."""
+        edges = self.segments
+        if "ends" not in edges.plans:
+            owners = RowMap.trusted(int32(edges.owners()), edges.count)
+            edges.plans["ends"] = owners, RowMap.trusted(edges.indices, edges.sources)
+        owners, named = edges.plans["ends"]
+        return (owners, named) if self.by_segment else (named, owners)

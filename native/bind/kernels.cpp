@@ -1,5 +1,5 @@
-// The kernels of convolutional networks and of events, each as a lazy MLX primitive. Derivatives
-// are defined in Python.
+// The kernels of convolutional networks, each as a lazy MLX primitive. Derivatives are defined in
+// Python.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 
@@ -229,69 +229,6 @@ Arrays normalize_gradient(const array& x, const array& scale, const array& momen
                 {x.dtype(), mx::float32, mx::float32}, body);
 }
 
-Events describe_events(const array& x, bool binary, bool batch_major) {
-  require(x.ndim() == 1 || x.ndim() == 2, "expected a vector or a matrix of events");
-  require(x.dtype() == mx::bool_ || x.dtype() == mx::float32, "expected bool or float32 events");
-  const bool bytes = x.dtype() == mx::bool_;
-  if (x.ndim() == 1) return {nullptr, bytes, binary, false, x.shape(0), 1};
-  return {nullptr, bytes, binary, batch_major, x.shape(batch_major), x.shape(!batch_major)};
-}
-
-mx::Shape product_shape(const array& x, const Events& events, int targets) {
-  require(targets >= 0, "expected a size that is not negative");
-  mx::Shape shape = x.shape();
-  shape[events.batch_major] = targets;
-  return shape;
-}
-
-using Weighted = std::optional<std::array<Optional, 3>>;  // offsets, indices, weights
-
-array event_product(const array& x, bool binary, bool batch_major, const Weighted& by_source,
-                    const Weighted& by_target, int targets) {
-  const Events events = describe_events(x, binary, batch_major);
-  require(by_source || by_target, "expected the matrix in at least one direction");
-  const array weights = (by_source ? *by_source : *by_target)[2].value();
-  const Type type = type_of(weights);
-  const bool shared = weights.size() == 1;
-  std::vector<Optional> inputs{x};
-  for (const Weighted* side : {&by_source, &by_target}) {
-    const auto parts = side->value_or(std::array<Optional, 3>{});
-    if (*side) {
-      require(segment_count(parts[0].value(), parts[1].value()) ==
-                  (side == &by_source ? events.sources : targets),
-              "the matrix does not fit the events");
-      expect(parts[2].value(), {shared ? 1 : length(*parts[1])}, weights.dtype());
-    }
-    inputs.insert(inputs.end(), parts.begin(), parts.end());
-  }
-  return launch("EventProduct", inputs, {product_shape(x, events, targets)}, {mx::float32},
-                [=](const KernelSet& k, const Views& v) {
-                  Events bound = events;
-                  bound.data = v[0];
-                  k.event_product({type,
-                                   shared,
-                                   {segments_of(v[1], v[2]), v[3]},
-                                   {segments_of(v[4], v[5]), v[6]},
-                                   bound,
-                                   targets,
-                                   v[7]});
-                })[0];
-}
-
-array random_product(const array& x, const StreamFields& fields, bool push) {
-  const RandomStreams streams = streams_of(fields);
-  const Events events = describe_events(x, false, false);
-  require(events.sources == (push ? streams.count : streams.length),
-          "the matrix does not fit the events");
-  return launch("RandomProduct", {x},
-                {product_shape(x, events, push ? streams.length : streams.count)}, {mx::float32},
-                [=](const KernelSet& k, const Views& v) {
-                  Events bound = events;
-                  bound.data = v[0];
-                  k.random_product({streams, push, bound, v[1]});
-                })[0];
-}
-
 }  // namespace
 
 void bind_kernels(nb::module_& m) {
@@ -319,8 +256,6 @@ void bind_kernels(nb::module_& m) {
   m.def("channel_sums", channel_sums);
   m.def("normalize", normalize);
   m.def("normalize_gradient", normalize_gradient);
-  m.def("event_product", event_product);
-  m.def("random_product", random_product);
 }
 
 }  // namespace lattice

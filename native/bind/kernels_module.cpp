@@ -48,6 +48,7 @@ NB_MODULE(_kernels, m) {
     return probe.is_tracer();
   });
   bind_kernels(m);
+  bind_events(m);
   bind_attention(m);
   bind_rowwise(m);
   bind_profile(m);

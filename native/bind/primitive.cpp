@@ -9,6 +9,7 @@
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <thread>
 
 #include "bind/backlog.h"
 #include "mlx/backend/cpu/encoder.h"
@@ -76,6 +77,16 @@ void compact(const View& from, T* to) {
                   });
 }
 
+// MLX holds a kernel's inputs until it has run, and so cannot donate them to the next. This waits
+// for what is queued, but no longer than a copy would take: the stream may be waiting for us.
+void await_readers(const array& input, mx::Stream stream) {
+  if (input.nbytes() < (1 << 18) || input.is_donatable()) return;
+  const auto drained = std::make_shared<std::atomic<bool>>();
+  mx::cpu::get_command_encoder(stream).dispatch([drained] { *drained = true; });
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::nanoseconds(input.nbytes());
+  while (!*drained && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+}
+
 class Kernel : public mx::Primitive {
  public:
   Kernel(const char* name, std::vector<bool> given, Body body, int overwritable)
@@ -83,13 +94,15 @@ class Kernel : public mx::Primitive {
         name_(name),
         given_(std::move(given)),
         body_(std::move(body)),
-        overwritable_(overwritable) {}
+        overwritable_(std::abs(overwritable)),
+        waits_(overwritable == kWaitToOverwrite) {}
 
   void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
     Views views;
     auto input = inputs.begin();
     for (const bool given : given_) views.push_back(given ? view_of(*input++) : View());
-    const auto queue = outputs[0].nbytes() >= Backlog::kLarge ? backlog() : nullptr;
+    if (waits_) await_readers(inputs[0], stream());
+    const auto queue = !waits_ && outputs[0].nbytes() >= Backlog::kLarge ? backlog() : nullptr;
     if (queue) queue->wait();
     for (array& out : outputs) {
       const auto spare =
@@ -137,6 +150,7 @@ class Kernel : public mx::Primitive {
   std::vector<bool> given_;
   Body body_;
   int overwritable_;
+  bool waits_;
 };
 
 }  // namespace

@@ -20,6 +20,7 @@ using Optional = std::optional<array>;
 extern std::atomic<const KernelSet*> active_kernels;
 
 void bind_kernels(nb::module_& m);
+void bind_events(nb::module_& m);
 void bind_attention(nb::module_& m);
 void bind_rowwise(nb::module_& m);
 void bind_profile(nb::module_& m);
@@ -43,6 +44,9 @@ struct View {
 };
 using Views = std::vector<View>;  // the inputs, then the outputs
 using Body = std::function<void(const KernelSet&, const Views&)>;
+
+// As `overwritable`: the first input, and it is worth waiting for the kernels that still read it.
+constexpr int kWaitToOverwrite = -1;
 
 // Vectors and matrices reach `body` row-contiguous. An array with three axes keeps its strides.
 // The first output may take over the buffer of one of the first `overwritable` inputs.

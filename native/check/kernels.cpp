@@ -178,6 +178,28 @@ void check_segments(const KernelSet& set, Type type, int channels) {
     return over(s, [&](int e) { return events(indices[e], c) ? stored(0, 0) : 0; });
   });
 
+  Rows backwards(700);
+  for (int e = 0; e < 700; ++e) backwards[e] = 699 - e;
+  const uint8_t fired[4] = {1, 0, 1, 1};
+  Values trace(Type::f32, 9, 1), changed(type, 700, 1);
+  set.event_update({.type = type,
+                    .by_source = {segments, stored.data(), backwards.data()},
+                    .events = {fired, true, true, false, 4, 1},
+                    .trace = trace.wide.data(),
+                    .targets = 9,
+                    .low = -1,
+                    .high = 2,
+                    .out = changed.data()});
+  changed.expect([&](int place, int) {
+    const int e = 699 - place;
+    const auto owns = [&](int s) {
+      return fired[s] && segments.offsets[s] <= e && e < segments.offsets[s + 1];
+    };
+    const bool touched = (owns(0) || owns(2) || owns(3)) && trace.has(indices[e]);
+    return touched ? std::clamp<double>(stored(place, 0) + trace(indices[e], 0), -1, 2)
+                   : double(stored(place, 0));
+  });
+
   const Rows wild = wild_rows(5, 700);  // no order, so only the sanitizers can judge the result
   set.segment_sum({type, x, {wild.data(), indices.data(), 4, 700}, nullptr, true, y});
 }

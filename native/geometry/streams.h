@@ -7,6 +7,8 @@
 
 namespace lattice {
 
+constexpr int kLevels = 1 << 16;
+
 struct RandomStreams {
   int64_t count, length;
   uint32_t seed[2];
@@ -27,6 +29,20 @@ inline __attribute__((always_inline)) Words scramble(Words h) {
   h = (h ^ h >> 13) * 0xc2b2ae35u;
   return h ^ h >> 16;
 }
+
+// Which of kLevels weights each connection of a stream has. It draws as the gaps do, by the
+// complement of the seed.
+struct LevelDraws {
+  LevelDraws(const RandomStreams& s, uint32_t stream)
+      : first_key(scramble(scramble(stream) ^ ~s.seed[0])),
+        second_key(scramble(stream * 0x9e3779b9u + ~s.seed[1])) {}
+
+  uint32_t operator()(uint32_t position) const {
+    return scramble(scramble(position + first_key) ^ second_key) >> 16;
+  }
+
+  uint32_t first_key, second_key;
+};
 
 // Calls visit(position) for each connection of a stream, in rising order.
 template <class F>

@@ -161,6 +161,7 @@ struct Events {  // [source][column], or [column][source] if batch_major; the re
 struct WeightedSegments {
   Segments segments;
   const void* weights;
+  const int32_t* order = nullptr;  // where each edge's weight stands, unless at the edge's place
 };
 
 struct EventProduct {
@@ -177,6 +178,17 @@ struct RandomProduct {
   bool push;  // the events select streams; otherwise each stream is one result
   Events events;
   float* out;
+  const float* levels = nullptr;  // kLevels weights, of which each connection draws one; or all 1
+};
+
+struct EventUpdate {  // each edge of an active source gains its target's trace, within bounds
+  Type type;          // of the weights
+  WeightedSegments by_source;  // `out` may be its weights
+  Events events;
+  const float* trace;
+  int64_t targets;
+  float low, high;
+  void* out;
 };
 
 struct Dropping {  // a value whose draw is below the threshold becomes 0; the rest take the gain
@@ -290,6 +302,7 @@ struct KernelSet {
   void (*normalize_gradient)(const NormalizeGradient&);
   void (*event_product)(const EventProduct&);
   void (*random_product)(const RandomProduct&);
+  void (*event_update)(const EventUpdate&);
   void (*attention)(const Attention&);
   void (*attention_gradient)(const AttentionGradient&);
   void (*activate)(const Activate&);

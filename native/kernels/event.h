@@ -66,11 +66,35 @@ struct Event {
   float value;
 };
 
-// Adds every event's connections to the result. spread(events, count, sums) does so for a run of
-// one column's events. `active` events reach `work` connections in all.
+// More terms than this are summed in float64, since float32's rounding would pile up.
+constexpr int64_t kManyTerms = 4096;
+
 template <class F>
-void push_events(const Events& events, int64_t active, int64_t work, int64_t targets, float* out,
-                 F spread) {
+void sum_wide(int64_t count, float* sums, F add) {
+  double* wide = reinterpret_cast<double*>(scratch(2 * count));
+  memset(wide, 0, count * sizeof(double));
+  add(wide);
+  for (int64_t i = 0; i < count; ++i) sums[i] = float(wide[i]);
+}
+
+// Where an edge's weight stands, or -1.
+LATTICE_INLINE int64_t weight_place(const WeightedSegments& side, int64_t edge) {
+  if (!side.order) return edge;
+  return present(side.order[edge], side.segments.edges) ? side.order[edge] : -1;
+}
+
+template <class T>
+LATTICE_INLINE float weight_at(const WeightedSegments& side, int64_t edge) {
+  const int64_t place = weight_place(side, edge);
+  return place < 0 ? 0 : scalar(static_cast<const T*>(side.weights) + place);
+}
+
+// Adds every event's connections to the result. spread(events, count, sums) does so for a run of
+// one column's events, to floats or doubles. `active` events reach `work` connections in all, and
+// one of them reaches a target at most `repeats` times.
+template <class F>
+void push_events(const Events& events, int64_t active, int64_t work, int64_t repeats,
+                 int64_t targets, float* out, F spread) {
   const int64_t columns = events.columns;
   const Buffer starts((columns + 2) * sizeof(int64_t)), listed(active * sizeof(Event));
   int64_t* start = starts.as<int64_t>();
@@ -90,8 +114,12 @@ void push_events(const Events& events, int64_t active, int64_t work, int64_t tar
   parallel_tasks(columns * parts, [&](int64_t task) {
     const int64_t c = task / parts, part = task % parts, count = start[c + 1] - start[c];
     const int64_t begin = count * part / parts, end = count * (part + 1) / parts;
+    const auto add = [&](auto* to) {
+      spread(listed.as<Event>() + start[c] + begin, end - begin, to);
+    };
+    if ((end - begin) * repeats > kManyTerms) return sum_wide(targets, sums + task * targets, add);
     memset(sums + task * targets, 0, targets * sizeof(float));
-    spread(listed.as<Event>() + start[c] + begin, end - begin, sums + task * targets);
+    add(sums + task * targets);
   });
   if (direct) return;
   for (int64_t task = 0; task < columns * parts; ++task)
@@ -130,8 +158,11 @@ void pull_events(const Events& events, int64_t targets, float* out, F pull) {
               [&](int64_t t, int64_t c) { return sums.as<float>()[t * columns + c]; });
 }
 
-template <class T, bool Shared>
-void push_rows(const EventProduct a, const Event* events, int64_t count, float* sums) {
+enum class Weights { shared, in_place, reordered };
+
+template <class T, Weights kWeights, class Sum>
+void push_rows(const EventProduct a, const Event* events, int64_t count, Sum* sums) {
+  constexpr bool Shared = kWeights == Weights::shared;
   const Segments& rows = a.by_source.segments;
   const T* weights = static_cast<const T*>(a.by_source.weights);
   for (int64_t i = 0; i < count; ++i) {
@@ -139,34 +170,41 @@ void push_rows(const EventProduct a, const Event* events, int64_t count, float* 
       const Range next = edges_of(rows, events[i + 1].source);
       const int64_t ahead = lesser(next.end - next.begin, 256);
       prefetch_row(rows.indices + next.begin, ahead);
-      if (!Shared) prefetch_row(weights + next.begin, ahead);
+      if (kWeights == Weights::in_place) prefetch_row(weights + next.begin, ahead);
+      if (kWeights == Weights::reordered) prefetch_row(a.by_source.order + next.begin, ahead);
     }
     const Range edges = edges_of(rows, events[i].source);
     const float value = Shared ? events[i].value * scalar(weights) : events[i].value;
     _Pragma("GCC unroll 4") for (int64_t e = edges.begin; e < edges.end;
                                  ++e) if (const int32_t t = rows.indices[e]; present(t, a.targets))
-        sums[t] += Shared ? value : value * scalar(weights + e);
+        sums[t] += Shared ? value
+                          : value * (kWeights == Weights::reordered ? weight_at<T>(a.by_source, e)
+                                                                    : scalar(weights + e));
   }
 }
 
 template <class T>
 void pull_rows(const EventProduct& a, const float* x, float* sums) {
   const Segments rows = a.by_target.segments;
-  const T* weights = static_cast<const T*>(a.by_target.weights);
+  const WeightedSegments side = a.by_target;
   const int64_t columns = a.events.columns, sources = a.events.sources, step = !a.shared_weight;
   for_segments(rows, columns, [=](int64_t target, Range edges) {
     for_blocks(columns, [&]<int N, int V>(int64_t c) {
       Vec<N> total[V];
       const auto add_up = [&]<bool Select>() {
         for (int v = 0; v < V; ++v) total[v] = Vec<N>{};
-        for (int64_t e = edges.begin; e < edges.end; ++e) {
-          const int32_t source = rows.indices[e];
-          if (!present(source, sources)) continue;
-          const float weight = scalar(weights + e * step);
-          for (int v = 0; v < V; ++v) {
-            const Vec<N> value = load<N>(x + source * columns + c + v * N);
-            total[v] += Select ? (value != 0 ? weight * value : Vec<N>{}) : weight * value;
+        for (int64_t first = edges.begin; first < edges.end; first += kRun) {
+          Vec<N> run[V] = {};
+          for (int64_t e = first, last = lesser(first + kRun, edges.end); e < last; ++e) {
+            const int32_t source = rows.indices[e];
+            if (!present(source, sources)) continue;
+            const float weight = weight_at<T>(side, e * step);
+            for (int v = 0; v < V; ++v) {
+              const Vec<N> value = load<N>(x + source * columns + c + v * N);
+              run[v] += Select ? (value != 0 ? weight * value : Vec<N>{}) : weight * value;
+            }
           }
+          for (int v = 0; v < V; ++v) total[v] += run[v];
         }
       };
       add_up.template operator()<false>();
@@ -193,7 +231,7 @@ void pull_bits(const EventProduct& a) {
     packed.as<uint32_t>()[c / 32 * sources + source] |= 1u << c % 32;
   });
   const Segments rows = a.by_target.segments;
-  const T* weights = static_cast<const T*>(a.by_target.weights);
+  const WeightedSegments side = a.by_target;
   const int64_t target_step = a.events.batch_major ? 1 : columns;
   const int64_t column_step = a.events.batch_major ? a.targets : 1;
   for_segments(rows, ceil_div(columns, 8),
@@ -203,12 +241,16 @@ void pull_bits(const EventProduct& a) {
                  for (int64_t first = 0; first < columns; first += 32) {
                    const uint32_t* words = bits + first / 32 * sources;
                    Vec<> total[kVectors] = {};
-                   for (int64_t e = edges.begin; e < edges.end; ++e) {
-                     if (!present(rows.indices[e], sources)) continue;
-                     const BitVec<> word = BitVec<>{} + words[rows.indices[e]];
-                     const IntVec<> weight = (IntVec<>)splat(scalar(weights + e * step));
-                     LATTICE_UNROLL for (int v = 0; v < kVectors; ++v) total[v] +=
-                         (Vec<>)(weight & ((word & lane_bits[v]) != 0));
+                   for (int64_t e = edges.begin; e < edges.end;) {
+                     Vec<> run[kVectors] = {};
+                     for (const int64_t last = lesser(e + kRun, edges.end); e < last; ++e) {
+                       if (!present(rows.indices[e], sources)) continue;
+                       const BitVec<> word = BitVec<>{} + words[rows.indices[e]];
+                       const IntVec<> weight = (IntVec<>)splat(weight_at<T>(side, e * step));
+                       LATTICE_UNROLL for (int v = 0; v < kVectors; ++v) run[v] +=
+                           (Vec<>)(weight & ((word & lane_bits[v]) != 0));
+                     }
+                     LATTICE_UNROLL for (int v = 0; v < kVectors; ++v) total[v] += run[v];
                    }
                    float sums[32];
                    LATTICE_UNROLL for (int v = 0; v < kVectors; ++v)
@@ -221,28 +263,34 @@ void pull_bits(const EventProduct& a) {
 
 void event_product(const EventProduct& a) {
   if (a.targets == 0 || a.events.columns == 0) return;
-  int64_t active = 0, work = 0;
+  int64_t active = 0, work = 0, longest = 0;
   bool push = a.by_source.segments.offsets;
   if (push)
     for_events(a.events, [&](int64_t source, int64_t, float) {
       const Range edges = edges_of(a.by_source.segments, source);
-      ++active, work += edges.end - edges.begin;
+      ++active, work += edges.end - edges.begin,
+          longest = greater(longest, edges.end - edges.begin);
     });
   // The cost of pulling one connection for all columns, in units of pushing it for one.
   const bool as_bits = (a.events.bytes || a.events.binary) && a.events.columns > 2;
   const double pull_cost =
       as_bits ? 1.2 * ceil_div(a.events.columns, 32) : 0.6 + a.events.columns / 10.0;
+  constexpr int kScattered = 3;  // what fetching a weight from elsewhere adds
   if (push && a.by_target.segments.offsets)
-    push = work + 8 * active < a.by_target.segments.edges * pull_cost;
+    push = work * (a.by_source.order ? 1 + kScattered : 1) + 8 * active <
+           a.by_target.segments.edges * (pull_cost + (a.by_target.order ? kScattered : 0));
   with_type(a.type, [&]<class T>() {
     if (!push && as_bits) return pull_bits<T>(a);
     if (!push)
       return pull_events(a.events, a.targets, a.out,
                          [&](const float* x, float* sums) { pull_rows<T>(a, x, sums); });
-    const auto rows = a.shared_weight ? push_rows<T, true> : push_rows<T, false>;
-    push_events(
-        a.events, active, work, a.targets, a.out,
-        [&](const Event* events, int64_t count, float* sums) { rows(a, events, count, sums); });
+    push_events(a.events, active, work, ceil_div(longest, a.targets), a.targets, a.out,
+                [&](const Event* events, int64_t count, auto* sums) {
+                  if (a.shared_weight) return push_rows<T, Weights::shared>(a, events, count, sums);
+                  if (a.by_source.order)
+                    return push_rows<T, Weights::reordered>(a, events, count, sums);
+                  push_rows<T, Weights::in_place>(a, events, count, sums);
+                });
   });
 }
 

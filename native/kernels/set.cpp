@@ -11,23 +11,37 @@
 #include "kernels/gemm.h"
 #include "kernels/norm.h"
 #include "kernels/outer.h"
+#include "kernels/plasticity.h"
 #include "kernels/random.h"
 #include "kernels/rowwise.h"
 #include "kernels/segment.h"
 
-#define LATTICE_DEFINE_SET(isa)                                              \
-  extern const KernelSet kernels_##isa = {#isa,          gather_rows,        \
-                                          join_rows,     segment_sum,        \
-                                          segment_max,   segment_route,      \
-                                          sampled_dot,   gather_gemm,        \
-                                          gather_outer,  finish,             \
-                                          affine,        channel_sums,       \
-                                          normalize,     normalize_gradient, \
-                                          event_product, random_product,     \
-                                          attention,     attention_gradient, \
-                                          activate,      dropout,            \
-                                          row_norm,      row_norm_gradient,  \
-                                          softmax,       cross_entropy};
+#define LATTICE_DEFINE_SET(isa)                               \
+  extern const KernelSet kernels_##isa = {#isa,               \
+                                          gather_rows,        \
+                                          join_rows,          \
+                                          segment_sum,        \
+                                          segment_max,        \
+                                          segment_route,      \
+                                          sampled_dot,        \
+                                          gather_gemm,        \
+                                          gather_outer,       \
+                                          finish,             \
+                                          affine,             \
+                                          channel_sums,       \
+                                          normalize,          \
+                                          normalize_gradient, \
+                                          event_product,      \
+                                          random_product,     \
+                                          event_update,       \
+                                          attention,          \
+                                          attention_gradient, \
+                                          activate,           \
+                                          dropout,            \
+                                          row_norm,           \
+                                          row_norm_gradient,  \
+                                          softmax,            \
+                                          cross_entropy};
 #define LATTICE_EXPAND(isa) LATTICE_DEFINE_SET(isa)
 
 namespace lattice {

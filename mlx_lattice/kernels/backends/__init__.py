@@ -5,7 +5,7 @@ from typing import Protocol
 import mlx.core as mx
 
 from ..groups import AttentionGroups
-from ..operands import AttentionOptions, Epilogue, Filters, Running
+from ..operands import AttentionOptions, Epilogue, Filters, Running, Update
 from ..tables import RandomStreams, RowMap, Segments, Table
 from .norm import Normalized, Triple
 
@@ -15,7 +15,10 @@ FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 JOIN_OPS = ("add", "sub", "mul", "div", "maximum", "minimum", "gate", "cat")
 
 type JoinMaps = tuple[RowMap | None, RowMap | None]
-type Weighted = tuple[Segments, mx.array] | None
+type Side = tuple[Segments, mx.array, mx.array | None]
+"""A matrix in one direction: its edges, its weights, and their order if it is another."""
+
+type Weighted = Side | None
 
 
 class Backend(Protocol):
@@ -117,7 +120,13 @@ class Backend(Protocol):
         targets: int,
     ) -> mx.array: ...
 
-    def random_product(self, x: mx.array, streams: RandomStreams, push: bool) -> mx.array: ...
+    def random_product(
+        self, x: mx.array, streams: RandomStreams, push: bool, levels: mx.array | None
+    ) -> mx.array: ...
+
+    def event_update(
+        self, weights: mx.array, spikes: mx.array, trace: mx.array, how: Update
+    ) -> mx.array: ...
 
 
 KERNELS = tuple(name for name in vars(Backend) if not name.startswith("_"))

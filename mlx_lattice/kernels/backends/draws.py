@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from ..operands import Dropping
+from ..tables import RandomStreams
 
 
 def _scramble(h: mx.array) -> mx.array:
@@ -16,6 +17,12 @@ def draw(seed: mx.array, streams: mx.array, counters: mx.array) -> mx.array:
     first_key = _scramble(_scramble(streams) ^ seed[0])
     second_key = _scramble(streams * mx.array(0x9E3779B9, mx.uint32) + seed[1])
     return _scramble(_scramble(counters + first_key) ^ second_key)
+
+
+def level_draws(streams: RandomStreams, ids: mx.array, positions: mx.array) -> mx.array:
+    """Which of 2^16 weights the connections at these positions of these streams have."""
+    seed = mx.array([word ^ 0xFFFFFFFF for word in streams.seed_words], mx.uint32)
+    return draw(seed, ids.astype(mx.uint32), positions.astype(mx.uint32)) >> 16
 
 
 def dropped(x: mx.array, by: Dropping, streams: mx.array, counters: mx.array) -> mx.array:

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from ..extension import native
 from ..groups import AttentionGroups
-from ..operands import AttentionOptions, Epilogue, Filters, Running, dense
+from ..operands import AttentionOptions, Epilogue, Filters, Running, Update, dense
 from ..tables import RandomStreams, RowMap, Segments, Table
 from . import JOIN_OPS, JoinMaps, Weighted, portable, turned
 from .norm import Normalized, Triple
@@ -126,9 +126,17 @@ def event_product(
     by_target: Weighted,
     targets: int,
 ) -> mx.array:
-    sides = [s and (s[0].offsets, s[0].indices, s[1]) for s in (by_source, by_target)]
+    sides = [s and (s[0].offsets, s[0].indices, *s[1:]) for s in (by_source, by_target)]
     return cast(mx.array, native.event_product(x, binary, batch_major, *sides, targets))
 
 
-def random_product(x: mx.array, streams: RandomStreams, push: bool) -> mx.array:
-    return cast(mx.array, native.random_product(x, streams.fields, push))
+def random_product(
+    x: mx.array, streams: RandomStreams, push: bool, levels: mx.array | None
+) -> mx.array:
+    return cast(mx.array, native.random_product(x, streams.fields, push, levels))
+
+
+def event_update(weights: mx.array, spikes: mx.array, trace: mx.array, how: Update) -> mx.array:
+    rows, order = (how.segments, None) if how.by_segment else how.segments.reversal
+    side = rows.offsets, rows.indices, weights, order and order.rows
+    return cast(mx.array, native.event_update(side, spikes, trace, how.low, how.high))

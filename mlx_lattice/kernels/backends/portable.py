@@ -6,11 +6,11 @@ from itertools import count, pairwise
 
 import mlx.core as mx
 
-from ..operands import Epilogue, Filters, dense
+from ..operands import Epilogue, Filters, Update, dense
 from ..tables import RandomStreams, RowMap, Segments, Table, int32
 from ..values import start_evaluating
 from . import JoinMaps, Weighted, norm, plans, turned
-from .draws import draw
+from .draws import draw, level_draws
 from .norm import Triple
 from .tiled_attention import attention as attention
 from .tiled_attention import attention_gradient as attention_gradient
@@ -41,6 +41,13 @@ def _wide(x: mx.array) -> mx.array:
 def _add_rows(terms: mx.array, rows: mx.array, size: int) -> mx.array:
     zeros = mx.zeros((size, *terms.shape[1:]))
     return zeros.at[rows].add(terms) if terms.size else zeros
+
+
+def _add_segments(terms: mx.array, segments: Segments) -> mx.array:
+    """One term for each edge. Long segments are summed in runs, so rounding does not pile up."""
+    for level in plans.two_levels(segments) or [segments]:
+        terms = _add_rows(terms, int32(level.owners()), level.count)
+    return terms
 
 
 def _runs(x: mx.array) -> mx.array:
@@ -76,8 +83,7 @@ def concatenate(*arrays: mx.array) -> mx.array:
 def segment_sum(x: mx.array, segments: Segments, weights: mx.array | None, mean: bool) -> mx.array:
     terms = _wide(x[segments.indices])
     terms = terms if weights is None else terms * weights[:, None]
-    for level in plans.two_levels(segments) or [segments]:
-        terms = _add_rows(terms, int32(level.owners()), level.count)
+    terms = _add_segments(terms, segments)
     return (terms / mx.maximum(segments.lengths, 1)[:, None] if mean else terms).astype(x.dtype)
 
 
@@ -200,16 +206,24 @@ def event_product(
     by_target: Weighted,
     targets: int,
 ) -> mx.array:
-    side = by_target or by_source
-    assert side is not None
-    segments, weights = side
-    ends = int32(segments.owners()), segments.indices
-    sources, rows = ends[::-1] if by_target else ends
+    if by_target:
+        segments, weights, order = by_target
+    else:
+        assert by_source is not None
+        (segments, places), weights = by_source[0].reversal, by_source[1]
+        order = None if weights.size == 1 else places.rows
+    weights = _wide(weights if order is None else weights[order])
     x = x.T if batch_major else x
-    values = _wide(mx.not_equal(x, 0) if binary else x)[sources]
-    terms = values * (_wide(weights) if x.ndim == 1 else _wide(weights)[:, None])
-    total = _add_rows(mx.where(mx.not_equal(values, 0), terms, 0), rows, targets)
+    values = _wide(mx.not_equal(x, 0) if binary else x)[segments.indices]
+    terms = values * (weights if x.ndim == 1 else weights[:, None])
+    total = _add_segments(mx.where(mx.not_equal(values, 0), terms, 0), segments)
     return total.T if batch_major else total
+
+
+def event_update(weights: mx.array, spikes: mx.array, trace: mx.array, how: Update) -> mx.array:
+    firing, other = how.ends
+    moved = mx.clip(_wide(weights) + trace[other.rows], how.low, how.high).astype(weights.dtype)
+    return mx.where(spikes[firing.rows], moved, weights)
 
 
 def _gaps(streams: RandomStreams, ids: mx.array, counters: mx.array) -> mx.array:
@@ -223,7 +237,9 @@ def _gaps(streams: RandomStreams, ids: mx.array, counters: mx.array) -> mx.array
     return gaps
 
 
-def random_product(x: mx.array, streams: RandomStreams, push: bool) -> mx.array:
+def random_product(
+    x: mx.array, streams: RandomStreams, push: bool, levels: mx.array | None
+) -> mx.array:
     # Positions never depend on x, so they can be evaluated even while x is being traced.
     draws = min(int(1.25 * streams.length * streams.prob) + 8, 2**16)
     block = max(1, 2**17 // draws)
@@ -239,10 +255,11 @@ def random_product(x: mx.array, streams: RandomStreams, push: bool) -> mx.array:
             positions = reached + mx.cumsum(gaps + 1, axis=1)
             reached = positions[:, -1:]
             positions = mx.minimum(positions, streams.length)  # past the end lies the spare row
-            if push:
-                total = total.at[positions].add(x[ids][:, None])
-            else:
-                total = total.at[ids].add(x[positions].sum(axis=1))
+            terms = x[ids][:, None] if push else x[positions]
+            if levels is not None:
+                weights = levels[level_draws(streams, ids[:, None], positions)]
+                terms = terms * (weights if x.ndim == 1 else weights[..., None])
+            total = total.at[positions].add(terms) if push else total.at[ids].add(terms.sum(axis=1))
             if start_evaluating(total):
                 mx.eval(total)
             if reached.min() >= streams.length:

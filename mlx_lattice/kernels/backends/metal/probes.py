@@ -16,6 +16,7 @@ from ...operands import (
     PackedWeight,
     PositionBias,
     Running,
+    Update,
 )
 from ...tables import RandomStreams, RowMap, Segments, Table, int32
 from .. import JOIN_OPS, portable
@@ -129,10 +130,20 @@ def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
             matrix = segments(1, 100, 40)
             weights, (reverse, order) = values(matrix.edges), matrix.reversal
             for events in ([1.0, 0, 0], [1.0, -2, 3]):  # pushed, then pulled
-                sides = (matrix, weights), (reverse, weights[order.rows])
+                sides = (matrix, weights, None), (reverse, weights, order.rows)
                 yield mx.array(events), False, False, *sides, _ROWS
         case "random_product":
             streams = RandomStreams(_ROWS, _ROWS, 0.2, 1)
-            yield from ((values(_ROWS, 2, kind=f32), streams, push) for push in (False, True))
+            for push in (False, True):
+                for levels in (None, mx.linspace(-2, 1, 2**16)):
+                    yield values(_ROWS, 2, kind=f32), streams, push, levels
+        case "event_update":
+            matrix, spikes = segments(1, 100, 40), mx.array([True, False, True])
+            yield (
+                values(matrix.edges),
+                spikes,
+                values(_ROWS, kind=f32),
+                Update(matrix, True, -0.5, 1),
+            )
         case _:
             raise KeyError(kernel)
