@@ -2,7 +2,7 @@
 
 from .compressed import CSC, CSR, FixedNumPerPost, FixedNumPerPre
 from .functional import csr_matmat, csr_matvec
-from .implicit import JITCScalar, jits_to_csr
+from .implicit import JITCNormal, JITCScalar, JITCUniform, jits_to_csr
 from .matrix import BinaryArray
 from .structure import (
     coo2csr,
@@ -11,6 +11,7 @@ from .structure import (
     csr_to_coo_index,
     csr_to_csc_index,
 )
+from .surrogates import spike
 
 __all__ = [
     "CSC",
@@ -18,7 +19,9 @@ __all__ = [
     "BinaryArray",
     "FixedNumPerPost",
     "FixedNumPerPre",
+    "JITCNormal",
     "JITCScalar",
+    "JITCUniform",
     "coo2csr",
     "coo_to_csc_index",
     "csc_to_csr_index",
@@ -27,4 +30,5 @@ __all__ = [
     "csr_to_coo_index",
     "csr_to_csc_index",
     "jits_to_csr",
+    "spike",
 ]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import mlx.core as mx
 import numpy as np
@@ -29,11 +28,14 @@ from ..kernels import (
     start_evaluating,
 )
 from .matrix import BinaryArray, Matrix
+from .plasticity import Readers, updated
 from .structure import Shape, checked_segments, checked_shape, coo2csr
+from .units import Unit, attach, converted, in_unit, split, times
 
 MAX_DENSE_ELEMENTS = 2**32
 
-type Data = ArrayLike | float
+type Data = Any
+"""A number or an array, or a pint quantity around one."""
 
 
 def check_dense_size(shape: Shape) -> None:
@@ -45,8 +47,17 @@ def _elementwise(
     op: Callable[[Any, Any], Any], reflected: bool = False
 ) -> Callable[[Any, Any], Any]:
     def apply(self: Compressed, other: Any) -> Compressed:
-        sides = self._data, self._at_entries(other)
-        return self._holding(op(*(sides[::-1] if reflected else sides)))
+        other, unit = (other, other.unit) if isinstance(other, Matrix) else split(other)
+        values, units = self._at_entries(other), (self.unit, unit)[:: -1 if reflected else 1]
+        if op is operator.mul or op is operator.truediv:
+            unit = times(
+                units[0], units[1] if units[1] is None or op is operator.mul else units[1] ** -1
+            )
+        else:
+            values, unit = converted(values, unit, self.unit), self.unit
+        matrix = self._holding(op(values, self._data) if reflected else op(self._data, values))
+        matrix.unit = unit
+        return matrix
 
     return apply
 
@@ -79,7 +90,12 @@ class Compressed(Matrix):
             raise ValueError(f"{type(self).__name__} takes (data, indices, indptr)")
         self.shape = checked_shape(shape)
         self._segments = checked_segments(arrays[2], arrays[1], *self._oriented(self.shape))
-        self._data, self._reversed = self._checked(arrays[0]), ReversedWeights()
+        data, self.unit = split(arrays[0])
+        self._hold(self._checked(data))
+
+    def _hold(self, data: mx.array, patience: int = 0) -> None:
+        self._data, self._reversed, self._readers = data, ReversedWeights(patience), Readers()
+        self._fresh()
 
     @classmethod
     def _oriented[T](cls, pair: tuple[T, T]) -> tuple[T, T]:
@@ -87,10 +103,11 @@ class Compressed(Matrix):
         return pair if cls._by_rows else (pair[1], pair[0])
 
     @classmethod
-    def _of(cls, data: Data, segments: Segments) -> Self:
+    def _of(cls, data: Data, segments: Segments, unit: Unit = None) -> Self:
         matrix = cls.__new__(cls)
         matrix.shape, matrix._segments = cls._oriented((segments.count, segments.sources)), segments
-        matrix._data, matrix._reversed = Compressed._checked(matrix, data), ReversedWeights()
+        data, matrix.unit = in_unit(data, unit)
+        matrix._hold(Compressed._checked(matrix, data))
         return matrix
 
     def _checked(self, data: Data) -> mx.array:
@@ -104,21 +121,28 @@ class Compressed(Matrix):
         return values if values.ndim == 1 else values.reshape(1)
 
     def _holding(self, data: mx.array) -> Self:
-        matrix = copy.copy(self)
-        matrix._data, matrix._reversed = data, ReversedWeights()
+        matrix = object.__new__(type(self))
+        vars(matrix).update(vars(self))
+        matrix._hold(data, ReversedWeights.PATIENCE)
         return matrix
 
     @property
-    def data(self) -> mx.array:
-        data = alias(self._data)
-        return data
+    def data(self) -> Any:
+        """The stored values, with their unit if they have one."""
+        return attach(alias(self._data), self.unit)
+
+    def parameters(self) -> dict[str, mx.array]:
+        """``data`` as ``weight``, without its unit."""
+        return {"weight": split(self.data)[0]}
 
     @property
     def indices(self) -> mx.array:
+        """Each entry's column, or in a matrix that is stored by columns, its row."""
         return int32(np.asarray(self._segments.indices))
 
     @property
     def indptr(self) -> mx.array:
+        """Where the entries of each stored row or column start, and then where the last ends."""
         return int32(np.asarray(self._segments.offsets))
 
     @property
@@ -128,22 +152,66 @@ class Compressed(Matrix):
 
     @property
     def dtype(self) -> mx.Dtype:
+        """That of the stored values."""
         return self._data.dtype
 
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("mlx.core.")
-        return f"{type(self).__name__}(shape={self.shape}, nse={self.nse}, dtype={dtype})"
+        unit = "" if self.unit is None else f", unit={self.unit}"
+        return f"{type(self).__name__}(shape={self.shape}, nse={self.nse}, dtype={dtype}{unit})"
 
     def with_data(self, data: Data) -> Self:
-        """Other values on the same structure, which is shared along with its transposition."""
-        return self._holding(self._checked(data))
+        """Other values on the same structure, which is shared along with its transposition.
+
+        Args:
+            data: Shaped like ``self.data``, or one value for all. A quantity is converted to the
+                matrix's unit, and plain numbers are taken to be in it.
+        """
+        data, unit = in_unit(data, self.unit)
+        matrix = self._holding(self._checked(data))
+        matrix.unit = unit
+        return matrix
+
+    def _updated(self, by_segment: bool, spikes: Any, trace: Any, *bounds: Any) -> Self:
+        held = self._data, self.unit, self._segments, by_segment, self._readers
+        return self._holding(updated(*held, spikes, trace, (bounds[0], bounds[1])))
+
+    def update_on_pre(
+        self, pre_spike: Any, post_trace: Any, w_min: Any = None, w_max: Any = None
+    ) -> Self:
+        """A new matrix, in which the entries of each row that fired gain their column's trace.
+
+        The other entries are left alone, even if they lie outside the bounds. On the CPU the cost
+        follows the entries that change, if nothing else holds this matrix or its ``data`` by the
+        time of evaluation. Otherwise, and on a GPU, the weights are copied once.
+
+        Args:
+            pre_spike: ``(rows,)`` events. They carry no gradient.
+            post_trace: ``(columns,)`` values, in a unit like the matrix's.
+            w_min: The least that a changed entry may become.
+            w_max: The most that a changed entry may become.
+        """
+        return self._updated(self._by_rows, pre_spike, post_trace, w_min, w_max)
+
+    def update_on_post(
+        self, pre_trace: Any, post_spike: Any, w_min: Any = None, w_max: Any = None
+    ) -> Self:
+        """A new matrix, in which the entries of each column that fired gain their row's trace.
+
+        Args:
+            pre_trace: ``(rows,)`` values, in a unit like the matrix's.
+            post_spike: ``(columns,)`` events.
+            w_min: As for ``update_on_pre``, and so are ``w_max`` and the cost.
+        """
+        return self._updated(not self._by_rows, post_spike, pre_trace, w_min, w_max)
 
     def transpose(self) -> Compressed:
-        matrix = _TRANSPOSED[next(kind for kind in type(self).__mro__ if kind in _TRANSPOSED)]._of(
-            self._data, self._segments
+        """The transposed matrix, which shares all storage."""
+        matrix: Any = object.__new__(
+            _TRANSPOSED[next(k for k in type(self).__mro__ if k in _TRANSPOSED)]
         )
-        matrix._reversed = self._reversed
-        return matrix
+        vars(matrix).update(vars(self), shape=self.shape[::-1])
+        return cast(Compressed, matrix)
 
     def _picked(self, entries: RowMap) -> mx.array:
         if self._data.size == 1 and self.nse != 1:
@@ -152,20 +220,26 @@ class Compressed(Matrix):
 
     def _as[M: Compressed](self, kind: type[M]) -> M:
         if kind._by_rows == self._by_rows:
-            return kind._of(self._data, self._segments)
+            return kind._of(self._data, self._segments, self.unit)
         reverse, order = self._segments.reversal
-        return kind._of(self._picked(order), reverse)
+        return kind._of(self._picked(order), reverse, self.unit)
 
     def tocsr(self) -> CSR:
+        """The same matrix, stored by rows."""
         return self._as(CSR)
 
     def tocsc(self) -> CSC:
+        """The same matrix, stored by columns."""
         return self._as(CSC)
 
     def _positions(self) -> tuple[mx.array, mx.array]:
         return self._oriented((int32(self._segments.owners()), self._segments.indices))
 
-    def todense(self) -> mx.array:
+    def todense(self) -> Any:
+        """The dense matrix, in which repeated entries add up."""
+        return attach(self._dense(), self.unit)
+
+    def _dense(self) -> mx.array:
         check_dense_size(self.shape)
         wide = mx.float32 if self.dtype in FLOATS else self.dtype
         dense = mx.zeros(self.shape, wide)
@@ -175,7 +249,7 @@ class Compressed(Matrix):
         return (dense.at[self._positions()].add(values) if self.nse else dense).astype(self.dtype)
 
     def to_scipy(self) -> Any:
-        """A SciPy ``csr_array`` or ``csc_array``. Half types become float32."""
+        """A SciPy ``csr_array`` or ``csc_array``. Half types become float32, and a unit is lost."""
         from scipy import sparse
 
         data = self._data.astype(mx.float32) if self.dtype in FLOATS else self._data
@@ -216,13 +290,14 @@ class Compressed(Matrix):
         segments = Segments.trusted(
             int32(offsets), int32(np.asarray(source._segments.indices)[entries]), self.shape[1]
         )
-        selected = CSR._of(source._picked(RowMap.trusted(int32(entries), self.nse)), segments)
+        selected = CSR._of(
+            source._picked(RowMap.trusted(int32(entries), self.nse)), segments, self.unit
+        )
         return selected if wanted.ndim else selected.todense()[0]
 
     def _multiply(self, x: mx.array, binary: bool, on_left: bool) -> mx.array:
         weights = self._data if self.dtype in FLOATS else self._data.astype(mx.float32)
-
-        return event_product(
+        y = event_product(
             weights,
             x,
             Product(
@@ -233,6 +308,9 @@ class Compressed(Matrix):
                 self._reversed,
             ),
         )
+        if weights.size > 1:
+            self._readers.add(y, weights)
+        return y
 
     def _at_entries(self, other: Any) -> Any:
         if isinstance(other, Compressed):
@@ -294,12 +372,13 @@ class _General(Compressed):
     @classmethod
     def fromdense(cls, dense: ArrayLike) -> Self:
         """The non-zero entries of a matrix."""
+        dense, unit = split(dense)
         matrix = as_array(dense, "dense")
         if matrix.ndim != 2:
             raise ValueError(f"dense must be a matrix, got shape {matrix.shape}")
         rows, cols = np.nonzero(host(matrix, "dense"))
         data = matrix[int32(rows), int32(cols)] if len(rows) else mx.zeros(0, matrix.dtype)
-        return cls.from_coo(data, rows, cols, shape=matrix.shape)
+        return cls.from_coo(attach(data, unit), rows, cols, shape=matrix.shape)
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> Self:
@@ -363,12 +442,15 @@ class _Fixed(Compressed):
         return super()._checked(values.reshape(-1) if table else values)
 
     @property
-    def data(self) -> mx.array:
-        shared = self._data.size == 1 and self.nse != 1
-        return super().data if shared else self._data.reshape(self._segments.count, self.num_conn)
+    def data(self) -> Any:
+        """The values, shaped like ``indices``, or the one that all share."""
+        if self._data.size == 1 and self.nse != 1:
+            return super().data
+        return attach(self._data.reshape(self._segments.count, self.num_conn), self.unit)
 
     @property
     def indices(self) -> mx.array:
+        """The connections of each row or column, as one table."""
         return super().indices.reshape(self._segments.count, self.num_conn)
 
 

@@ -1,21 +1,21 @@
 """Products on bare CSR arrays. Each call checks the whole structure: in a loop, build a ``CSR``."""
 
-import mlx.core as mx
+from typing import Any
 
 from ..core.types import ArrayLike, as_array
 from .compressed import CSR, Data
 from .matrix import BinaryArray
 from .structure import Shape
+from .units import split
 
 
 def _product(
     matrix: CSR, x: ArrayLike | BinaryArray, axes: int, transpose: bool, as_events: bool
-) -> mx.array:
-    operand = BinaryArray(x) if as_events or isinstance(x, BinaryArray) else as_array(x, "x")
-    if len(operand.shape) != axes:
-        raise ValueError(
-            f"x must be a {'vector' if axes == 1 else 'matrix'}, got shape {operand.shape}"
-        )
+) -> Any:
+    operand = BinaryArray(x) if as_events or isinstance(x, BinaryArray) else x
+    shape = operand.shape if isinstance(operand, BinaryArray) else as_array(split(x)[0], "x").shape
+    if len(shape) != axes:
+        raise ValueError(f"x must be a {'vector' if axes == 1 else 'matrix'}, got shape {shape}")
     oriented = matrix.transpose() if transpose else matrix
     oriented._reversed = None  # for one product, transposing the structure costs more than it saves
     return oriented @ operand
@@ -30,7 +30,7 @@ def csr_matvec(
     shape: Shape,
     transpose: bool = False,
     float_as_event: bool = True,
-) -> mx.array:
+) -> Any:
     """``A @ x``, or ``A.T @ x``, for a vector.
 
     With ``float_as_event`` every non-zero counts as 1.
@@ -47,6 +47,6 @@ def csr_matmat(
     shape: Shape,
     transpose: bool = False,
     float_as_event: bool = True,
-) -> mx.array:
+) -> Any:
     """``csr_matvec`` for each column of a matrix."""
     return _product(CSR((data, indices, indptr), shape=shape), x, 2, transpose, float_as_event)

@@ -385,6 +385,20 @@ class _Cases:
                 lambda w, x: reference.matrix_multiply(grid.dense(w[:, None])[..., 0], x),
                 (self.values(matrix.nse), x),
             )
+        drawn = events.JITCNormal(0.5, 2.0, 0.2, 1, shape=grid.shape)
+        yield Case(
+            "JITCNormal product",
+            lambda x: drawn @ x,
+            lambda x: reference.dot_product(drawn.todense(), x),
+            (self.values(70),),
+        )
+        fired = mx.arange(90) % 3 == 0
+        yield Case(
+            "plasticity",
+            lambda w, trace: matrix.with_data(w).update_on_pre(fired, trace).data,
+            lambda w, trace: w + (fired[:, None] * trace)[tuple(mx.array(grid.coords[:, :2].T))],
+            (self.values(matrix.nse), self.values(70)),
+        )
         yield Case(
             "JITCScalar product",
             lambda x: random @ x,
