@@ -51,6 +51,7 @@ from .pool import (
     TrilinearUpsample3d,
 )
 from .recompute import checkpoint
+from .spiking import LIF, EventLinear, LIFState
 from .transformer import (
     MLP,
     DropPath,
@@ -63,6 +64,7 @@ from .transformer import (
 __all__ = [
     "ELU",
     "GELU",
+    "LIF",
     "MLP",
     "SELU",
     "AvgPool3d",
@@ -78,6 +80,7 @@ __all__ = [
     "CrossAttention",
     "DropPath",
     "Dropout",
+    "EventLinear",
     "FeaturePropagation",
     "GeneralizedMeanPool",
     "GenerativeConvTranspose3d",
@@ -86,6 +89,7 @@ __all__ = [
     "GlobalSumPool",
     "GroupNorm",
     "InstanceNorm",
+    "LIFState",
     "LayerNorm",
     "LayerScale",
     "LeakyReLU",
