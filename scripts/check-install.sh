@@ -2,7 +2,7 @@
 # Installs the project as users will, outside the checkout, and runs it.
 # usage: check-install.sh [PYTHON ...]   The default is each Python from 3.12 to 3.14 that is found.
 # ROUTES chooses among wheel and git. One wheel serves every Python, on a PATH with no compiler;
-# WHEEL names one that is built already.
+# WHEEL names one that is built already. QUICK=1 leaves out the demo.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD wheel=${WHEEL:-$(bash scripts/wheel.sh)}
@@ -29,14 +29,16 @@ for python in "$@"; do
     rm -rf env run
     "$python" -m venv env
     if [ "$route" = wheel ]; then
-      alone pip install --quiet "$wheel"
+      alone pip install --quiet --no-compile "$wheel"
     else
       env/bin/pip install --quiet "git+file://$root"
     fi
     alone mlx-lattice doctor | tail -n 1
     alone python readme.py
-    alone mlx-lattice demo --out run 2>log | tail -n 6 || { cat log; exit 1; }
-    alone mlx-lattice export run --out run/bundle
+    if [ -z "${QUICK:-}" ]; then
+      alone mlx-lattice demo --out run 2>log | tail -n 6 || { cat log; exit 1; }
+    fi
+    alone mlx-lattice export builtin:airborne --out run/bundle
     alone python artifact_round_trip.py
     alone python - "$root" <<'PYTHON'
 import sys

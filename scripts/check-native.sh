@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds the MLX-free core four more ways and runs its checks. For Debian; see .ci/run for packages.
+# QUICK=1 leaves out the optimised build with libc++, whose compilation check-macos-build.sh covers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,7 +14,7 @@ check() { # name, runner, then CMake's arguments
 }
 
 clang=-DCMAKE_CXX_COMPILER=clang++-19
-check libcxx env $clang -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS='-stdlib=libc++ -Werror' \
+[ -n "${QUICK:-}" ] || check libcxx env $clang -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS='-stdlib=libc++ -Werror' \
   -DLATTICE_CHECK_WIDE=ON
 check address env $clang \
   -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all'
@@ -29,6 +30,7 @@ if [ "$(uname -m)" = x86_64 ]; then
     .venv/bin/python -m pytest -q -m metal -k gradients_of_the_worked_example tests/ops/test_conv.py
 fi
 
+[ -z "${QUICK:-}" ] || exit 0
 echo "== the binding layer, with clang and libc++"
 site=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 headers=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')

@@ -3,7 +3,7 @@
 # usage: check-versions.sh mlx|lowest [PYTEST_ARGUMENT ...]
 #   mlx      the oldest MLX that a Mac may have, so without the CPU kernels; then rebuilds for it
 #   lowest   every other dependency at its lower bound
-# QUICK=1 runs a few of the tests.
+# QUICK=1 runs a few of the tests, and does not rebuild.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD kind=$1 wheel=$(bash scripts/wheel.sh)
@@ -13,12 +13,12 @@ trap 'rm -rf "$work"' EXIT
 
 .venv/bin/python -m venv "$work/env"
 export PATH=$work/env/bin:$PATH
-tools="scipy pytest pytest-xdist hypothesis plyfile"
+tools="scipy pytest pytest-xdist hypothesis plyfile pypcd4"
 if [ "$kind" = lowest ]; then
-  pip install --quiet "$wheel" $tools $(python scripts/requirements.py lowest)
+  pip install --quiet --no-compile "$wheel" $tools $(python scripts/requirements.py lowest)
 else
-  pip install --quiet "$wheel[entropy,plot]" $tools
-  pip install --quiet --no-warn-conflicts "mlx[cpu]==$(sed -n 's/.*"mlx>=\([0-9.]*\).*/\1/p' pyproject.toml)"
+  pip install --quiet --no-compile "$wheel[entropy,plot,e57,units]" $tools
+  pip install --quiet --no-compile --no-warn-conflicts "mlx[cpu]==$(sed -n 's/.*"mlx>=\([0-9.]*\).*/\1/p' pyproject.toml)"
 fi
 
 # A checkout without the package's source, so that the wheel is what is imported.
@@ -30,11 +30,11 @@ cd "$work/main"
 
 mlx-lattice doctor | sed -n '1p;/not in use/p;$p'
 python examples/artifact_round_trip.py
-[ -z "${QUICK:-}" ] || set -- tests/{platforms,core,nn,extend,test_stored.py} \
+[ -z "${QUICK:-}" ] || set -- tests/{platforms,core,extend,test_stored.py} \
   tests/artifact/test_export.py tests/metal/test_first_use.py "$@"
 python -m pytest -q -n auto --maxprocesses 4 --ignore tests/test_imports.py "$@"
 
-if [ "$kind" = mlx ]; then
+if [ "$kind" = mlx ] && [ -z "${QUICK:-}" ]; then
   bash "$root/scripts/rebuild.sh"
   mlx-lattice doctor | sed -n '1p;/^backend/p;$p'
 fi

@@ -13,7 +13,10 @@ def main() -> None:
     settings = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
     project = settings["project"]
     extras = project["optional-dependencies"]
-    running = [*project["dependencies"], *extras["entropy"], *extras["plot"]]
+    running = [
+        *project["dependencies"],
+        *(line for name in extras.keys() - {"dev"} for line in extras[name]),
+    ]
     wanted = {
         "build": settings["build-system"]["requires"],
         "lowest": [re.sub(r">=([\d.]+)[^;]*", r"==\1", line) for line in running],
