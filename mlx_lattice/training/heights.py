@@ -8,7 +8,7 @@ from .. import ops
 from ..kernels import Array
 from .units import VoxelSize
 
-COLUMNS = {1: 4, 2: 8}
+COLUMNS = {1: 4, 2: 9}
 """Of the feature, in each version of a schema."""
 
 REACH = 64
@@ -51,11 +51,14 @@ def _flat(places: Array) -> Array:
     return places * np.array([1, 1, 0], places.dtype)
 
 
-def _may_be_ground(voxels: Array, lowest: Array, size: VoxelSize) -> Array:
-    """Which voxels neither stand alone nor lie in a deep, narrow pit, as low noise does."""
+def _has_company(voxels: Array, size: VoxelSize) -> Array:
     near = _Cells(voxels, (4, 4, max(1, round(2 * size[0] / size[2]))))
     company = near.around(np.bincount(near.rows).astype(np.int32), 0, upwards=1).sum(axis=0)
-    usable = company[near.rows] >= _COMPANY
+    return np.asarray(company[near.rows] >= _COMPANY)
+
+
+def _outside_pits(voxels: Array, lowest: Array, usable: Array, size: VoxelSize) -> Array:
+    """Those of the ``usable`` voxels that lie in no deep, narrow pit, as a clump of noise does."""
     blocks = _Cells(_flat(voxels), (6, 6, 1))
     floors = blocks.around(blocks.lowest(np.where(usable, lowest, np.inf)), np.inf, reach=3)
     floors.sort(axis=0)
@@ -86,7 +89,7 @@ def heights(xyz: Array, size: VoxelSize, origin: Array, version: int) -> list[Ar
 
     The first four are above the lowest point nearby, at four scales. Version 2 passes over low
     noise. It adds three above the morphological opening of those surfaces, which follows a slope,
-    and one above the terrain.
+    one above the terrain, and the depth under the highest point nearby.
     """
     if not len(xyz):
         return [np.zeros(0, np.float32)] * COLUMNS[version]
@@ -98,7 +101,9 @@ def heights(xyz: Array, size: VoxelSize, origin: Array, version: int) -> list[Ar
     in_voxel = np.full(len(voxels), np.inf, np.float32)
     np.minimum.at(in_voxel, voxel_of, z)
     columns = _Cells(_flat(voxels), (1, 1, 1))
-    usable = _may_be_ground(voxels, in_voxel, size) if version > 1 else True
+    real = usable = np.ones(len(voxels), bool)
+    if version > 1:
+        usable = _outside_pits(voxels, in_voxel, real := _has_company(voxels, size), size)
     lowest, column_of = columns.lowest(np.where(usable, in_voxel, np.inf)), columns.rows[voxel_of]
     grids, eroded, opened = [_Cells(columns.places, (s, s, 1)) for s in _SCALES], [], []
     for grid in grids:
@@ -115,4 +120,6 @@ def heights(xyz: Array, size: VoxelSize, origin: Array, version: int) -> list[Ar
     for surface in surfaces:
         above = (z - np.where(np.isfinite(surface), surface, np.nan)[column_of]) / unit
         found.append(np.copysign(np.log1p(np.abs(above)), above).clip(-1, None))
-    return found
+    fine, depths = grids[1], columns.lowest(np.where(real, -in_voxel, np.inf))
+    top = -fine.around(fine.lowest(depths), np.inf).min(axis=0)[fine.rows]
+    return [*found, np.log1p(np.maximum(top[column_of] - z, 0) / unit)]

@@ -17,7 +17,6 @@ class Preset:
         flatness: A voxel's width over its height.
         even: Whether the density is even, so that crops can all have one radius.
         tilt: The steepest slope that augmentation adds.
-        balance: The power of ``class_weights``.
         intensity: How often a crop goes without it, and how far it strays otherwise, in deviations.
             From the air it says little of a class and much of a place, which a model would learn.
         surface: The same for the roughness and the tilt of the surface.
@@ -27,7 +26,6 @@ class Preset:
     flatness: float
     even: bool
     tilt: float
-    balance: float = 0.3
     intensity: tuple[float, float] = (0.15, 0.2)
     surface: tuple[float, float] = (0.1, 0.1)
 
@@ -37,9 +35,7 @@ class Preset:
 
 
 PRESETS = {
-    "airborne": Preset(
-        0, 4, even=True, tilt=0.1, balance=0, intensity=(0.5, 0.7), surface=(0.3, 0.2)
-    ),
+    "airborne": Preset(0, 4, even=True, tilt=0.1, intensity=(0.5, 0.7), surface=(0.2, 0.15)),
     "indoor": Preset(0.04, 1, even=False, tilt=0.02),
     "driving": Preset(0.1, 3, even=False, tilt=0.02, intensity=(0.05, 0.1)),
 }

@@ -61,7 +61,7 @@ class Segmentation(Task[Batch]):
         self._dataset, self._settings, self._validation = dataset, settings, validation
         self._prepare, schema = prepare, dataset.schema
         self._preset, names = PRESETS[schema.preset], list(map(plain, dataset.column_names))
-        power = self._preset.balance if schema.version > 1 else 0.4
+        power = 0.3 if schema.version > 1 else 0.4
         self._weights = mx.array(class_weights(dataset.class_counts, power))
         self._augment = Augmentation(jitter=0.02 * schema.voxel_size[0])
         if schema.version > 1:
