@@ -20,9 +20,11 @@ class GemmPlan {
         depth(a.x.cols / a.groups),
         width(a.out.cols / a.groups),
         padded(round_up(width, kLanes)),
-        packed(a.groups * a.table.taps * depth * padded * sizeof(float)),
+        in_place(sizeof(T) == sizeof(float) && a.weight_strides[0] == 1 && padded == width &&
+                 a.weight_strides[2] == width && a.out.rows < kFewRows),
+        packed(in_place ? 0 : a.groups * a.table.taps * depth * padded * sizeof(float)),
         finisher(a.epilogue, a.out) {
-    const int64_t matrices = a.groups * a.table.taps;
+    const int64_t matrices = in_place ? 0 : a.groups * a.table.taps;
     parallel_ranges(matrices, row_grain(depth * padded), [&](int64_t begin, int64_t end) {
       for (int64_t m = begin; m < end; ++m) pack(m / a.table.taps, m % a.table.taps);
     });
@@ -37,17 +39,18 @@ class GemmPlan {
 
   void run(Range rows) const {
     const int64_t count = rows.end - rows.begin;
-    float* sums = scratch(count * padded + kRows * depth);
+    float* sums = scratch((count + 1) * padded + kRows * depth);
     for (int64_t group = 0; group < a.groups; ++group) {
-      memset(sums, 0, count * padded * sizeof(float));
+      memset(sums, 0, (count + 1) * padded * sizeof(float));
       for (int64_t tap = 0; tap < a.table.taps; ++tap) {
         const Pairs pairs(a.table, tap, a.out.rows, a.x.rows, rows);
-        const Step step{pairs, row_of<T>(a.x, 0) + group * depth, weights(group, tap), sums,
-                        sums + count * padded};
+        const Step step{pairs, row_of<T>(a.x, 0) + group * depth,
+                        in_place ? unpacked(group, tap) : weights(group, tap), sums,
+                        sums + (count + 1) * padded};
         int64_t p = 0;
-        for (; p + kRows <= pairs.count; p += kRows) multiply<kRows>(step, p);
-        if (p < pairs.count)
-          with_count<kRows - 1>(pairs.count - p, [&]<int R>() { multiply<R>(step, p); });
+        // A last tile that is not full repeats a row, and adds to a spare one.
+        for (; pairs.count - p > kRows / 2; p += kRows) multiply<kRows>(step, p);
+        if (p < pairs.count) multiply<kRows / 2>(step, p);
       }
       finisher.store_rows(sums, padded, rows, group * width, width);
     }
@@ -55,6 +58,7 @@ class GemmPlan {
 
  private:
   static constexpr int kPanel = kVectors * kLanes;
+  static constexpr int64_t kFewRows = 4096;
 
   struct Step {
     const Pairs& pairs;
@@ -65,6 +69,10 @@ class GemmPlan {
 
   float* weights(int64_t group, int64_t tap) const {
     return packed.as<float>() + (group * a.table.taps + tap) * depth * padded;
+  }
+
+  const float* unpacked(int64_t group, int64_t tap) const {
+    return static_cast<const float*>(a.weight) + group * width + tap * a.weight_strides[1];
   }
 
   // Panels of kPanel output channels, each stored input channel by input channel.
@@ -81,10 +89,23 @@ class GemmPlan {
         for (int64_t i = 0; i < depth; ++i)
           convert(from + column + i * by_input, panel + i * span, filled);
       else
-        for (int64_t o = 0; o < filled; ++o)
-          for (int64_t i = 0; i < depth; ++i)
-            panel[i * span + o] = scalar(from + (column + o) * by_output + i * by_input);
+        for (int64_t o = 0; o < filled; o += kLanes)
+          pack_across(from + (column + o) * by_output, lesser(kLanes, filled - o), panel + o, span);
     }
+  }
+
+  // Up to kLanes output channels, whose weights lie apart in the source.
+  void pack_across(const T* from, int64_t outputs, float* to, int64_t span) const {
+    const int64_t by_output = a.weight_strides[0], by_input = a.weight_strides[2];
+    int64_t i = 0;
+    for (float square[kLanes * kLanes]; by_input == 1 && i + kLanes <= depth; i += kLanes) {
+      for (int o = 0; o < kLanes; ++o)
+        store(square + o * kLanes, o < outputs ? load(from + o * by_output + i) : Vec<>{});
+      transpose(square, kLanes, kLanes, kLanes, 1, to + i * span, span);
+    }
+    for (; i < depth; ++i)
+      for (int64_t o = 0; o < outputs; ++o)
+        to[i * span + o] = scalar(from + o * by_output + i * by_input);
   }
 
   template <int R>
@@ -92,7 +113,7 @@ class GemmPlan {
     const float* left[R];
     float* out[R];
     for (int r = 0; r < R; ++r) {
-      const T* row = step.x + step.pairs.source(first + r) * a.x.cols;
+      const T* row = step.x + step.pairs.source[first + r] * a.x.cols;
       if constexpr (sizeof(T) == sizeof(float)) {
         left[r] = row;
       } else {
@@ -101,17 +122,18 @@ class GemmPlan {
       }
       out[r] = step.sums + step.pairs.local[first + r] * padded;
     }
-    if constexpr (R == kRows)
-      for (int64_t p = first + R, last = lesser(p + R, step.pairs.count); p < last; ++p)
-        prefetch_row(step.x + step.pairs.source(p) * a.x.cols, depth);
+    for (int r = 0; r < R; ++r)
+      prefetch_row(step.x + step.pairs.source[first + R + r] * a.x.cols, depth);
     for (int64_t column = 0; column < padded; column += kPanel)
       with_count<kVectors>((padded - column) / kLanes, [&]<int V>() {
-        multiply_tile<R, V>(left, 1, step.weights + column * depth, V * kLanes, depth, out, column);
+        multiply_tile<R, V>(left, 1, step.weights + column * (in_place ? 1 : depth),
+                            in_place ? width : V * kLanes, depth, out, column);
       });
   }
 
   const GatherGemm a;
   const int64_t depth, width, padded;
+  const bool in_place;  // the weights lie input by input already, and packing would not repay
   const Buffer packed;
   const Finisher<T> finisher;
 };
@@ -134,7 +156,7 @@ void depthwise(const GatherGemm& a) {
       const Pairs pairs(a.table, tap, a.out.rows, a.x.rows, {begin, end});
       const float* weight = packed.as<float>() + tap * channels;
       for (int64_t p = 0; p < pairs.count; ++p) {
-        const T* x = row_of<T>(a.x, pairs.source(p));
+        const T* x = row_of<T>(a.x, pairs.source[p]);
         float* sum = sums + pairs.local[p] * channels;
         for_lanes(channels, [=]<int N>(int64_t c) {
           store<N>(sum + c, load<N>(sum + c) + load<N>(x + c) * load<N>(weight + c));

@@ -1,7 +1,8 @@
 // The weight gradient: out[:, k, :] = sum over output rows o of grad[o] (x) x[neighbours[k][o]].
 //
-// Rows are taken in slabs that stay in the cache while every tap visits them. Each (share, tap)
-// has its own accumulator, so the order of every sum is fixed by the sizes alone.
+// A task owns a share of the rows and some of the taps, and takes its rows in slabs that stay in
+// the cache while each tap visits them. Each (share, tap) has its own accumulator, so the order of
+// every sum is fixed by the sizes alone.
 #pragma once
 
 #include "kernels/tile.h"
@@ -20,25 +21,30 @@ class OuterPlan {
         inputs(a.x.cols / a.groups),
         outputs(a.grad.cols / a.groups),
         padded(depthwise ? 1 : round_up(inputs, kLanes)),
-        shares(greater(1, lesser(ceil_div(16, a.table.taps), a.grad.rows / Pairs::kMostRows))),
         size(round_up(a.grad.cols * padded, 16)),
+        shares(
+            greater(1, lesser(lesser(a.grad.rows / 4096, 32), kMostSums / (a.table.taps * size)))),
         sums(shares * a.table.taps * size * sizeof(float)) {}
 
   void run() const {
     const int64_t taps = a.table.taps;
-    // Thin layers take several blocks per task, or handing tasks over would dominate.
-    const int64_t span = Pairs::kMostRows * (size < 4096 && shares == 1 ? 2 : 1);
-    for (int64_t slab = 0; slab == 0 || slab < a.grad.rows; slab += shares * span)
-      parallel_tasks(shares * taps, [&](int64_t task) {
-        float* sum = sums.as<float>() + task * size;
-        if (slab == 0) memset(sum, 0, size * sizeof(float));
-        const int64_t begin = slab + task / taps * span, end = lesser(begin + span, a.grad.rows);
-        for (int64_t first = begin; first < end; first += Pairs::kMostRows) {
-          const Range rows{first, lesser(first + Pairs::kMostRows, end)};
-          const Pairs pairs(a.table, task % taps, a.grad.rows, a.x.rows, rows);
-          depthwise ? add_products(pairs, sum) : add_outer_products(pairs, sum);
+    const int64_t wanted = greater(ceil_div(8 * thread_count(), shares), taps * size / kCachedSums);
+    const int64_t parts = lesser(taps, wanted), span = ceil_div(a.grad.rows, shares);
+    const int64_t slab = greater(256, lesser(Pairs::kMostRows, 65536 / (a.x.cols + a.grad.cols)));
+    parallel_tasks(shares * parts, [&](int64_t task) {
+      const int64_t share = task / parts, end = lesser((share + 1) * span, a.grad.rows);
+      const auto sum_of = [&](int64_t tap) {
+        return sums.as<float>() + (share * taps + tap) * size;
+      };
+      for (int64_t tap = task % parts; tap < taps; tap += parts)
+        memset(sum_of(tap), 0, size * sizeof(float));
+      for (int64_t first = share * span; first < end; first += slab)
+        for (int64_t tap = task % parts; tap < taps; tap += parts) {
+          const Pairs pairs(a.table, tap, a.grad.rows, a.x.rows,
+                            {first, lesser(first + slab, end)});
+          depthwise ? add_products(pairs, sum_of(tap)) : add_outer_products(pairs, sum_of(tap));
         }
-      });
+    });
     parallel_ranges(a.grad.cols, row_grain(taps * inputs), [&](int64_t begin, int64_t end) {
       for (int64_t o = begin; o < end; ++o)
         for (int64_t tap = 0; tap < taps; ++tap) collect(o, tap);
@@ -46,13 +52,14 @@ class OuterPlan {
   }
 
  private:
-  static constexpr int64_t kChunk = 64;  // pairs multiplied at once
+  static constexpr int64_t kChunk = 64;                                 // pairs multiplied at once
+  static constexpr int64_t kMostSums = 1 << 21, kCachedSums = 1 << 16;  // floats
 
   void add_products(const Pairs& pairs, float* sum) const {
     for_blocks(a.groups, [&]<int N, int V>(int64_t c) {
       Vec<N> total[V] = {};
       for (int64_t p = 0; p < pairs.count; ++p) {
-        const T* x = row_of<T>(a.x, pairs.source(p)) + c;
+        const T* x = row_of<T>(a.x, pairs.source[p]) + c;
         const T* grad = row_of<T>(a.grad, pairs.first + pairs.local[p]) + c;
         for (int v = 0; v < V; ++v) total[v] += load<N>(x + v * N) * load<N>(grad + v * N);
       }
@@ -102,7 +109,7 @@ class OuterPlan {
       });
   }
 
-  const T* x_row(const Pairs& pairs, int64_t p) const { return row_of<T>(a.x, pairs.source(p)); }
+  const T* x_row(const Pairs& pairs, int64_t p) const { return row_of<T>(a.x, pairs.source[p]); }
 
   const T* grad_row(const Pairs& pairs, int64_t p) const {
     return row_of<T>(a.grad, pairs.first + pairs.local[p]);
@@ -120,7 +127,7 @@ class OuterPlan {
 
   const GatherOuter a;
   const bool depthwise;
-  const int64_t inputs, outputs, padded, shares, size;
+  const int64_t inputs, outputs, padded, size, shares;
   const Buffer sums;
 };
 

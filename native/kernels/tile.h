@@ -1,7 +1,7 @@
 // What the convolution kernels share: the register tile, and the pairs of one tap.
 #pragma once
 
-#include "kernels/simd.h"
+#include "kernels/math.h"
 
 namespace lattice {
 namespace {
@@ -47,7 +47,8 @@ struct BitPositions {
 };
 constexpr BitPositions kBitPositions;
 
-// The output rows of one range that have a neighbour at one tap.
+// The output rows of one range that have a neighbour at one tap. Past `count`, `source` repeats
+// the last row and `local` names the row after the range, so that a tile may run over the end.
 struct Pairs {
   static constexpr int64_t kMostRows = 2048;
 
@@ -56,6 +57,17 @@ struct Pairs {
         neighbours(table.neighbours ? table.neighbours + tap * outputs + first : nullptr) {
     const int64_t span = rows.end - rows.begin;
     int64_t r = 0, n = 0;
+#if defined(__AVX512F__)
+    for (; neighbours && r + 16 <= span; r += 16) {
+      const __m512i found = _mm512_loadu_si512(neighbours + r);
+      const __mmask16 mask = _mm512_cmplt_epu32_mask(found, _mm512_set1_epi32(sources));
+      write(source + n, _mm512_maskz_compress_epi32(mask, found));
+      write(local + n, _mm512_cvtepi32_epi16(_mm512_maskz_compress_epi32(
+                           mask, (__m512i)(lane_numbers() + int32_t(r)))));
+      n += __builtin_popcount(mask);
+    }
+#endif
+    const int64_t known = n;
     for (; r + 8 <= span; r += 8) {
       const unsigned mask = neighbours ? present_mask(neighbours + r, sources) : 0xff;
       write(local + n, read<ShortVec<8>>(kBitPositions.of[mask]) + uint16_t(r));
@@ -63,16 +75,17 @@ struct Pairs {
     }
     for (; r < span; ++r)
       if (!neighbours || present(neighbours[r], sources)) local[n++] = r;
+    for (int64_t p = known; p < n; ++p)
+      source[p] = neighbours ? neighbours[local[p]] : first + local[p];
     count = n;
-  }
-
-  int64_t source(int64_t pair) const {
-    return neighbours ? neighbours[local[pair]] : first + local[pair];
+    const int32_t last = n ? source[n - 1] : 0;
+    for (int i = 0; i < 16; ++i) source[n + i] = last, local[n + i] = span;
   }
 
   int64_t first, count;
   const int32_t* neighbours;
-  uint16_t local[kMostRows + 8];  // output row - first
+  int32_t source[kMostRows + 16];
+  uint16_t local[kMostRows + 16];  // output row - first
 };
 
 }  // namespace
