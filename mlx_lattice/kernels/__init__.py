@@ -1,6 +1,7 @@
 """The few lazy, differentiable kernels that every op is made of. Internal."""
 
 from . import machine
+from .adam import adam_step
 from .attention import attention
 from .autodiff import define
 from .backends import FLOATS
@@ -9,7 +10,7 @@ from .backends.metal.checked import Call, passes, watching
 from .backends.metal.variants import candidates, every_variant, runner
 from .backends.norm import moved
 from .channel import affine, constant, finish, moments, normalize, relu
-from .dispatch import backend_info, plan_ahead, use_backend
+from .dispatch import backend_info, backend_name, plan_ahead, use_backend
 from .event import (
     Product,
     ReversedWeights,
@@ -21,10 +22,11 @@ from .event import (
 from .extension import geometry, native
 from .gemm import gather_gemm
 from .groups import AttentionGroups
-from .join import concatenate, cut_like, join_rows, split_rows
+from .join import concatenate, cut_like, forked, join_rows, split_rows
 from .operands import (
     NO_EPILOGUE,
     Activation,
+    AdamLaw,
     AttentionOptions,
     Dropping,
     Epilogue,
@@ -53,6 +55,7 @@ __all__ = [
     "FLOATS",
     "NO_EPILOGUE",
     "Activation",
+    "AdamLaw",
     "Array",
     "AttentionGroups",
     "AttentionOptions",
@@ -72,10 +75,12 @@ __all__ = [
     "Table",
     "Update",
     "activate",
+    "adam_step",
     "affine",
     "alias",
     "attention",
     "backend_info",
+    "backend_name",
     "candidates",
     "concatenate",
     "constant",
@@ -89,6 +94,7 @@ __all__ = [
     "event_update",
     "every_variant",
     "finish",
+    "forked",
     "gather_gemm",
     "gather_rows",
     "geometry",

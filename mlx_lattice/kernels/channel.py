@@ -11,6 +11,7 @@ from .autodiff import Operands, Rule, define, jvp_of, vjp_of
 from .backends import norm, portable
 from .dispatch import backend
 from .operands import Epilogue, Running
+from .values import may_be_in_transform
 
 type PerChannel = mx.array | float
 
@@ -123,6 +124,8 @@ def with_epilogue(
 
     ``unfinished(*operands)`` is that value, differentiably.
     """
+    if not may_be_in_transform():
+        return forward(*operands, epilogue)  # type: ignore[no-any-return]
     count = len(operands)
 
     def like(arrays: Operands) -> Epilogue:

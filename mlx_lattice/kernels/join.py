@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from .autodiff import define, jvp_of
 from .backends import FLOATS, portable
-from .dispatch import backend
+from .dispatch import backend, backend_name
 from .segment import gather_rows
 from .tables import RowMap
 
@@ -23,6 +23,21 @@ def concatenate(arrays: Sequence[mx.array]) -> mx.array:
         jvp=jvp_of(portable.concatenate),
     )
     return result
+
+
+def forked(x: mx.array) -> tuple[mx.array, mx.array]:
+    """``x`` for two readers, whose gradients we then add: MLX's CPU would do it on one thread."""
+    if x.dtype not in FLOATS or backend_name() != "native":
+        return x, x
+    both: tuple[mx.array, mx.array] = define(
+        lambda x: (x, x),
+        [x],
+        again=forked,
+        vjp=lambda grads, _outputs, _x: [join_rows(grads[0], grads[1], "add")],
+        jvp=lambda tangents, _x: (tangents[0], tangents[0]),
+        vmap=lambda axes, x: ((x, x), (axes[0], axes[0])),
+    )
+    return both
 
 
 def cut_like(vector: mx.array, arrays: Sequence[mx.array]) -> list[mx.array]:

@@ -145,3 +145,11 @@ class Update(NamedTuple):
             edges.plans["ends"] = owners, RowMap.trusted(edges.indices, edges.sources)
         owners, named = edges.plans["ends"]
         return (owners, named) if self.by_segment else (named, owners)
+
+
+class AdamLaw(NamedTuple):
+    """What each of Adam's two running means keeps of itself, and the floor of the divisor."""
+
+    first_decay: float
+    second_decay: float
+    eps: float

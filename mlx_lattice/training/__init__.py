@@ -1,5 +1,6 @@
 """The pieces of ``mlx-lattice train`` and ``predict``, each usable alone."""
 
+from .adamw import FusedAdamW
 from .batches import Augmentation, Batch, Sample, collate, crop, cross_entropy, prefetch
 from .checkpoints import History
 from .dataset import ScanDataset, Schema
@@ -22,6 +23,7 @@ __all__ = [
     "Augmentation",
     "Batch",
     "ConfusionMatrix",
+    "FusedAdamW",
     "History",
     "Labeller",
     "Prediction",

@@ -23,7 +23,7 @@ from .metrics import class_indices, mapped
 from .overview import Calibration, Overview, usable
 from .presets import PRESETS
 from .schema import Schema
-from .sensors import SENSORS, usual_range, within
+from .sensors import SENSORS, UNLIMITED, usual_range, within
 from .settings import pairs, several
 from .sources import SLIVER, Scan, Sources, naming
 from .units import check_positions
@@ -152,14 +152,14 @@ class ScanDataset:
 
     def _limits(self, draft: Schema, sampled: list[Overview]) -> tuple[tuple[float, float], ...]:
         """Sensor fields have their curves, and heights have no marks."""
-        unbounded, limits = usual_range(np.zeros(0)), {}
+        limits = {}
         for name in set(self.column_names) - {HEIGHT}:
             having = [each.sample for each in sampled if name in each.sample]
             if having and plain(name) not in SENSORS:
                 limits[name] = usual_range(
                     np.concatenate([cloud[name].ravel() for cloud in having])
                 )
-        return tuple(limits.get(name, unbounded) for name in self.column_names)
+        return tuple(limits.get(name, UNLIMITED) for name in self.column_names)
 
     def _add(
         self,

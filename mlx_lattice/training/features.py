@@ -10,7 +10,7 @@ from ..kernels import Array
 from . import surfaces
 from .fields import field_of
 from .heights import COLUMNS, heights
-from .sensors import Curve, within
+from .sensors import UNLIMITED, Curve, within
 from .units import VoxelSize, lowest_corner
 
 HEIGHT = "height"
@@ -80,8 +80,9 @@ def standardize(
     """In place: to mean 0 and deviation 1, with outliers clipped and missing values at the mean."""
     if features.shape[1] != len(mean):
         raise ValueError(f"expected {len(mean)} feature values per point, got {features.shape[1]}")
-    if limits:
-        features[~within(features, np.array(limits, np.float32).T)] = np.nan
+    for column, own in zip(features.T, limits):
+        if tuple(own) != UNLIMITED:
+            column[~within(column, own)] = np.nan
     features -= np.array(mean, np.float32)
     features /= np.array(deviation, np.float32)
     features[np.isnan(features)] = 0

@@ -44,7 +44,7 @@ class _Cells:
             rows = ops.lookup_coords(self._coords, (self._coords + steps[:, None]).reshape(-1, 4))
             self._found[reach, upwards] = np.asarray(rows).reshape(len(steps), -1)
         filled: Array = np.append(values, values.dtype.type(fill))
-        return filled.take(self._found[reach, upwards])
+        return np.asarray(filled.take(self._found[reach, upwards]))
 
 
 def _flat(places: Array) -> Array:

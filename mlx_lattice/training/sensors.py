@@ -18,13 +18,14 @@ _WHITES = (1, 255, 4095, 65535)
 _KNOTS = 129
 _FAR = 10  # spreads beyond the bulk of the values
 _NO_LIMIT = float(np.finfo(np.float32).max)
+UNLIMITED = -_NO_LIMIT, _NO_LIMIT
 
 
 def usual_range(values: Array) -> tuple[float, float]:
     """Beyond it lie no-data marks such as -9999. A mark is one value, however often it comes."""
     distinct = np.unique(values[np.isfinite(values)]).astype(np.float64)
     if len(distinct) < 4:
-        return -_NO_LIMIT, _NO_LIMIT
+        return UNLIMITED
     cut = max(1, len(distinct) // 20)
     low, high = float(distinct[cut]), float(distinct[-1 - cut])
     return max(low - _FAR * (high - low), -_NO_LIMIT), min(high + _FAR * (high - low), _NO_LIMIT)

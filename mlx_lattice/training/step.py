@@ -27,7 +27,7 @@ class _Earlier:
     """A model and an optimizer as they are now, to go back to."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self.places, self.optimizer = Places(model, model.parameters()), optimizer
+        self.places, self.optimizer = Places(model, model), optimizer
         self._arrays, self._state = self.places.read(), _snapshot(optimizer.state)
         self._layout: Layout | None = layout_of(optimizer)
 

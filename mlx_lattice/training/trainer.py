@@ -13,6 +13,7 @@ from ..io.storage import PathLike
 from ..kernels import watching
 from ..nn import SyncBatchNorm
 from . import pictures
+from .adamw import FusedAdamW
 from .checkpoints import History, holding, write_json
 from .labeller import Labeller
 from .loop import run_steps
@@ -47,7 +48,8 @@ def _announce(ready: Prepared) -> None:
 
 def _fit(ready: Prepared, ranks: Ranks, resuming: bool, every: int, progress: bool) -> History:
     run, model, settings = ready.run, ready.model, ready.run.settings
-    optimizer = AdamW(0.0, weight_decay=0.05, bias_correction=True)
+    kind = FusedAdamW if run.version > 1 else AdamW  # which rounds otherwise
+    optimizer = kind(0.0, weight_decay=0.05, bias_correction=True)
     if settings.sync_batch_norm and ranks.group:
         SyncBatchNorm.convert(model, ranks.group)
     replacing = not resuming and any((run.folder / name).exists() for name in RUN_FILES)

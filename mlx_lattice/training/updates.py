@@ -8,12 +8,14 @@ from mlx import nn, optimizers
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..kernels import alias, concatenate, cut_like
+from .adamw import FusedAdamW
 
 type Layout = list[tuple[str, int]]
 """The name and the size of each parameter that an optimizer's state is for."""
 
 _STATISTICS = ("running_mean", "running_var")
-_ELEMENTWISE = "SGD RMSprop Adagrad AdaDelta Adam AdamW Adamax Lion"
+_PLAIN = "SGD RMSprop Adagrad AdaDelta Adam AdamW Adamax Lion"
+_ELEMENTWISE = {FusedAdamW, *(getattr(optimizers, name) for name in _PLAIN.split())}
 _VECTOR = "all"
 
 
@@ -33,9 +35,9 @@ class Places:
 
     def _find(self, holder: Any, tree: Any, prefix: str) -> None:
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            if not isinstance(child, mx.array):
-                self._find(holder[key], child or (), f"{prefix}{key}.")
-            elif key not in self._without:
+            if isinstance(child, dict | list):
+                self._find(holder[key], child, f"{prefix}{key}.")
+            elif isinstance(child, mx.array) and key not in self._without:
                 self._places.append((holder, key))
                 self.names.append(f"{prefix}{key}")
 
@@ -58,7 +60,7 @@ def set_layout(optimizer: optimizers.Optimizer, layout: Layout | None) -> None:
 
 def _takes_one_vector(optimizer: optimizers.Optimizer) -> bool:
     """If it treats every number alike, and has not yet been used on a tree."""
-    if not any(type(optimizer) is getattr(optimizers, name) for name in _ELEMENTWISE.split()):
+    if type(optimizer) not in _ELEMENTWISE:
         return False
     trees = [key for key, value in optimizer.state.items() if not isinstance(value, mx.array)]
     return trees in ([], [_VECTOR])

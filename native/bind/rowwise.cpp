@@ -103,9 +103,37 @@ array cross_entropy(const array& logits, const array& targets, const Optional& c
                 body)[0];
 }
 
+Arrays adam_step(const array& values, const array& grad, const array& mean, const array& square,
+                 const array& rates, double first_decay, double second_decay, float eps) {
+  require(values.ndim() == 1, "expected a vector");
+  for (const array& each : {values, grad, mean, square}) expect(each, values.shape(), mx::float32);
+  expect(rates, {3}, mx::float32);
+  return launch(
+      "AdamStep", {values, grad, mean, square, rates}, std::vector(3, values.shape()),
+      std::vector(3, mx::float32),
+      [=](const KernelSet& k, const Views& v) {
+        k.adam_step({.count = v[0].rows,
+                     .values = v[0],
+                     .grad = v[1],
+                     .mean = v[2],
+                     .square = v[3],
+                     .rates = v[4],
+                     .first_decay = float(first_decay),
+                     .first_gain = float(1 - first_decay),
+                     .second_decay = float(second_decay),
+                     .second_gain = float(1 - second_decay),
+                     .eps = eps,
+                     .out = v[5],
+                     .new_mean = v[6],
+                     .new_square = v[7]});
+      },
+      1);
+}
+
 }  // namespace
 
 void bind_rowwise(nb::module_& m) {
+  m.def("adam_step", adam_step);
   m.def("activate", activate);
   m.def("dropout", dropout);
   m.def("row_norm", row_norm);

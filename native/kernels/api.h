@@ -191,6 +191,14 @@ struct EventUpdate {  // each edge of an active source gains its target's trace,
   void* out;
 };
 
+struct AdamStep {
+  int64_t count;
+  const float *values, *grad, *mean, *square;
+  const float* rates;  // what the decay keeps of a value, the step's length, and the root's factor
+  float first_decay, first_gain, second_decay, second_gain, eps;
+  float *out, *new_mean, *new_square;
+};
+
 struct Dropping {  // a value whose draw is below the threshold becomes 0; the rest take the gain
   const uint32_t* seed = nullptr;  // two words, or null for no dropout
   uint32_t threshold = 0;
@@ -311,6 +319,7 @@ struct KernelSet {
   void (*row_norm_gradient)(const RowNormGradient&);
   void (*softmax)(const Softmax&);
   void (*cross_entropy)(const CrossEntropy&);
+  void (*adam_step)(const AdamStep&);
 };
 
 // The sets that this CPU can run, fastest first; null past the last.

@@ -3,6 +3,7 @@
 // The headers below keep everything in an unnamed namespace and use no standard containers: an
 // inline function shared with another copy could hand its wide instructions to an older CPU.
 #include "kernels/activation.h"
+#include "kernels/adam.h"
 #include "kernels/attention.h"
 #include "kernels/attention_gradient.h"
 #include "kernels/channel.h"
@@ -41,7 +42,8 @@
                                           row_norm,           \
                                           row_norm_gradient,  \
                                           softmax,            \
-                                          cross_entropy};
+                                          cross_entropy,      \
+                                          adam_step};
 #define LATTICE_EXPAND(isa) LATTICE_DEFINE_SET(isa)
 
 namespace lattice {

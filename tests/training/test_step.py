@@ -2,13 +2,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx.optimizers import AdamW
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 
 from mlx_lattice import io, kernels, training
 from mlx_lattice.models import MinkUNet
 from mlx_lattice.training import loop, step
 
-from support import assert_gradient, randn
+from support import assert_close, assert_gradient, randn
 
 
 def batch_of(first):
@@ -54,3 +54,21 @@ def test_concatenation_and_its_gradient(backend, dtype):
     assert_gradient(
         lambda *a: kernels.concatenate(a), lambda *a: np.concatenate(a).ravel(), arrays, rng, dtype
     )
+
+
+@pytest.mark.parametrize("correction", [False, True])
+def test_the_fused_optimizer_follows_mlxs(backend, correction):
+    rng, options = np.random.default_rng(0), {"weight_decay": 0.3, "bias_correction": correction}
+    ours, theirs = training.FusedAdamW(0.1, **options), AdamW(0.1, **options)
+    got = want = {"a": randn(rng, 7, 9), "b": [randn(rng, 1), randn(rng, 3, dtype=mx.bfloat16)]}
+    for _ in range(4):
+        grads = tree_map(lambda a: randn(rng, *a.shape, dtype=a.dtype), want)
+        got, want = ours.apply_gradients(grads, got), theirs.apply_gradients(grads, want)
+    tree_map(assert_close, [got, ours.state], [want, theirs.state])
+
+    def after(kind, grad):
+        return (
+            kind(0.1, eps=0.5, **options).apply_gradients({"a": grad}, {"a": got["a"]})["a"].sum()
+        )
+
+    assert_close(*(mx.grad(after, 1)(kind, grads["a"]) for kind in (training.FusedAdamW, AdamW)))

@@ -5,7 +5,7 @@ from typing import Protocol
 import mlx.core as mx
 
 from ..groups import AttentionGroups
-from ..operands import AttentionOptions, Epilogue, Filters, Running, Update
+from ..operands import AdamLaw, AttentionOptions, Epilogue, Filters, Running, Update
 from ..tables import RandomStreams, RowMap, Segments, Table
 from .norm import Normalized, Triple
 
@@ -127,6 +127,17 @@ class Backend(Protocol):
     def event_update(
         self, weights: mx.array, spikes: mx.array, trace: mx.array, how: Update
     ) -> mx.array: ...
+
+    def adam_step(
+        self,
+        values: mx.array,
+        grad: mx.array,
+        mean: mx.array,
+        square: mx.array,
+        rates: mx.array,
+        law: AdamLaw,
+    ) -> Triple:
+        """The values and both means after a step; ``portable.adam_step`` explains ``rates``."""
 
 
 KERNELS = tuple(name for name in vars(Backend) if not name.startswith("_"))

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from ..extension import native
 from ..groups import AttentionGroups
-from ..operands import AttentionOptions, Epilogue, Filters, Running, Update, dense
+from ..operands import AdamLaw, AttentionOptions, Epilogue, Filters, Running, Update, dense
 from ..tables import RandomStreams, RowMap, Segments, Table
 from . import JOIN_OPS, JoinMaps, Weighted, portable, turned
 from .norm import Normalized, Triple
@@ -140,3 +140,15 @@ def event_update(weights: mx.array, spikes: mx.array, trace: mx.array, how: Upda
     rows, order = (how.segments, None) if how.by_segment else how.segments.reversal
     side = rows.offsets, rows.indices, weights, order and order.rows
     return cast(mx.array, native.event_update(side, spikes, trace, how.low, how.high))
+
+
+def adam_step(
+    values: mx.array,
+    grad: mx.array,
+    mean: mx.array,
+    square: mx.array,
+    rates: mx.array,
+    law: AdamLaw,
+) -> Triple:
+    values, mean, square = native.adam_step(values, grad, mean, square, rates, *law)
+    return values, mean, square

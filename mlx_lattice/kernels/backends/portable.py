@@ -6,7 +6,7 @@ from itertools import count, pairwise
 
 import mlx.core as mx
 
-from ..operands import Epilogue, Filters, Update, dense
+from ..operands import AdamLaw, Epilogue, Filters, Update, dense
 from ..tables import RandomStreams, RowMap, Segments, Table, int32
 from ..values import start_evaluating
 from . import JoinMaps, Weighted, norm, plans, turned
@@ -265,3 +265,21 @@ def random_product(
             if reached.min() >= streams.length:
                 break
     return total[:size]
+
+
+def adam_step(
+    values: mx.array,
+    grad: mx.array,
+    mean: mx.array,
+    square: mx.array,
+    rates: mx.array,
+    law: AdamLaw,
+) -> Triple:
+    """``rates`` are what weight decay keeps, the step's length, and the factor of the root."""
+    mean = law.first_decay * mean + (1 - law.first_decay) * grad
+    square = law.second_decay * square + (1 - law.second_decay) * mx.square(grad)
+    return (
+        values * rates[0] - rates[1] * mean / (mx.sqrt(square) * rates[2] + law.eps),
+        mean,
+        square,
+    )

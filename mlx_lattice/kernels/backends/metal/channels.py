@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import mlx.core as mx
 
-from ...operands import Epilogue, Running
+from ...operands import AdamLaw, Epilogue, Running
 from ..norm import Normalized, Triple
 from .launch import UNUSED_FLOATS, Grid, blocks, float_bits, launch, per_four
 
@@ -121,3 +121,22 @@ def normalize_gradient(
     outputs = {"by_x": (x.shape, x.dtype), "by_scale": vector, "by_shift": vector}
     by_x, by_scale, by_shift = launch("normalize_gradient", x.dtype, inputs, sizes, outputs, shape)
     return by_x, by_scale, by_shift
+
+
+def adam_step(
+    values: mx.array,
+    grad: mx.array,
+    mean: mx.array,
+    square: mx.array,
+    rates: mx.array,
+    law: AdamLaw,
+) -> Triple:
+    inputs = {"values": values, "grad": grad, "mean": mean, "square": square, "rates": rates}
+    numbers = (*law, 1 - law.first_decay, 1 - law.second_decay)
+    names = (*law._fields, "first_gain", "second_gain")
+    sizes = {f"{name}_bits": float_bits(number) for name, number in zip(names, numbers)}
+    outputs = dict.fromkeys(("out", "new_mean", "new_square"), (values.shape, mx.float32))
+    values, mean, square = launch(
+        "adam_step", mx.float32, inputs, sizes, outputs, ((values.size, 1, 1), (256, 1, 1))
+    )
+    return values, mean, square

@@ -9,6 +9,7 @@ import numpy as np
 from ...groups import AttentionGroups
 from ...operands import (
     NO_EPILOGUE,
+    AdamLaw,
     AttentionOptions,
     Dropping,
     Epilogue,
@@ -137,6 +138,14 @@ def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
             for push in (False, True):
                 for levels in (None, mx.linspace(-2, 1, 2**16)):
                     yield values(_ROWS, 2, kind=f32), streams, push, levels
+        case "adam_step":
+            vectors = [values(300, kind=f32) for _ in range(4)]
+            yield (
+                *vectors[:3],
+                mx.abs(vectors[3]) + 1,
+                mx.array([0.9, 0.5, 2]),
+                AdamLaw(0.8, 0.7, 0.1),
+            )
         case "event_update":
             matrix, spikes = segments(1, 100, 40), mx.array([True, False, True])
             yield (

@@ -201,7 +201,7 @@ def every_variant(dtype: mx.Dtype, widths: Sequence[int] = range(8, 65, 8)) -> l
         "gather_gemm",
         "gather_outer",
         *attending,
-        *([] if dtype == mx.float32 else ["random_product"]),
+        *([] if dtype == mx.float32 else ["random_product", "adam_step"]),
     }
     found = [Variant(kernel, dtype) for kernel in KERNELS if kernel not in own]
     names = (*_DIRECT, "staged", "matmul", "gather_mm", "depthwise")
