@@ -11,6 +11,7 @@ from ..core.types import integer
 from ..extend import link_down
 from ..kernels import plan_ahead
 from ..nn.blocks import submanifold_block
+from ..ops.fusion import two_readers
 from .registry import register_model
 
 
@@ -105,7 +106,8 @@ class MinkUNet(Module):
     def __call__(self, x: SparseTensor) -> SparseTensor:
         x, skips = self.stem(x), []
         for down in self.encoder:
-            skips.append(x)
+            x, skip = two_readers(x)
+            skips.append(skip)
             x = down(x)
         for up in self.decoder:
             x = up(x, skips.pop())

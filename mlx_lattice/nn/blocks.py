@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import mlx.core as mx
 from mlx import nn
 
-from .. import ops
+from .. import kernels, ops
 from ..core.records import Form, current_listener
-from ..core.tensor import SparseTensor
+from ..core.tensor import SparseTensor, sparse
 from ..core.window import KernelSpec
-from ..ops.fusion import convolve_and_normalize
+from ..ops.fusion import Ready, convolve_and_normalize, two_readers
 from ..ops.targets import Target, target_coordinates
 from .conv import Convolution, SubmConv, SubmConv3d
 from .norm import BatchNorm
@@ -26,6 +27,34 @@ class ConvBlock(nn.Module):
         super().__init__()  # type: ignore[no-untyped-call]
         self.conv, self.norm, self.relu = conv, BatchNorm(conv.out_channels), relu
 
+    def _ready(self, x: SparseTensor) -> Ready | None:
+        """Made at the second call with the same parameters, since a first may be the only one."""
+        few = isinstance(x, SparseTensor) and len(x.coordinates) < Ready.MOST_ROWS
+        if (
+            not few
+            or kernels.may_be_in_transform()
+            or x.dtype != mx.float32
+            or kernels.backend_name() != "native"
+        ):
+            return None
+        conv, norm = self["conv"], self["norm"]
+        arrays = [
+            value for value in (*conv.values(), *norm.values()) if isinstance(value, mx.array)
+        ]
+        key = conv.form, conv.groups, conv.eps, norm.eps, self.relu, id(conv.get("weight"))
+        earlier, ready = vars(self).get("_kept", (None, None))
+        if earlier == key and ready and ready.is_of(arrays):
+            return ready  # type: ignore[no-any-return]
+        plain = type(conv)._operator is Convolution._operator and conv.eps is None
+        again = earlier == key and not ready and plain and (stored := norm.stored())
+        ready = (
+            Ready(conv._operator(), stored, self.relu, x.channels, arrays)
+            if again and stored
+            else None
+        )
+        vars(self)["_kept"] = key, ready
+        return ready
+
     def __call__(
         self,
         x: SparseTensor,
@@ -37,7 +66,16 @@ class ConvBlock(nn.Module):
         """``coordinates`` names the output rows. It and ``options`` go to the convolution."""
         conv, norm = self["conv"], self["norm"]
         unchanged = type(conv).__call__ is _CONVOLVE and type(norm).__call__ is _NORMALIZE
-        if unchanged and not (options or current_listener()) and (stored := norm.stored()):
+        fuses = unchanged and not (
+            options or current_listener() or (norm.training and norm.track_running_stats)
+        )
+        if (
+            fuses
+            and (ready := self._ready(x))
+            and (done := ready(x, coordinates, residual)) is not None
+        ):
+            return done
+        if fuses and (stored := norm.stored()):
             operator = conv._operator()
             return convolve_and_normalize(x, operator, coordinates, stored, residual, self.relu)
         if coordinates is not None:
@@ -68,7 +106,8 @@ class _Residual(nn.Module):
 
     def __call__(self, x: SparseTensor, coordinates: Target | None = None) -> SparseTensor:
         """``coordinates`` names the output rows, on which the last convolution is evaluated."""
-        skip = x if self.shortcut is None else self.shortcut(x)
+        x, skip = two_readers(sparse(x))
+        skip = skip if self.shortcut is None else self.shortcut(skip)
         for layer in self.layers[:-1]:
             x = layer(x)
         if coordinates is None:
