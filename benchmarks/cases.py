@@ -12,7 +12,6 @@ from mlx import nn, optimizers
 from mlx.utils import tree_flatten
 
 from mlx_lattice import SparseTensor, ops, quantize_weight
-from mlx_lattice.extend import KernelSpec, link_down
 from mlx_lattice.io import read_points
 from mlx_lattice.kernels import Array, Table
 from mlx_lattice.models import MinkUNet
@@ -37,6 +36,8 @@ def normal(*shape: int, scale: float = 1.0) -> Array:
 
 def neighbour_table(x: SparseTensor) -> Table:
     """What a 3x3x3 submanifold convolution builds first."""
+    from mlx_lattice.extend import KernelSpec, link_down  # which the first release lacks
+
     return link_down(x.coordinates, KernelSpec()).table
 
 
@@ -45,6 +46,11 @@ class Scan:
     name: str
     xyz: Array
     voxel_size: float
+    source: str = ""
+
+    @classmethod
+    def named(cls, source: str) -> "Scan":
+        return cls.read(source) if source else cls.generated()
 
     @classmethod
     def read(cls, argument: str) -> "Scan":
@@ -53,7 +59,10 @@ class Scan:
         cloud = read_points(path)
         xyz = cloud.xyz[cloud.finite]
         return cls(
-            Path(path).stem, xyz, float(size) if size else voxel_size_for(point_spacing(xyz))[0]
+            Path(path).stem,
+            xyz,
+            float(size) if size else voxel_size_for(point_spacing(xyz))[0],
+            argument,
         )
 
     @classmethod
@@ -87,11 +96,17 @@ def convolution(scan: Scan, channels: int, case: str) -> tuple[Work, dict[str, A
 
 
 def network(scan: Scan, case: str) -> tuple[Work, dict[str, Any]]:
+    """``case`` is ``step``, ``unet``, or ``small`` for the 500 voxels around the middle one."""
     mx.random.seed(0)
-    model, optimizer, feats = MinkUNet(4, 20), optimizers.SGD(1e-3), scan.tensor(4).feats
+    model, optimizer, coords = MinkUNet(4, 20), optimizers.SGD(1e-3), scan.coords
+    if case == "small":
+        distances = np.abs(coords - coords[len(coords) // 2]).max(axis=1)
+        coords = coords[np.sort(np.argsort(distances, kind="stable")[:500])]
+    feats = mx.array(normal(len(coords), 4))
+    entropy = getattr(ops, "cross_entropy", nn.losses.cross_entropy)  # the first release has none
     labels = np.arange(len(feats)) % 20
     shared = {
-        "coords": scan.coords,
+        "coords": coords,
         "feats": feats,
         "labels": labels,
         **dict(tree_flatten(model.parameters())),  # type: ignore[no-untyped-call]
@@ -99,11 +114,11 @@ def network(scan: Scan, case: str) -> tuple[Work, dict[str, Any]]:
     model.train(case == "step")
 
     def forward() -> mx.array:
-        return model(SparseTensor(scan.coords, feats)).feats
+        return model(SparseTensor(coords, feats)).feats
 
     def step() -> mx.array:
         loss, grads = nn.value_and_grad(
-            model, lambda: nn.losses.cross_entropy(forward(), mx.array(labels)).mean()
+            model, lambda: entropy(forward(), mx.array(labels)).mean()
         )()
         optimizer.update(model, grads)
         mx.eval(loss, model.parameters())  # type: ignore[no-untyped-call]

@@ -17,7 +17,9 @@ import numpy as np
 
 import mlx_lattice
 from mlx_lattice import SparseTensor, ops
+from mlx_lattice.kernels import geometry
 from mlx_lattice.kernels.backends import plans
+from mlx_lattice.kernels.gemm import gather_outer
 
 from . import cases, points, transformer
 from .cases import Scan, Work
@@ -29,6 +31,8 @@ GROUPS = (
     "relation",
     "unet",
     "step",
+    "small",
+    "gradient",
     "geometry",
     "precision",
     "scaling",
@@ -40,7 +44,7 @@ GROUPS = (
 )
 
 
-def _on(backend: str, work: Work, threads: int | None = None) -> Timer:
+def _on(backend: str, work: Work, threads: int | None = None, least: float = 0.1) -> Timer:
     def measure() -> float:
         usual = mlx_lattice.backend_info()["threads"]
         mlx_lattice.set_num_threads(threads or usual)
@@ -49,11 +53,21 @@ def _on(backend: str, work: Work, threads: int | None = None) -> Timer:
                 mlx_lattice.use_backend(backend),
                 mx.stream(mx.Device(mx.cpu if backend == "native" else mx.gpu)),
             ):
-                return timer(work)()
+                return timer(work, least)()
         finally:
             mlx_lattice.set_num_threads(usual)
 
     return measure
+
+
+def _serial_share(work: Work) -> float:
+    """The share of one thread's time that is spent outside work that eight threads could share."""
+    shares = []
+    for _ in range(3):
+        geometry.shared_seconds(True)
+        seconds = _on("native", work, 1, least=1e-9)()
+        shares.append(1 - geometry.shared_seconds(False) / seconds)
+    return float(np.median(shares))
 
 
 def _sgemm() -> float:
@@ -64,17 +78,43 @@ def _sgemm() -> float:
     return seconds / (2 * 2048**3)
 
 
+def _ratios(times: dict[str, float]) -> dict[str, float]:
+    rivals = {
+        "SGEMM": "of SGEMM",
+        "NumPy": "x NumPy",
+        "SciPy": "x SciPy",
+        "release": "x the first release",
+    }
+    return {
+        label: times[rival] / times["ours"] for rival, label in rivals.items() if rival in times
+    }
+
+
 class Bench:
-    def __init__(self, peer: Peer | None, rounds: int, scratch: Path) -> None:
-        self.peer, self.rounds, self.scratch = peer, rounds, scratch
+    def __init__(self, peer: Peer | None, release: Peer | None, rounds: int, scratch: Path) -> None:
+        self.peer, self.release, self.rounds, self.scratch = peer, release, rounds, scratch
+
+    def released(self, scan: Scan, *case: Any) -> dict[str, Timer]:
+        """The same case on the first release, with as many threads as we have."""
+        if not self.release:
+            return {}
+        self.release("prepare", scan.source, *case)
+        return {"release": partial(self.release, "time", mlx_lattice.backend_info()["threads"])}
 
     def against_spconv(
-        self, name: str, case: str, work: Work, shared: dict[str, Any], flops: int = 0
+        self,
+        name: str,
+        case: str,
+        work: Work,
+        shared: dict[str, Any],
+        flops: int = 0,
+        more: dict[str, Timer] | None = None,
     ) -> Row:
         result = work()
         timers = {"ours": _on("native", work), "ours, 1 thread": _on("native", work, 1)}
         if mx.metal.is_available():
             timers |= {backend: _on(backend, work) for backend in ("metal", "portable")}
+        timers |= more or {}
         if flops:
             timers["SGEMM"] = lambda: flops * _sgemm()
         if self.peer:
@@ -82,17 +122,22 @@ class Bench:
             if case == "relation":  # it counts the pairs of the first half of the taps
                 result, theirs = np.count_nonzero(result.host()[:13] >= 0, axis=1), theirs[:13]
             check_agreement(name, result[1][1] if case == "backward" else result, theirs)
-            timers |= {
-                "spconv": partial(self.peer, "time", 1),
-                "spconv, 2 threads": partial(self.peer, "time", 2),
-            }
+            timers["spconv"] = partial(self.peer, "time", 1)
         times = interleave(timers, self.rounds)
-        rivals = {"SGEMM": "of SGEMM", "spconv": "x spconv"}
-        return (
-            name,
-            times,
-            {label: times[k] / times["ours"] for k, label in rivals.items() if k in times},
-        )
+        ratios = _ratios(times) | {
+            "gain from more threads": times["ours, 1 thread"] / times["ours"]
+        }
+        if "spconv" in times:
+            ratios = {
+                "x spconv, one thread each": times["spconv"] / times["ours, 1 thread"]
+            } | ratios
+        if case in ("unet", "step"):
+            serial = _serial_share(work)
+            ratios |= {
+                "serial share": serial,
+                "gain at most on eight cores": 1 / (serial + (1 - serial) / 8),
+            }
+        return name, times, ratios
 
     def rows(self, scan: Scan, group: str) -> Iterator[Row]:
         table = cases.neighbour_table(scan.tensor(1))
@@ -101,23 +146,45 @@ class Bench:
                 flops = 2 * table.pair_count() * channels**2 if group == "forward" else 0
                 name = f"{'forward' if flops else 'forward and backward'}, {channels} channels"
                 yield self.against_spconv(
-                    name, group, *cases.convolution(scan, channels, group), flops
+                    name,
+                    group,
+                    *cases.convolution(scan, channels, group),
+                    flops,
+                    self.released(scan, "convolution", channels, group),
                 )
         elif group == "relation":
             yield self.against_spconv("3x3x3 relation", group, *cases.convolution(scan, 1, group))
         elif group in ("unet", "step"):
             name = "U-Net forward" if group == "unet" else "U-Net training step"
-            yield self.against_spconv(name, group, *cases.network(scan, group))
+            released = self.released(scan, "network", group)
+            yield self.against_spconv(name, group, *cases.network(scan, group), more=released)
+        elif group == "small":
+            ours = _on("native", cases.network(scan, group)[0])
+            times = interleave({"ours": ours, **self.released(scan, "network", group)}, self.rounds)
+            yield "U-Net forward, 500 voxels", times, _ratios(times)
+        elif group == "gradient":
+            for channels in (32, 64, 128):
+                x = scan.tensor(channels).values
+                works = {
+                    "forward": cases.convolution(scan, channels, "forward")[0],
+                    "gradient": cases.evaluated(partial(gather_outer, x, x + 1, table, 1)),
+                }
+                times = interleave(
+                    {k: _on("native", work) for k, work in works.items()}, self.rounds
+                )
+                share = {"of the forward rate": times["forward"] / times["gradient"]}
+                yield f"weight gradient, {channels} channels", times, share
         elif group == "geometry":
             for name, rival, make in (
                 ("voxelize with mean", "NumPy", cases.voxelize),
                 ("outer join with add", "NumPy", cases.outer_join),
                 ("16 nearest neighbours", "SciPy", cases.nearest),
             ):
-                ours, theirs, result = make(scan)
+                own, theirs, result = make(scan)
                 check_agreement(name, result, theirs())
-                times = interleave({"ours": _on("native", ours), rival: timer(theirs)}, self.rounds)
-                yield name, times, {f"x {rival}": times[rival] / times["ours"]}
+                timers = {"ours": _on("native", own), rival: timer(theirs)}
+                times = interleave(timers | self.released(scan, make.__name__), self.rounds)
+                yield name, times, _ratios(times)
         elif group == "precision":
             for channels in (32, 64, 128):
                 works = cases.precisions(scan, channels)
@@ -257,7 +324,9 @@ def main() -> None:
     )
     results: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(peer, arguments.rounds, Path(scratch))
+        first = ROOT / ".venv-release/bin/python"
+        release = Peer(first, "benchmarks.peer_release") if first.exists() else None
+        bench = Bench(peer, release, arguments.rounds, Path(scratch))
         for scan in scans:
             print(
                 f"\n{scan.name}: {len(scan.xyz):,} points, {len(scan.coords):,} voxels of "

@@ -85,17 +85,17 @@ def large_scan(cloud: PointCloud, folder: Path) -> None:
     """``predict`` on one and on ten million points, and in tiles against all at once."""
     times = []
     with tempfile.TemporaryDirectory() as work:
-        for size in (10**6, 10**7):
+        for size in (10**7, 4 * 10**7):
             write_points(f"{work}/{size}.laz", _repeated(cloud, size))
-        for i, size in enumerate((10**6, 10**6, 10**7, 10**6, 10**6)):  # the machine's speed drifts
+        for i, size in enumerate((10**7, 4 * 10**7, 10**7)):  # the machine's speed drifts
             seconds, peak = _command(
-                "predict", folder, f"{work}/{size}.laz", "-o", f"{work}/{i}.laz"
+                "predict", folder, f"{work}/{size}.laz", "-o", f"{work}/{i}.laz", "--views", "1"
             )
             times.append(seconds)
             print(
                 f"predict, {size:,} points: {seconds:.1f} s, peak {peak / 1e9:.2f} GB", flush=True
             )
-    print(f"predict: {times.pop(2) / np.median(times):.1f}x the time for ten times the points")
+    print(f"predict: {times.pop(1) / np.mean(times):.2f}x the time for four times the points")
     run, tenth = training.Run.open(folder), _repeated(cloud, 10**6)
     whole, tiles = (training.predict(run.model(), run.schema, tenth, memory=m) for m in (16, 0.15))
     print(f"predict: tiles agree with the untiled result on {(whole == tiles).mean():.4%}")

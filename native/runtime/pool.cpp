@@ -102,6 +102,8 @@ class Pool {
 };
 
 std::atomic<int> threads{1};
+std::atomic<bool> timing;
+std::atomic<int64_t> shared_nanoseconds;
 
 // Never destroyed, since detached workers outlive static destructors. A forked child has none of
 // the workers and perhaps a held mutex, so it starts afresh.
@@ -116,9 +118,17 @@ int thread_count() { return threads; }
 
 void set_thread_count(int count) { threads = count < 1 ? 1 : count; }
 
+double shared_seconds(bool go_on) { return timing = go_on, 1e-9 * shared_nanoseconds.exchange(0); }
+
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
+  using Clock = std::chrono::steady_clock;
+  const auto start = timing && count > 1 ? Clock::now() : Clock::time_point{};
   Job job{count, task, context, threads - 1};
   if (count < 2 || job.helpers == 0 || !pool->try_run(job)) job.work();
+  if (start != Clock::time_point{}) {
+    const double shared = (1 - double((count + 7) / 8) / count) * 8 / 7;
+    shared_nanoseconds += int64_t(shared * std::chrono::nanoseconds(Clock::now() - start).count());
+  }
   if (Interruptible::current && Interruptible::current->raised()) throw Interrupted();
   if (job.error) std::rethrow_exception(job.error);
 }
