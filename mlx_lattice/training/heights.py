@@ -16,6 +16,7 @@ REACH = 64
 
 _SCALES = (1, 2, 6, 20)  # in voxels; each looks at 3 x 3 cells
 _COMPANY = 4  # voxels, in 3 x 3 x 3 cells of four voxels' width and two of height
+_CEILING = 96  # voxel widths over the terrain; what is higher is a bird or a cloud, not a canopy
 _PIT_RANK, _PIT_DEPTH = 6, 8  # noise lies 8 voxel widths under the 6th lowest of 7 x 7 cells
 
 
@@ -120,6 +121,7 @@ def heights(xyz: Array, size: VoxelSize, origin: Array, version: int) -> list[Ar
     for surface in surfaces:
         above = (z - np.where(np.isfinite(surface), surface, np.nan)[column_of]) / unit
         found.append(np.copysign(np.log1p(np.abs(above)), above).clip(-1, None))
+    real &= in_voxel <= surfaces[-1][columns.rows] + _CEILING * size[0]
     fine, depths = grids[1], columns.lowest(np.where(real, -in_voxel, np.inf))
     top = -fine.around(fine.lowest(depths), np.inf).min(axis=0)[fine.rows]
     return [*found, np.log1p(np.maximum(top[column_of] - z, 0) / unit)]
