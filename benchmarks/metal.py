@@ -17,7 +17,6 @@ from unittest.mock import patch
 
 import mlx.core as mx
 import numpy as np
-from mlx.optimizers import AdamW
 
 import mlx_lattice
 from mlx_lattice import io, kernels, training
@@ -70,20 +69,18 @@ def _while_tracing[T](work: Callable[[], T]) -> T:
 
 
 class Training:
-    """The model, optimizer and batches of ``mlx-lattice train`` with its defaults."""
+    """The model, optimizer and batches of ``mlx-lattice train``, on seven input channels."""
 
     def __init__(self, scan: Scan, folder: Path) -> None:
         # Labels and sensor values do not change the work, so any scan can stand in.
         rng, count = np.random.default_rng(0), len(scan.xyz)
-        fields = {name: rng.random(count) for name in ("a", "b", "c")}
+        fields = {name: rng.random(count) for name in "abcdefg"}
         cloud = io.PointCloud(scan.xyz, {**fields, "label": rng.integers(0, 6, count)})
         io.write_points(path := folder / "scan.npz", cloud)
         self.settings = training.Settings((str(path),))
-        self.dataset = training.ScanDataset(
-            path, features=("height", *fields), voxel_size=scan.voxel_size
-        )
+        self.dataset = training.ScanDataset(path, features=(*fields,), voxel_size=scan.voxel_size)
         self.model: MinkUNet = training.Run(folder, self.settings, self.dataset.schema).new_model()
-        self.optimizer = AdamW(1e-3, weight_decay=0.05, bias_correction=True)
+        self.optimizer = training.FusedAdamW(1e-3, weight_decay=0.05, bias_correction=True)
         self.weights = mx.array(training.class_weights(self.dataset.class_counts))
         self.run(self.batch())  # so that nothing is left to initialise
 
