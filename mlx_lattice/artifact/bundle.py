@@ -20,7 +20,12 @@ MAX_GRAPH_BYTES = 4 * 2**20
 
 @dataclass(frozen=True, eq=False)
 class LatticeArtifact:
-    """MLIR text, and the arrays that it names."""
+    """MLIR text, and the arrays that it names.
+
+    Args:
+        graph: The MLIR text.
+        weights: The arrays, by the names that the graph gives them.
+    """
 
     graph: str
     weights: Mapping[str, mx.array]
@@ -68,7 +73,14 @@ def save_lattice_artifact(
     *,
     verify: bool = True,
 ) -> None:
-    """Verify the graph and write a bundle. A failed save leaves an earlier bundle whole."""
+    """Verify the graph and write a bundle. A failed save leaves an earlier bundle whole.
+
+    Args:
+        path: The bundle's folder.
+        graph: The MLIR text.
+        weights: The arrays, by the names that the graph gives them.
+        verify: Whether to check the graph and the weights first.
+    """
     if verify:
         verified_plan(graph)
     folder = Path(path).resolve()

@@ -186,6 +186,11 @@ def export_lattice_artifact(
     arguments. Whatever the dialect cannot express is a ValueError that names the layer. Python's
     own branches are recorded as the example takes them. Where the program may differ from the
     model, there is a warning.
+
+    Args:
+        model: The network.
+        example_inputs: What to call it with.
+        path: The bundle's folder.
     """
     inputs, by_keyword = _named_inputs(model, example_inputs), isinstance(example_inputs, Mapping)
     with evaluating(model):

@@ -38,7 +38,14 @@ class ValueType(str):
 
 @dataclass(frozen=True)
 class PlanArgument:
-    """``name`` labels the value inside the plan, and ``abi_name`` is its public name."""
+    """``name`` labels the value inside the plan, and ``abi_name`` is its public name.
+
+    Args:
+        name: Its label.
+        abi_name: Its public name.
+        type: Its type in the dialect.
+        role: What it is for, such as a sparse tensor's coordinates.
+    """
 
     name: str
     abi_name: str
@@ -48,12 +55,30 @@ class PlanArgument:
 
 @dataclass(frozen=True)
 class PlanOutput(PlanArgument):
-    """A returned value, described like an argument."""
+    """A returned value, described like an argument.
+
+    Args:
+        name: Its label.
+        abi_name: Its public name.
+        type: Its type in the dialect.
+        role: What it is for, such as a sparse tensor's coordinates.
+    """
 
 
 @dataclass(frozen=True)
 class PlanOperation:
-    """One op, such as ``'lattice.conv3d'``, with the labels and types of its values."""
+    """One op, such as ``'lattice.conv3d'``, with the labels and types of its values.
+
+    Args:
+        name: With its dialect's prefix.
+        definition: The op's entry in the dialect's schema.
+        operands: The labels of its inputs.
+        results: The labels of its outputs.
+        attrs: Its attributes, by name.
+        operand_types: In the order of ``operands``.
+        result_types: In the order of ``results``.
+        line: Where it stands in the graph's text.
+    """
 
     name: str
     definition: OpDef
@@ -74,6 +99,17 @@ class RuntimePlan:
     """The verified graph. ``returns`` holds the labels of its results.
 
     ``convention`` is the reading that the graph says it was written for, if it says.
+
+    Args:
+        ir_version: Of the format.
+        schema_digest: Names the dialect's schema.
+        weight_file: The weights' name in the bundle.
+        name: The graph's function.
+        args: The inputs.
+        ops: In the order in which they run.
+        returns: The labels of the results.
+        outputs: Their descriptions.
+        convention: ``'lattice'``, ``'torch'`` or None.
     """
 
     ir_version: int

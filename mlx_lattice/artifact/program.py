@@ -38,6 +38,11 @@ class LatticeProgram:
     Call it with plain tensors, by position or input name, or with one ``SparseTensor`` per sparse
     input. Plain coordinates are physical; those of a ``SparseTensor``, in or out, are logical.
     ``convention`` is explained at ``load_lattice_program``.
+
+    Args:
+        plan: The verified graph.
+        weights: The arrays that it names.
+        convention: ``'lattice'``, ``'torch'``, or None for what the graph says.
     """
 
     def __init__(
@@ -90,6 +95,12 @@ class LatticeProgram:
 
     @classmethod
     def from_artifact(cls, artifact: LatticeArtifact, *, convention: str | None = None) -> Self:
+        """Verify an artifact and bind its weights.
+
+        Args:
+            artifact: The graph and its weights.
+            convention: ``'lattice'``, ``'torch'``, or None for what the graph says.
+        """
         return cls(verified_plan(artifact.graph), artifact.weights, convention)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -111,8 +122,9 @@ class LatticeProgram:
         outputs = tuple(values[label] for label in self.plan.returns)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    # The check that the name skips costs nothing here, so it is kept.
-    call_with_trusted_sparse_inputs = __call__
+    def call_with_trusted_sparse_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        """A call with ``args`` and ``kwargs``. Its checks cost nothing, so they are still made."""
+        return self(*args, **kwargs)
 
     @staticmethod
     def _reuse(op: PlanOperation, given: SparseTensor, features: mx.array) -> SparseTensor:
@@ -126,7 +138,12 @@ class LatticeProgram:
 def compile_lattice_artifact(
     artifact: LatticeArtifact, *, convention: str | None = None
 ) -> LatticeProgram:
-    """Verify an artifact and bind its weights."""
+    """Verify an artifact and bind its weights.
+
+    Args:
+        artifact: The graph and its weights.
+        convention: ``'lattice'``, ``'torch'``, or None for what the graph says.
+    """
     return LatticeProgram(verified_plan(artifact.graph), artifact.weights, convention)
 
 
@@ -136,6 +153,10 @@ def load_lattice_program(path: PathLike, convention: str | None = None) -> Latti
     ``'torch'`` reads strided and transposed ops as torch-lattice does, for models trained on CUDA.
     Unset means what the graph says of itself, or else ``'lattice'``, with a warning if the graph
     has an op on which the two differ.
+
+    Args:
+        path: The bundle's folder.
+        convention: ``'lattice'``, ``'torch'``, or None for what the graph says.
     """
     artifact = load_lattice_artifact(path)
     return LatticeProgram(verified_plan(artifact.graph), artifact.weights, convention)

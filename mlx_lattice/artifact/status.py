@@ -9,7 +9,12 @@ from .program import compile_lattice_artifact
 
 @dataclass(frozen=True)
 class LatticeMLIRStatus:
-    """Whether a graph is valid, and if not, why."""
+    """Whether a graph is valid, and if not, why.
+
+    Args:
+        valid: The verdict.
+        diagnostics: The first fault, as text.
+    """
 
     valid: bool
     diagnostics: str = ""

@@ -63,7 +63,13 @@ class Coordinates:
 
     @classmethod
     def trusted(cls, rows: Any, stride: Axes, lineage: Lineage | None = None) -> Coordinates:
-        """A set that takes over a C-ordered int32 or int64 matrix, or a hash index, unchecked."""
+        """A set that takes over a C-ordered int32 or int64 matrix, or a hash index, unchecked.
+
+        Args:
+            rows: ``(N, 1 + D)``, or the index.
+            stride: Of the tensor: how many finest cells one of its cells spans.
+            lineage: That of the set that it derives from.
+        """
         made = cls.__new__(cls)
         if not isinstance(rows, np.ndarray):
             made.index, rows = rows, rows.coords()
@@ -154,7 +160,12 @@ class Coordinates:
         )
 
     def reach(self, window: Window, *, to_fine: bool) -> Coordinates:
-        """Every finer or coarser site that a ``KernelSpec.window`` links to one of these."""
+        """Every finer or coarser site that a ``KernelSpec.window`` links to one of these.
+
+        Args:
+            window: From ``KernelSpec.window``.
+            to_fine: Whether these rows are the coarse side.
+        """
         if window.taps == 1 and window.symmetric:
             return self
 
@@ -185,7 +196,12 @@ class Coordinates:
         return self._child(("within", sizes), lambda: (self.rows[inside()], self.stride))
 
     def table_from(self, fine: Coordinates, window: Window) -> Table:
-        """For each tap of a window and each of these rows, the row of ``fine`` that it links."""
+        """For each tap of a window and each of these rows, the row of ``fine`` that it links.
+
+        Args:
+            fine: The set on the fine side.
+            window: From ``KernelSpec.window``.
+        """
 
         def build() -> Table:
             self.check_dimension(len(window.size), "the kernel")
@@ -228,7 +244,12 @@ class Coordinates:
         return self.cached("cells", build, coarse)
 
     def check_dimension(self, dimension: int, what: str) -> None:
-        """A ValueError that names ``what``, unless this set has that many spatial axes."""
+        """A ValueError that names ``what``, unless this set has that many spatial axes.
+
+        Args:
+            dimension: The number of spatial axes, D, from 1 to 4.
+            what: The thing that needs that many.
+        """
         if dimension != self.dimension:
             raise ValueError(
                 f"{what} has dimension {dimension}, but the coordinates have {self.dimension}"

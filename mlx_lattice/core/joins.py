@@ -90,7 +90,14 @@ def _outer(
 
 @dataclass(frozen=True, eq=False)
 class SparseAlignment(CoordinateSet):
-    """The rows of a join, and for each its int32 row on either side or -1."""
+    """The rows of a join, and for each its int32 row on either side or -1.
+
+    Args:
+        coords: ``(N, 1 + D)`` integers: the batch, then the spatial axes.
+        active_rows: How many of the first rows exist. The rest are padding.
+        lhs_rows: ``(N,)``.
+        rhs_rows: ``(N,)``.
+    """
 
     lhs_rows: mx.array
     rhs_rows: mx.array
@@ -111,7 +118,17 @@ def build_sparse_alignment(
     join: str = "inner",
     dimension: int = 3,
 ) -> SparseAlignment:
-    """``align_sparse`` for bare coordinate arrays."""
+    """The rows of a join of two coordinate arrays, and for each its row on either side or -1.
+
+    Args:
+        lhs_coords: ``(N, 1 + D)`` coordinates.
+        lhs_active_rows: How many of the first on the left exist.
+        rhs_coords: ``(M, 1 + D)`` coordinates.
+        rhs_active_rows: How many of the first on the right exist.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+        dimension: The number of spatial axes, D, from 1 to 4.
+    """
     stride = (1,) * check_dimension(dimension)
     lhs = without_padding(lhs_coords, stride, lhs_active_rows)
     return alignment(lhs, without_padding(rhs_coords, stride, rhs_active_rows), join)

@@ -31,7 +31,19 @@ class NeighborEdges:
 
 @dataclass(frozen=True, eq=False, init=False)
 class NeighborRelation:
-    """Edges grouped by query, nearest first, ties to the lower row. ``distances`` are squared."""
+    """Edges grouped by query, nearest first, ties to the lower row. ``distances`` are squared.
+
+    Args:
+        query_rows: Each edge's query.
+        source_rows: Each edge's neighbour.
+        neighbor_ids: Each edge's place among its query's.
+        distances: Each edge's squared length.
+        row_offsets: Where each query's edges start.
+        counts: The number of edges, and of queries.
+        n_query_capacity: The rows of the queries, padding included.
+        n_source_capacity: The same for the sources.
+        max_neighbors: The most that a query was allowed.
+    """
 
     edges: NeighborEdges
     distances: mx.array
@@ -70,14 +82,17 @@ class NeighborRelation:
 
     @property
     def edge_count(self) -> mx.array:
+        """The number of edges, as an array of one value."""
         return self.counts[:1]
 
     @property
     def query_count(self) -> mx.array:
+        """The number of queries, as an array of one value."""
         return self.counts[1:]
 
     @property
     def edge_capacity(self) -> int:
+        """The length of the edges' arrays."""
         return self.edges.capacity
 
 

@@ -21,14 +21,27 @@ class CoordinateOrdering:
 
 @dataclass(frozen=True, eq=False)
 class SparseOccupancy(CoordinateSet):
-    """Parents, each with an int32 mask of its eight children."""
+    """Parents, each with an int32 mask of its eight children.
+
+    Args:
+        coords: ``(N, 4)`` integers: batch, x, y and z.
+        active_rows: How many of the first rows exist. The rest are padding.
+        occupancy: ``(N,)`` masks of eight bits.
+    """
 
     occupancy: mx.array
 
 
 @dataclass(frozen=True, eq=False)
 class OccupancyExpansion(CoordinateSet):
-    """Children, each with its parent's row and its child number."""
+    """Children, each with its parent's row and its child number.
+
+    Args:
+        coords: ``(N, 4)`` integers: batch, x, y and z.
+        active_rows: How many of the first rows exist. The rest are padding.
+        parent_rows: ``(N,)``.
+        child_indices: ``(N,)``, from 0 to 7.
+    """
 
     parent_rows: mx.array
     child_indices: mx.array
@@ -84,7 +97,12 @@ def morton_sort_coords(coords: ArrayLike) -> CoordinateOrdering:
 
 
 def occupancy_downsample(coords: ArrayLike, active_rows: Count | None = None) -> SparseOccupancy:
-    """The parents ``floor(c / 2)``. Bit ``(x&1) + 2(y&1) + 4(z&1)`` marks each child."""
+    """The parents ``floor(c / 2)``. Bit ``(x&1) + 2(y&1) + 4(z&1)`` marks each child.
+
+    Args:
+        coords: ``(N, 4)`` integers: batch, x, y and z.
+        active_rows: How many of the first rows exist. The rest are padding.
+    """
     rows = host_coords(coords)
     rows = rows[: active(active_rows, len(rows))]
     index, parents = geometry.index_parents(rows, (2, 2, 2))
@@ -97,7 +115,13 @@ def occupancy_downsample(coords: ArrayLike, active_rows: Count | None = None) ->
 def occupancy_expand(
     coords: ArrayLike, occupancy: ArrayLike, active_rows: Count | None = None
 ) -> OccupancyExpansion:
-    """The inverse of ``occupancy_downsample``: children by parent, then by child number."""
+    """The inverse of ``occupancy_downsample``: children by parent, then by child number.
+
+    Args:
+        coords: ``(N, 4)`` integers: batch, x, y and z.
+        occupancy: ``(N,)`` masks of eight bits.
+        active_rows: How many of the first rows exist. The rest are padding.
+    """
     rows, given = host_coords(coords), host(occupancy, "occupancy")
     if given.shape != (len(rows),):
         raise ValueError(f"occupancy must have shape ({len(rows)},), got {given.shape}")
@@ -108,7 +132,12 @@ def occupancy_expand(
 
 
 def child_coords_from_indices(parent_coords: ArrayLike, child_indices: ArrayLike) -> mx.array:
-    """One child of each parent, by its number from 0 to 7."""
+    """One child of each parent, by its number from 0 to 7.
+
+    Args:
+        parent_coords: ``(N, 4)``.
+        child_indices: ``(N,)``, from 0 to 7.
+    """
     rows = host_coords(parent_coords, "parent_coords").copy()
     children = host_integers(child_indices, "child_indices", 0, 7)
     if len(children) != len(rows):

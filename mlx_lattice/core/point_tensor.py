@@ -151,7 +151,14 @@ class PointTensor:
         *,
         origin: Vector = 0.0,
     ) -> PointTensor:
-        """One tensor from lists of ``(n, D)`` positions and ``(n, C)`` features, a batch each."""
+        """One tensor from lists of ``(n, D)`` positions and ``(n, C)`` features, a batch each.
+
+        Args:
+            positions: One array for each cloud.
+            values: One array for each cloud.
+            voxel_size: A voxel's edge: a number, or one for each axis.
+            origin: The lower corner of voxel 0.
+        """
         clouds = [host(cloud, "positions") for cloud in positions]
         parts, counts = [as_floats(part, "values") for part in values], [len(c) for c in clouds]
         if not clouds or counts != [part.shape[0] for part in parts]:
@@ -169,7 +176,13 @@ class PointTensor:
     def at_centres(
         cls, x: SparseTensor, voxel_size: Vector = 1.0, *, origin: Vector = 0.0
     ) -> PointTensor:
-        """A point at the centre of each voxel of ``x``, with its features, on the given grid."""
+        """A point at the centre of each voxel of ``x``, with its features, on the given grid.
+
+        Args:
+            x: A sparse tensor.
+            voxel_size: A voxel's edge: a number, or one for each axis.
+            origin: The lower corner of voxel 0.
+        """
         rows = sparse(x).coordinates.rows
         grid = Points(rows[:0, 1:], voxel_size, origin, None, None, x.dimension)
         centres = (rows[:, 1:] + 0.5) * np.multiply(x.stride, grid.size) + grid.origin

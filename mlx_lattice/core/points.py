@@ -31,7 +31,14 @@ type Vector = float | Sequence[float]
 
 @dataclass(frozen=True, eq=False)
 class SparseQuantization(CoordinateSet):
-    """Voxels; per point its voxel row, or -1 if inactive; per voxel its number of points."""
+    """Voxels; per point its voxel row, or -1 if inactive; per voxel its number of points.
+
+    Args:
+        coords: ``(N, 1 + D)`` integers: the batch, then the spatial axes.
+        active_rows: How many of the first rows exist. The rest are padding.
+        inverse_rows: ``(P,)``: each point's voxel.
+        counts: ``(N,)``: each voxel's points.
+    """
 
     inverse_rows: mx.array
     counts: mx.array
@@ -39,13 +46,19 @@ class SparseQuantization(CoordinateSet):
 
 @dataclass(frozen=True, eq=False)
 class PointVoxelMap:
-    """Per point, ``(P, 2^D)`` voxel rows (-1 is none) and weights, for corner ``x + 2y + 4z``."""
+    """Per point, ``(P, 2^D)`` voxel rows (-1 is none) and weights, for corner ``x + 2y + 4z``.
+
+    Args:
+        rows: ``(P, 2^D)`` int32.
+        weights: ``(P, 2^D)`` float32.
+    """
 
     rows: mx.array
     weights: mx.array
 
     @property
     def point_count(self) -> int:
+        """The number of points."""
         return self.rows.shape[0]
 
 
@@ -149,6 +162,14 @@ def sparse_quantize(
 
     ``points`` is ``(P, dimension)``, and ``voxel_size`` and ``origin`` are a number or one for each
     axis.
+
+    Args:
+        points: ``(P, D)`` positions.
+        voxel_size: A voxel's edge: a number, or one for each axis.
+        batch_indices: ``(P,)``: each point's batch. All 0 by default.
+        origin: The lower corner of voxel 0.
+        active_rows: How many of the first rows exist. The rest are padding.
+        dimension: The number of spatial axes, D, from 1 to 4.
     """
     placed = Points(points, voxel_size, origin, batch_indices, active_rows, dimension)
     index, found = placed.cells()
@@ -170,14 +191,31 @@ def build_point_voxel_map(
     interpolation: str = "linear",
     dimension: int = 3,
 ) -> PointVoxelMap:
-    """The lookup of ``devoxelize``, to be used many times."""
+    """The voxels and weights that ``devoxelize`` takes for each point, to be used many times.
+
+    Args:
+        points: ``(P, D)`` positions.
+        voxel_coords: ``(N, 1 + D)`` coordinates.
+        voxel_active_rows: How many of the first voxels exist.
+        voxel_size: A voxel's edge: a number, or one for each axis.
+        batch_indices: ``(P,)``: each point's batch. All 0 by default.
+        point_active_rows: How many of the first points exist.
+        origin: The lower corner of voxel 0.
+        interpolation: ``'linear'`` or ``'nearest'``.
+        dimension: The number of spatial axes, D, from 1 to 4.
+    """
     voxels = without_padding(voxel_coords, (1,) * check_dimension(dimension), voxel_active_rows)
     placed = Points(points, voxel_size, origin, batch_indices, point_active_rows, dimension)
     return placed.map_to(voxels, interpolation)
 
 
 def interpolate_point_features(voxel_feats: ArrayLike, point_voxel_map: PointVoxelMap) -> mx.array:
-    """Each point's weighted sum of its voxels' features, ``(P, C)``."""
+    """Each point's weighted sum of its voxels' features, ``(P, C)``.
+
+    Args:
+        voxel_feats: ``(N, C)``.
+        point_voxel_map: From ``build_point_voxel_map``.
+    """
     feats = as_floats(voxel_feats, "voxel_feats")
     rows, weights = host(point_voxel_map.rows, "rows"), as_array(point_voxel_map.weights, "weights")
     if rows.ndim != 2 or rows.shape != weights.shape:

@@ -11,6 +11,7 @@ from ..kernels import FLOATS, Filters, PackedWeight
 from .types import ArrayLike, Axes, as_array, check_dimension, choice, integer, per_axis
 
 type QuantizedWeightLayout = Literal["linear", "kernel_major", "dense_5d"]
+"""The dense shape of a packed weight: ``(O, I)``, ``(taps, I, O)`` or ``(O, kx, ky, kz, I)``."""
 
 _LAYOUTS = ("linear", "kernel_major", "dense_5d")
 
@@ -23,6 +24,18 @@ class QuantizedWeight:
     uint32 from its lowest bits. With one tap the three arrays are ``(1, O, ...)``; with K taps they
     are ``(K, ..., O)``. ``layout`` names the dense shape that the weight came from;
     ``'dense_5d'`` is ``(O, k1, ..., kD, I)`` for any number of axes.
+
+    Args:
+        weight: The codes, as uint32.
+        scales: One for each group.
+        biases: One for each group.
+        group_size: The input channels in a group.
+        bits: Of each weight: 4 or 8.
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        layout: The name of the dense shape.
     """
 
     weight: mx.array
@@ -57,14 +70,17 @@ class QuantizedWeight:
 
     @property
     def storage_in_channels(self) -> int:
+        """The input channels, rounded up to whole groups."""
         return -(-self.in_channels // self.group_size) * self.group_size
 
     @property
     def is_pointwise(self) -> bool:
+        """Whether the kernel has one tap."""
         return max(self.kernel_size) == 1
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the codes, scales and biases together."""
         return self.weight.nbytes + self.scales.nbytes + self.biases.nbytes
 
 
@@ -124,6 +140,13 @@ def quantize_weight(
 
     ``group_size`` is 32, 64 or 128: by default 64 from 64 input channels up, else 32. ``bits`` is 4
     or 8, and ``dimension`` is D.
+
+    Args:
+        weight: The dense weight.
+        group_size: The input channels that share a scale: 32, 64 or 128. By default 64 from 64
+            channels up, else 32.
+        bits: Of each weight: 4 or 8.
+        dimension: The number of spatial axes, D, from 1 to 4.
     """
     dense = as_array(weight, "weight")
     by_tap = weight_by_tap(dense, check_dimension(dimension))

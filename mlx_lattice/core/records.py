@@ -20,7 +20,12 @@ from .window import KernelSpec
 
 
 class Value(NamedTuple):
-    """A matrix, with its coordinates if it belongs to a sparse tensor."""
+    """A matrix, with its coordinates if it belongs to a sparse tensor.
+
+    Args:
+        array: ``(N, C)``.
+        coordinates: Those of its rows, or None.
+    """
 
     array: mx.array
     coordinates: Coordinates | None = None
@@ -41,6 +46,14 @@ class Opaque(Record):
     For ``summary`` it multiplies ``pairs`` rows of ``in_channels`` into its result's channels, and
     its parameters are those of ``arrays`` that belong to the model. Export says that the dialect
     has no ``lacking``, or else no ``name``.
+
+    Args:
+        name: The op's.
+        result: What it gave.
+        arrays: What it read.
+        pairs: The rows that it multiplied.
+        in_channels: The channels of the input.
+        lacking: What to say that the dialect lacks.
     """
 
     arrays: tuple[mx.array, ...] = ()

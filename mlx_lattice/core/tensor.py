@@ -114,7 +114,13 @@ class SparseTensor(PublishedMembers):
 
     @classmethod
     def on(cls, coordinates: Coordinates, values: ArrayLike, batch_size: int = 0) -> SparseTensor:
-        """A tensor of ``(len(coordinates), C)`` values, with at least ``batch_size`` batches."""
+        """A tensor of ``(len(coordinates), C)`` values, with at least ``batch_size`` batches.
+
+        Args:
+            coordinates: The rows.
+            values: Their features.
+            batch_size: Declares empty batches at the end.
+        """
         tensor, batches = object.__new__(cls), integer(batch_size, "batch_size", 0, MAX_BATCHES)
         tensor._hold(coordinates, _one_per_row(values, len(coordinates)), batches)
         return tensor
@@ -134,6 +140,11 @@ class SparseTensor(PublishedMembers):
         """An op's result on other coordinates, with every batch of this tensor and of ``others``.
 
         ``values`` is ``(len(coordinates), C')``.
+
+        Args:
+            coordinates: The rows.
+            values: Their features.
+            others: The op's other inputs.
         """
         if not isinstance(coordinates, Coordinates):
             raise ValueError(f"expected Coordinates, got {type(coordinates).__name__}")
@@ -252,7 +263,13 @@ class SparseTensor(PublishedMembers):
         feats: ArrayLike | None = None,
         stride: AxesLike | None = None,
     ) -> SparseTensor:
-        """New features alone keep the coordinate set; new coordinates or stride start afresh."""
+        """New features alone keep the coordinate set; new coordinates or stride start afresh.
+
+        Args:
+            coords: ``(N, 1 + D)`` integers: the batch, then the spatial axes.
+            feats: ``(N, C)`` features.
+            stride: Of the tensor: how many finest cells one of its cells spans.
+        """
         feats, dimension = self.feats if feats is None else feats, self.dimension
         stride = self.stride if stride is None else per_axis(stride, "stride", 1, dimension)
         same_rows = coords is None or manager.is_array_of(coords, self._coordinates)
@@ -284,7 +301,12 @@ class SparseTensor(PublishedMembers):
     def from_components(
         cls, components: SparseTensorComponents, *, coord_manager: CoordinateManager | None = None
     ) -> SparseTensor:
-        """The tensor that ``export_components`` describes, in a new or the given manager."""
+        """The tensor that ``export_components`` describes, in a new or the given manager.
+
+        Args:
+            components: From ``export_components``.
+            coord_manager: The manager to register it in.
+        """
         return cls(
             components.coords,
             components.feats,
@@ -393,6 +415,15 @@ def sparse_binary(
     """``op(lhs, rhs)`` on the rows of a join, where a missing side counts as its fill.
 
     ``op`` is add, sub, mul, div, maximum or minimum, or for integers and, or, shl or shr.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        op: One of those names.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+        lhs_fill: What a missing left row counts as.
+        rhs_fill: What a missing right row counts as.
     """
     lhs, rhs = sparse(lhs, "lhs"), sparse(rhs, "rhs")
     choice(op, ARITHMETIC_OPS + INTEGER_OPS, "op")

@@ -11,6 +11,7 @@ import numpy as np
 from ..kernels import FLOATS, Array, refuse_if_forked
 
 type Triple = tuple[int, int, int]
+"""One int for each of x, y and z."""
 type Axes = tuple[int, ...]
 """One int for each spatial axis."""
 type AxesLike = int | Sequence[int]
@@ -37,7 +38,12 @@ def integer(value: Any, name: str, least: int = 0, most: int = INT32_MAX) -> int
 
 
 def triple(value: TripleLike, *, name: str) -> Triple:
-    """An int or three ints as a 3-tuple."""
+    """An int or three ints as a 3-tuple.
+
+    Args:
+        value: The ints.
+        name: What an error calls them.
+    """
     x, y, z = per_axis(value, name, -INT32_MAX, 3)
     return x, y, z
 

@@ -129,7 +129,14 @@ def tap_offsets(spec: KernelSpec, convention: str) -> tuple[Axes, ...]:
 def kernel_offsets(
     kernel_size: AxesLike, dilation: AxesLike = 1, *, dimension: int = 3
 ) -> tuple[Axes, ...]:
-    """Each tap's offset, last axis fastest. Odd axes are centred and even ones start at 0."""
+    """Each tap's offset, last axis fastest. Odd axes are centred and even ones start at 0.
+
+    Args:
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        dilation: The distance between taps.
+        dimension: The number of spatial axes, D, from 1 to 4.
+    """
     return tap_offsets(KernelSpec(kernel_size, dilation=dilation, dimension=dimension), "lattice")
 
 

@@ -358,7 +358,14 @@ class _General(Compressed):
     def from_coo(
         cls, data: Data, rows: ArrayLike, cols: ArrayLike, *, shape: Sequence[int]
     ) -> Self:
-        """From each entry's row and column. Repeated entries are kept, and add up."""
+        """From each entry's row and column. Repeated entries are kept, and add up.
+
+        Args:
+            data: One value for each entry, or one for all.
+            rows: Each entry's row.
+            cols: Each entry's column.
+            shape: The matrix's rows and columns.
+        """
         size = checked_shape(shape)
         offsets, indices, order = coo2csr(rows, cols, shape=size)
         unsorted = CSR._of(data, Segments.trusted(offsets, indices, size[1]))
@@ -390,7 +397,12 @@ class _General(Compressed):
 
     @classmethod
     def from_relation(cls, relation: KernelRelation | NeighborRelation, data: Data = 1.0) -> Self:
-        """A row per output or query and a column per input, with one value or one per edge."""
+        """A row per output or query and a column per input, with one value or one per edge.
+
+        Args:
+            relation: A ``KernelRelation`` or a ``NeighborRelation``.
+            data: One value for each entry, or one for all.
+        """
         if isinstance(relation, KernelRelation):
             shape = relation.n_out_capacity, relation.n_in_capacity
             return cls.from_coo(data, relation.edges.out_rows, relation.edges.in_rows, shape=shape)
@@ -407,13 +419,25 @@ class _General(Compressed):
 
 
 class CSR(_General):
-    """``CSR((data, indices, indptr), shape=...)``: compressed rows."""
+    """``CSR((data, indices, indptr), shape=...)``: compressed rows.
+
+    Args:
+        arrays: The tuple shown above. ``data`` has one value for each entry or one for all, and may
+            have a unit.
+        shape: The matrix's rows and columns.
+    """
 
     _by_rows = True
 
 
 class CSC(_General):
-    """``CSC((data, indices, indptr), shape=...)``: compressed columns."""
+    """``CSC((data, indices, indptr), shape=...)``: compressed columns.
+
+    Args:
+        arrays: The tuple shown above. ``data`` has one value for each entry or one for all, and may
+            have a unit.
+        shape: The matrix's rows and columns.
+    """
 
     _by_rows = False
 
@@ -455,13 +479,25 @@ class _Fixed(Compressed):
 
 
 class FixedNumPerPre(_Fixed):
-    """``FixedNumPerPre((data, indices), shape=...)``: row i has the columns ``indices[i]``."""
+    """``FixedNumPerPre((data, indices), shape=...)``: row i has the columns ``indices[i]``.
+
+    Args:
+        arrays: The tuple shown above. ``data`` has one value for each entry or one for all, and may
+            have a unit.
+        shape: The matrix's rows and columns.
+    """
 
     _by_rows = True
 
 
 class FixedNumPerPost(_Fixed):
-    """``FixedNumPerPost((data, indices), shape=...)``: column j has the rows ``indices[j]``."""
+    """``FixedNumPerPost((data, indices), shape=...)``: column j has the rows ``indices[j]``.
+
+    Args:
+        arrays: The tuple shown above. ``data`` has one value for each entry or one for all, and may
+            have a unit.
+        shape: The matrix's rows and columns.
+    """
 
     _by_rows = False
 

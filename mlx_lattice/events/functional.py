@@ -34,6 +34,15 @@ def csr_matvec(
     """``A @ x``, or ``A.T @ x``, for a vector.
 
     With ``float_as_event`` every non-zero counts as 1.
+
+    Args:
+        data: One value for each entry, or one for all.
+        indices: Each entry's column.
+        indptr: Where each row's entries start, and then where the last ends.
+        x: The vector or the matrix, which may be a ``BinaryArray``.
+        shape: The matrix's rows and columns.
+        transpose: Whether to multiply by ``A.T``.
+        float_as_event: Whether every non-zero of ``x`` counts as 1.
     """
     return _product(CSR((data, indices, indptr), shape=shape), x, 1, transpose, float_as_event)
 
@@ -48,5 +57,15 @@ def csr_matmat(
     transpose: bool = False,
     float_as_event: bool = True,
 ) -> Any:
-    """``csr_matvec`` for each column of a matrix."""
+    """``A @ x``, or ``A.T @ x``, for a matrix ``x`` and the arrays of a CSR matrix A.
+
+    Args:
+        data: One value for each entry, or one for all.
+        indices: Each entry's column.
+        indptr: Where each row's entries start, and then where the last ends.
+        x: The vector or the matrix, which may be a ``BinaryArray``.
+        shape: The matrix's rows and columns.
+        transpose: Whether to multiply by ``A.T``.
+        float_as_event: Whether every non-zero of ``x`` counts as 1.
+    """
     return _product(CSR((data, indices, indptr), shape=shape), x, 2, transpose, float_as_event)

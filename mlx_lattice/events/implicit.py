@@ -313,5 +313,13 @@ class JITCUniform(_Drawn):
 def jits_to_csr(
     weight: Data, prob: float, seed: int, *, shape: Sequence[int], corder: bool = True
 ) -> CSR:
-    """``JITCScalar(weight, prob, seed, shape=shape, corder=corder).tocsr()``."""
+    """The matrix of a ``JITCScalar``, stored by rows.
+
+    Args:
+        weight: That of every connection.
+        prob: The chance of a connection.
+        seed: Decides which there are.
+        shape: The matrix's rows and columns.
+        corder: Whether the random streams are rows, or else columns.
+    """
     return JITCScalar(weight, prob, seed, shape=shape, corder=corder).tocsr()

@@ -45,7 +45,12 @@ def checked_segments(
 
 
 def csr_to_coo_index(indptr: ArrayLike, indices: ArrayLike) -> tuple[mx.array, mx.array]:
-    """The row and the column of each entry."""
+    """The row and the column of each entry.
+
+    Args:
+        indptr: Where each row's entries start, and then where the last ends.
+        indices: Each entry's column.
+    """
     segments = checked_segments(indptr, indices, None, INT32_MAX)
     return int32(segments.owners()), segments.indices
 
@@ -69,21 +74,41 @@ def _compress(
 def coo2csr(
     rows: ArrayLike, cols: ArrayLike, *, shape: Shape
 ) -> tuple[mx.array, mx.array, mx.array]:
-    """``(indptr, indices, permutation)`` by rows; the new data is ``data[permutation]``."""
+    """``(indptr, indices, permutation)`` by rows; the new data is ``data[permutation]``.
+
+    Args:
+        rows: Each entry's row.
+        cols: Each entry's column.
+        shape: The matrix's rows and columns.
+    """
     return _compress(rows, cols, shape, 0)
 
 
 def coo_to_csc_index(
     rows: ArrayLike, cols: ArrayLike, *, shape: Shape
 ) -> tuple[mx.array, mx.array, mx.array]:
-    """``coo2csr`` by columns."""
+    """``(indptr, indices, permutation)`` by columns; the new data is ``data[permutation]``.
+
+    Args:
+        rows: Each entry's row.
+        cols: Each entry's column.
+        shape: The matrix's rows and columns.
+    """
     return _compress(rows, cols, shape, 1)
 
 
 def csr_to_csc_index(
     indptr: ArrayLike, indices: ArrayLike, *, shape: Shape, include_perm: bool = True
 ) -> tuple[mx.array, mx.array, mx.array | None]:
-    """``(indptr, indices, permutation or None)`` of the same matrix by columns."""
+    """``(indptr, indices, permutation or None)`` of the same matrix by columns.
+
+    Args:
+        indptr: Where each row's entries start, and then where the last ends.
+        indices: Each entry's column.
+        shape: The matrix's rows and columns.
+        include_perm: Whether to give the permutation, by which the new data is
+            ``data[permutation]``.
+    """
     reverse, order = checked_segments(indptr, indices, *checked_shape(shape)).reversal
     return reverse.offsets, reverse.indices, order.rows if include_perm else None
 
@@ -91,7 +116,15 @@ def csr_to_csc_index(
 def csc_to_csr_index(
     indptr: ArrayLike, indices: ArrayLike, *, shape: Shape, include_perm: bool = True
 ) -> tuple[mx.array, mx.array, mx.array | None]:
-    """The reverse of ``csr_to_csc_index``. ``shape`` is the matrix's own."""
+    """``(indptr, indices, permutation or None)`` of a CSC matrix by rows.
+
+    Args:
+        indptr: Where each column's entries start, and then where the last ends.
+        indices: Each entry's row.
+        shape: The matrix's rows and columns.
+        include_perm: Whether to give the permutation, by which the new data is
+            ``data[permutation]``.
+    """
     return csr_to_csc_index(
         indptr, indices, shape=checked_shape(shape)[::-1], include_perm=include_perm
     )

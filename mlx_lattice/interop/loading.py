@@ -34,7 +34,12 @@ _DENSE_TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 @dataclass(frozen=True)
 class LoadReport:
-    """The model's parameters that the state dict lacks, and its keys that the model lacks."""
+    """The model's parameters that the state dict lacks, and its keys that the model lacks.
+
+    Args:
+        missing: Names.
+        unexpected: Names.
+    """
 
     missing: tuple[str, ...]
     unexpected: tuple[str, ...]
@@ -115,6 +120,13 @@ def convert_state_dict(
     """A state dict in the names and layouts of ``model``, which is not changed.
 
     It takes the arguments of ``load_state_dict``, and serves for gradients too.
+
+    Args:
+        model: The model whose names and shapes to match.
+        state: A mapping of arrays or torch tensors, or a checkpoint file.
+        source: The library that it came from, such as ``'spconv'`` or ``'pointcept'``.
+        rename: Maps the source's module paths to the model's, or is a function of the key.
+        condition: For Pointcept's norms of several data sets, the one to take.
     """
     source, arrays = source_named(source), state
     if isinstance(arrays, str | os.PathLike):

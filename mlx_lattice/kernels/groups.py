@@ -39,7 +39,12 @@ class AttentionGroups(Frozen):
 
     @classmethod
     def trusted(cls, queries: Segments, keys: Segments | None = None) -> AttentionGroups:
-        """Groups that are known to be right, with no check."""
+        """Groups that are known to be right, with no check.
+
+        Args:
+            queries: The rows of each group.
+            keys: The rows that each group attends to; by default its own.
+        """
         return cls._holding(queries=queries, keys=keys or queries, plans={})
 
     def pair_count(self) -> int:

@@ -92,7 +92,13 @@ class Segments(Frozen):
 
     @classmethod
     def trusted(cls, offsets: mx.array, indices: mx.array, sources: int) -> Segments:
-        """Segments on evaluated int32 arrays that are known to be right, with no check or copy."""
+        """Segments on evaluated int32 arrays that are known to be right, with no check or copy.
+
+        Args:
+            offsets: Where each segment starts, and then where the last ends.
+            indices: The row of each edge.
+            sources: The number of rows of the matrix that is read.
+        """
         return cls._holding(offsets=offsets, indices=indices, sources=sources, plans={})
 
     @classmethod
@@ -104,7 +110,12 @@ class Segments(Frozen):
 
     @classmethod
     def trusted_grouping(cls, keys: mx.array | Array, count: int) -> Segments:
-        """``grouping`` for int32 keys that are known to be in range."""
+        """``grouping`` for int32 keys that are known to be in range.
+
+        Args:
+            keys: Each row's segment, or -1.
+            count: The number of segments.
+        """
         offsets, order = geometry.group_by(np.asarray(keys), count)
         return cls.trusted(offsets, order, len(keys))
 
@@ -160,7 +171,13 @@ class RowMap(Frozen):
 
     @classmethod
     def trusted(cls, rows: mx.array, sources: int, distinct: bool = False) -> RowMap:
-        """A map on an evaluated int32 array that is known to be right, with no check or copy."""
+        """A map on an evaluated int32 array that is known to be right, with no check or copy.
+
+        Args:
+            rows: ``(M,)``: the row that each output reads, or -1.
+            sources: The number of rows of the matrix that is read.
+            distinct: Whether no row is read twice.
+        """
         return cls._holding(rows=rows, sources=sources, distinct=distinct)
 
     @cached_property
@@ -208,7 +225,13 @@ class Table(Frozen):
 
     @classmethod
     def trusted(cls, neighbours: mx.array | None, sources: int, symmetric: bool = False) -> Table:
-        """A table on an evaluated int32 array that is known to be right, with no check or copy."""
+        """A table on an evaluated int32 array that is known to be right, with no check or copy.
+
+        Args:
+            neighbours: ``(taps, outputs)``: the row that is read, or -1.
+            sources: The number of rows of the matrix that is read.
+            symmetric: Whether the table is its own inverse with the taps reversed.
+        """
         return cls._holding(neighbours=neighbours, sources=sources, symmetric=symmetric, plans={})
 
     @staticmethod

@@ -78,6 +78,13 @@ class Convolution(nn.Module):
         """The same layer with a packed weight; ``mlx.nn.quantize`` calls this.
 
         A subclass that changes what the layer computes is a ValueError, unless it has its own.
+
+        Args:
+            group_size: The input channels that share a scale: 32, 64 or 128. By default 64 from 64
+                channels up, else 32.
+            bits: Of each weight: 4 or 8.
+            mode: Only ``'affine'`` is supported.
+            quantize_input: Only False is supported.
         """
         check_quantize_options(mode, quantize_input)
         if isinstance(self, QuantizedConvolution):
@@ -205,19 +212,69 @@ class ConvTranspose(Convolution):
 
 
 class Conv3d(Conv):
-    """``Conv`` under its name for three dimensions, with the same arguments."""
+    """A convolution layer, whose weight is ``(out_channels, kx, ky, kz, in_channels / groups)``.
+
+    A second argument names the output rows.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        bias: Whether to add a learned vector, of one value for each output channel.
+        convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
+            ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+        groups: Into how many independent runs the channels are cut.
+        dimension: The number of spatial axes, D, from 1 to 4.
+        extent: The input's cells along each axis, from 0. Only rows that a dense result would have
+            are then made.
+    """
 
     _op_name = "conv3d"
 
 
 class SubmConv3d(SubmConv):
-    """``SubmConv`` under its name for three dimensions, with the same arguments."""
+    """A centred convolution layer whose output rows are its input's, so the tensor stays as sparse.
+
+    The kernel's size must be odd.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        dilation: The distance between taps.
+        bias: Whether to add a learned vector, of one value for each output channel.
+        groups: Into how many independent runs the channels are cut.
+        dimension: The number of spatial axes, D, from 1 to 4.
+    """
 
     _op_name = "subm_conv3d"
 
 
 class ConvTranspose3d(ConvTranspose):
-    """``ConvTranspose`` under its name for three dimensions, with the same arguments."""
+    """A transposed convolution layer, which goes to a finer grid.
+
+    A second argument, such as a skip connection, names the output rows; otherwise they are every
+    site that is reached.
+
+    Args:
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        bias: Whether to add a learned vector, of one value for each output channel.
+        groups: Into how many independent runs the channels are cut.
+        dimension: The number of spatial axes, D, from 1 to 4.
+        extent: The input's cells along each axis, from 0. Only rows that a dense result would have
+            are then made.
+    """
 
     _op_name = "conv_transpose3d"
 
@@ -365,7 +422,14 @@ class QuantizedConvolution(Convolution):
 
     @classmethod
     def from_conv(cls, source: Convolution, group_size: int | None = None, bits: int = 4) -> Self:
-        """Pack a layer of the matching kind, keeping its geometry, bias and normalisation."""
+        """Pack a layer of the matching kind, keeping its geometry, bias and normalisation.
+
+        Args:
+            source: The layer to pack.
+            group_size: The input channels that share a scale: 32, 64 or 128. By default 64 from 64
+                channels up, else 32.
+            bits: Of each weight: 4 or 8.
+        """
         if not isinstance(source, cls.dense) or isinstance(source, QuantizedConvolution):
             raise ValueError(f"{cls.__name__} cannot be made from a {type(source).__name__}")
         refuse_subclass(source)

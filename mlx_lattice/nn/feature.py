@@ -16,7 +16,13 @@ from .packed import check_quantize_options, pack, packed_weight, refuse_subclass
 
 
 class Linear(nn.Linear):
-    """``x @ weight.T + bias`` on each row."""
+    """``x @ weight.T + bias`` on each row.
+
+    Args:
+        input_dims: The channels of the input.
+        output_dims: The channels of the result.
+        bias: Whether to add a learned vector, of one value for each output channel.
+    """
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.linear(x, self.weight, self.get("bias"))
@@ -28,13 +34,31 @@ class Linear(nn.Linear):
         mode: str = "affine",
         quantize_input: bool = False,
     ) -> QuantizedLinear:
-        """The same layer with a packed weight; ``mlx.nn.quantize`` calls this."""
+        """The same layer with a packed weight; ``mlx.nn.quantize`` calls this.
+
+        Args:
+            group_size: The input channels that share a scale: 32, 64 or 128. By default 64 from 64
+                channels up, else 32.
+            bits: Of each weight: 4 or 8.
+            mode: Only ``'affine'`` is supported.
+            quantize_input: Only False is supported.
+        """
         check_quantize_options(mode, quantize_input)
         return QuantizedLinear.from_linear(self, group_size, 4 if bits is None else bits)
 
 
 class QuantizedLinear(nn.Module):
-    """``Linear`` with a frozen, packed weight."""
+    """``Linear`` with a frozen, packed weight.
+
+    Args:
+        input_dims: The channels of the input.
+        output_dims: The channels of the result.
+        bias: Whether to add a learned vector, of one value for each output channel.
+        group_size: The input channels that share a scale: 32, 64 or 128. By default 64 from 64
+            channels up, else 32.
+        bits: Of each weight: 4 or 8.
+        mode: Only ``'affine'`` is supported.
+    """
 
     def __init__(
         self,
@@ -56,7 +80,15 @@ class QuantizedLinear(nn.Module):
     def from_linear(
         cls, linear: nn.Linear, group_size: int | None = None, bits: int = 4, mode: str = "affine"
     ) -> Self:
-        """Pack a linear layer, ours or MLX's, keeping its bias."""
+        """Pack a linear layer, ours or MLX's, keeping its bias.
+
+        Args:
+            linear: The layer to pack.
+            group_size: The input channels that share a scale: 32, 64 or 128. By default 64 from 64
+                channels up, else 32.
+            bits: Of each weight: 4 or 8.
+            mode: Only ``'affine'`` is supported.
+        """
         refuse_subclass(linear)
         outputs, inputs = linear.weight.shape
         layer = cls(inputs, outputs, False, group_size, bits, mode)
@@ -146,7 +178,12 @@ class SELU(nn.SELU):
 
 
 class PReLU(nn.PReLU):
-    """``ops.prelu`` as a layer."""
+    """``x`` where it is positive, and else ``x`` times a learned slope.
+
+    Args:
+        num_parameters: 1, or the number of channels for a slope each.
+        init: What the slopes start as.
+    """
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.prelu(x, self.weight)

@@ -19,6 +19,13 @@ class BatchNorm(nn.BatchNorm):
     ``layer(x, residual=skip, relu=True)`` is ``relu(layer(x) + skip)`` in one pass. The running
     variance has divisor N. The running statistics stay float32 whatever the model's type, because
     in bfloat16 a small step would round to nothing.
+
+    Args:
+        num_features: The number of channels.
+        eps: Keeps the divisor from 0.
+        momentum: How far a batch moves the running statistics.
+        affine: Whether to learn a scale and a shift for each channel.
+        track_running_stats: Whether to keep those, and use them in evaluation mode.
     """
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -59,13 +66,26 @@ class BatchNorm(nn.BatchNorm):
 
 
 class SyncBatchNorm(BatchNorm):
-    """``BatchNorm`` over the rows of every rank of an ``mx.distributed`` group."""
+    """``BatchNorm`` over the rows of every rank of an ``mx.distributed`` group.
+
+    Args:
+        num_features: The number of channels.
+        eps: Keeps the divisor from 0.
+        momentum: How far a batch moves the running statistics.
+        affine: Whether to learn a scale and a shift for each channel.
+        track_running_stats: Whether to keep those, and use them in evaluation mode.
+    """
 
     group: Any = None
 
     @classmethod
     def convert(cls, model: nn.Module, group: Any = None) -> None:
-        """Turn each ``BatchNorm`` of ``model`` into this, in place."""
+        """Turn each ``BatchNorm`` of ``model`` into this, in place.
+
+        Args:
+            model: The network.
+            group: By default the global one.
+        """
         for module in model.modules():
             if type(module) is BatchNorm:
                 module.__class__ = cls
@@ -96,28 +116,53 @@ class SyncBatchNorm(BatchNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """Normalises each row over its channels."""
+    """Normalises each row over its channels.
+
+    Args:
+        dims: The number of channels.
+        eps: Keeps the divisor from 0.
+        affine: Whether to learn a scale and a shift for each channel.
+        bias: Whether the shift is learned too.
+    """
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.layer_norm(x, weight=self.get("weight"), bias=self.get("bias"), eps=self.eps)
 
 
 class RMSNorm(nn.RMSNorm):
-    """Divides each row by its root mean square."""
+    """Divides each row by its root mean square.
+
+    Args:
+        dims: The number of channels.
+        eps: Keeps the divisor from 0.
+    """
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.rms_norm(x, weight=self.weight, eps=self.eps)
 
 
 class InstanceNorm(nn.InstanceNorm):
-    """Normalises each channel over each sample's rows. A matrix is one sample."""
+    """Normalises each channel over each sample's rows. A matrix is one sample.
+
+    Args:
+        dims: The number of channels.
+        eps: Keeps the divisor from 0.
+        affine: Whether to learn a scale and a shift for each channel.
+    """
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.instance_norm(x, weight=self.get("weight"), bias=self.get("bias"), eps=self.eps)
 
 
 class GroupNorm(nn.GroupNorm):
-    """Normalises over each sample's rows and each run of channels, grouped as in PyTorch."""
+    """Normalises over each sample's rows and each run of channels, grouped as in PyTorch.
+
+    Args:
+        num_groups: Into how many runs the channels are cut.
+        dims: The number of channels.
+        eps: Keeps the divisor from 0.
+        affine: Whether to learn a scale and a shift for each channel.
+    """
 
     def __init__(self, num_groups: int, dims: int, eps: float = 1e-5, affine: bool = True) -> None:
         super().__init__(num_groups, dims, eps, affine, pytorch_compatible=True)

@@ -43,7 +43,18 @@ class _Pool(nn.Module):
 
 
 class Pool3d(_Pool):
-    """``ops.pool3d`` as a layer."""
+    """The sum, mean or maximum of the rows that exist in each window.
+
+    Args:
+        mode: ``'sum'``, ``'avg'`` or ``'max'``.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
+            ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+    """
 
     def __init__(
         self,
@@ -101,25 +112,65 @@ class Pool(nn.Module):
 
 
 class SumPool3d(_Pool):
-    """The sum of each window."""
+    """The sum of each window.
+
+    Args:
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
+            ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+    """
 
     mode = "sum"
 
 
 class MaxPool3d(_Pool):
-    """The maximum of each window."""
+    """The maximum of each window.
+
+    Args:
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
+            ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+    """
 
     mode = "max"
 
 
 class AvgPool3d(_Pool):
-    """The mean of the rows that exist in each window."""
+    """The mean of the rows that exist in each window.
+
+    Args:
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
+            ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+    """
 
     mode = "avg"
 
 
 class PoolTranspose3d(nn.Module):
-    """``ops.pool_transpose3d`` as a layer."""
+    """For each site of the finer grid, the mean of the rows whose window reaches it.
+
+    A second argument names the output rows.
+
+    Args:
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+    """
 
     def __init__(
         self,

@@ -181,7 +181,12 @@ class SerializedUnpooling(nn.Module):
         self.proj_skip = [Linear(skip_channels, out_channels), norm(out_channels)]
 
     def branches(self, x: SparseTensor, skip: SparseTensor) -> tuple[SparseTensor, SparseTensor]:
-        """The two terms of the result, both on the rows of ``skip``: its own, then the coarse."""
+        """The two terms of the result, both on the rows of ``skip``: its own, then the coarse.
+
+        Args:
+            x: The coarse tensor.
+            skip: The fine one.
+        """
         own, coarse = (
             ops.gelu(norm(linear(tensor)))
             for (linear, norm), tensor in (

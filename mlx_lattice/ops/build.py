@@ -66,6 +66,15 @@ def sparse_from_coordinates(
 
     ``'mean'``, ``'sum'`` or ``'max'`` merges repeated ones, in first-seen order; ``batch_counts``
     describes the rows before merging.
+
+    Args:
+        coords: ``(N, 1 + D)`` integers: the batch, then the spatial axes.
+        feats: ``(N, C)`` features.
+        stride: Of the tensor: how many finest cells one of its cells spans.
+        batch_counts: The rows of each batch, which may declare empty ones at the end.
+        duplicate_reduction: ``'none'``, or ``'mean'``, ``'sum'`` or ``'max'`` to merge repeated
+            coordinates.
+        dimension: The number of spatial axes, D, from 1 to 4.
     """
     choice(duplicate_reduction, ("none", *REDUCTIONS), "duplicate_reduction")
     x = SparseTensor(coords, feats, stride, dimension=dimension, batch_counts=batch_counts)
@@ -84,7 +93,16 @@ def sparse_collate(
     duplicate_reduction: str = "none",
     dimension: int = 3,
 ) -> SparseTensor:
-    """One tensor from lists of ``(n, dimension)`` and ``(n, C)`` arrays, one for each batch."""
+    """One tensor from lists of ``(n, dimension)`` and ``(n, C)`` arrays, one for each batch.
+
+    Args:
+        coords: One array for each batch.
+        feats: One array for each batch.
+        stride: Of the tensor: how many finest cells one of its cells spans.
+        duplicate_reduction: ``'none'``, or ``'mean'``, ``'sum'`` or ``'max'`` to merge repeated
+            coordinates.
+        dimension: The number of spatial axes, D, from 1 to 4.
+    """
     if len(coords) != len(feats) or len(coords) == 0:
         raise ValueError(
             f"expected as many coords as feats, at least one, got {len(coords)} and {len(feats)}"
@@ -126,6 +144,17 @@ def voxelize(
 
     ``points`` is ``(P, dimension)`` and ``feats`` is ``(P, C)``. Pass map coordinates as NumPy
     float64, which is quantized in float64. ``stride`` only labels the result.
+
+    Args:
+        points: ``(P, D)`` positions.
+        feats: ``(P, C)`` features.
+        voxel_size: A voxel's edge: a number, or one for each axis.
+        batch_indices: ``(P,)``: each point's batch. All 0 by default.
+        origin: The lower corner of voxel 0.
+        active_rows: How many of the first rows exist. The rest are padding.
+        reduction: ``'mean'``, ``'sum'`` or ``'max'``.
+        stride: Of the tensor: how many finest cells one of its cells spans.
+        dimension: The number of spatial axes, D, from 1 to 4.
     """
     choice(reduction, REDUCTIONS, "reduction")
     placed = Points(points, voxel_size, origin, batch_indices, active_rows, dimension)
@@ -149,6 +178,14 @@ def voxelize_with_quantization(
     """``voxelize`` on a known assignment.
 
     ``template``, a tensor on it, lends its coordinate set.
+
+    Args:
+        quantization: From ``sparse_quantize``.
+        feats: ``(P, C)`` features.
+        active_rows: How many of the first rows exist. The rest are padding.
+        reduction: ``'mean'``, ``'sum'`` or ``'max'``.
+        stride: Of the tensor: how many finest cells one of its cells spans.
+        template: A tensor whose coordinate set the result shares.
     """
     choice(reduction, REDUCTIONS, "reduction")
     if template is None:
@@ -170,7 +207,12 @@ def _on_assignment(x: SparseTensor, quantization: SparseQuantization, name: str)
 
 
 def voxels_to_points(voxels: SparseTensor, quantization: SparseQuantization) -> mx.array:
-    """The way back from ``voxelize_with_quantization``: each point's own voxel, ``(P, C)``."""
+    """The way back from ``voxelize_with_quantization``: each point's own voxel, ``(P, C)``.
+
+    Args:
+        voxels: A sparse tensor.
+        quantization: From ``sparse_quantize``.
+    """
     count = len(_on_assignment(voxels, quantization, "voxels"))
     rows = host_integers(quantization.inverse_rows, "inverse_rows", -1, count - 1)
     return gather_rows(voxels.values, RowMap.trusted(int32(rows), count))
@@ -193,6 +235,16 @@ def devoxelize(
     ``c`` sits at its lower corner, ``origin + c * voxel_size``, whatever the tensor's stride, and a
     missing voxel counts as 0. So with the same arguments it is off by half a voxel, and many points
     get zeros. ``PointTensor.from_voxels`` is centred and follows the stride.
+
+    Args:
+        points: ``(P, D)`` positions.
+        voxels: A sparse tensor.
+        voxel_size: A voxel's edge: a number, or one for each axis.
+        batch_indices: ``(P,)``: each point's batch. All 0 by default.
+        point_active_rows: How many of the first points exist.
+        origin: The lower corner of voxel 0.
+        interpolation: ``'linear'`` or ``'nearest'``.
+        point_voxel_map: From ``build_point_voxel_map``, to spare the lookup.
     """
     cells, lookup = sparse(voxels, "voxels").coordinates, point_voxel_map
     if lookup is None:
@@ -215,6 +267,12 @@ def to_dense(
     """A ``(B, n1, ..., nD, C)`` grid whose cell 0 is the coordinate ``origin``.
 
     ``shape`` defaults to the smallest that holds every row. A row outside the grid is an error.
+
+    Args:
+        x: A sparse tensor.
+        shape: The cells along each spatial axis.
+        origin: The coordinate of cell 0.
+        fill: What an empty cell gets.
     """
     rows = sparse(x).coordinates.distinct_rows
     start = per_axis(origin, "origin", -INT32_MAX, x.dimension)
@@ -244,7 +302,15 @@ def from_dense(
     stride: AxesLike = 1,
     dimension: int = 3,
 ) -> SparseTensor:
-    """The cells of a ``(B, n1, ..., nD, C)`` grid where ``mask`` holds, or a channel is not 0."""
+    """The cells of a ``(B, n1, ..., nD, C)`` grid where ``mask`` holds, or a channel is not 0.
+
+    Args:
+        dense: The grid.
+        mask: ``(B, n1, ..., nD)`` booleans.
+        origin: The coordinate of cell 0.
+        stride: Of the tensor: how many finest cells one of its cells spans.
+        dimension: The number of spatial axes, D, from 1 to 4.
+    """
     grid, dimension = as_array(dense, "dense"), check_dimension(dimension)
     if grid.ndim != dimension + 2:
         axes = ", ".join("XYZT"[:dimension])

@@ -224,7 +224,27 @@ def conv3d(
     groups: int = 1,
     extent: AxesLike | None = None,
 ) -> SparseTensor:
-    """``conv`` for three dimensions. ``weight`` may also be ``(K, I, O)``, or ``(O, I)``."""
+    """A convolution in three dimensions: each output row sums ``W[tap] @ x[row]`` over the rows in
+    its window.
+
+    The result has O channels.
+
+    Args:
+        x: A three-dimensional tensor of ``I * groups`` channels.
+        weight: ``(O, kx, ky, kz, I)``, ``(taps, I, O)`` or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        coordinates: The output rows, as a tensor, a coordinate set or an array.
+        convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
+            ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+        groups: Into how many independent runs the channels are cut.
+        extent: The input's cells along each axis, from 0. Only rows that a dense result would have
+            are then made.
+    """
     spec = kernel_spec(weight, kernel_size, stride, padding, dilation)
     operator = Operator(
         "conv3d", Form("forward", spec, convention).within(extent), weight, bias, groups
@@ -242,7 +262,20 @@ def subm_conv3d(
     coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
-    """``subm_conv`` for three dimensions. ``weight`` may also be ``(K, I, O)``, or ``(O, I)``."""
+    """A centred convolution whose output rows are its input's, so the tensor stays as sparse.
+
+    The result has O channels.
+
+    Args:
+        x: A three-dimensional tensor of ``I * groups`` channels.
+        weight: ``(O, kx, ky, kz, I)``, ``(taps, I, O)`` or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        dilation: The distance between taps.
+        coordinates: The output rows, as a tensor, a coordinate set or an array.
+        groups: Into how many independent runs the channels are cut.
+    """
     spec = kernel_spec(weight, kernel_size, dilation=dilation).require_submanifold()
     operator = Operator("subm_conv3d", Form("submanifold", spec), weight, bias, groups)
     return operator(x, coordinates)
@@ -261,7 +294,24 @@ def conv_transpose3d(
     groups: int = 1,
     extent: AxesLike | None = None,
 ) -> SparseTensor:
-    """``conv_transpose`` for three dimensions. ``weight`` may also be ``(K, I, O)``."""
+    """A transposed convolution: each row spreads over its window on the finer grid.
+
+    The result has every site that is reached, and O channels.
+
+    Args:
+        x: A three-dimensional tensor of ``I * groups`` channels.
+        weight: ``(O, kx, ky, kz, I)``, ``(taps, I, O)`` or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        coordinates: The output rows, as a tensor, a coordinate set or an array.
+        groups: Into how many independent runs the channels are cut.
+        extent: The input's cells along each axis, from 0. Only rows that a dense result would have
+            are then made.
+    """
     spec = kernel_spec(weight, kernel_size, stride, padding, dilation)
     operator = Operator(
         "conv_transpose3d", Form("transposed", spec).within(extent), weight, bias, groups
@@ -279,7 +329,20 @@ def generative_conv_transpose3d(
     coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
-    """``conv_transpose3d`` without padding or dilation."""
+    """A transposed convolution without padding or dilation, which makes every site that it reaches.
+
+    The result has O channels.
+
+    Args:
+        x: A three-dimensional tensor of ``I * groups`` channels.
+        weight: ``(O, kx, ky, kz, I)``, ``(taps, I, O)`` or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        coordinates: The output rows, as a tensor, a coordinate set or an array.
+        groups: Into how many independent runs the channels are cut.
+    """
     spec = kernel_spec(weight, kernel_size, stride)
     operator = Operator(
         "generative_conv_transpose3d", Form("generative", spec), weight, bias, groups
@@ -302,6 +365,17 @@ def normalized_subm_conv3d(
 
     Q is each output channel's sum of squared weights over the taps that meet a row. A pointwise
     kernel is not normalised.
+
+    Args:
+        x: A three-dimensional tensor of ``I * groups`` channels.
+        weight: ``(O, kx, ky, kz, I)``, ``(taps, I, O)`` or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        dilation: The distance between taps.
+        eps: Keeps the divisor from 0.
+        coordinates: The output rows, as a tensor, a coordinate set or an array.
+        groups: Into how many independent runs the channels are cut.
     """
     spec = kernel_spec(weight, kernel_size, dilation=dilation).require_submanifold()
     operator = Operator(
@@ -328,7 +402,23 @@ def normalized_conv_transpose3d(
     coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
-    """``conv_transpose3d``, normalised like ``normalized_subm_conv3d`` for every kernel size."""
+    """A transposed convolution, divided by ``sqrt(Q + eps)`` before the bias.
+
+    Q is each output channel's sum of squared weights over the taps that meet a row.
+
+    Args:
+        x: A three-dimensional tensor of ``I * groups`` channels.
+        weight: ``(O, kx, ky, kz, I)``, ``(taps, I, O)`` or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        eps: Keeps the divisor from 0.
+        coordinates: The output rows, as a tensor, a coordinate set or an array.
+        groups: Into how many independent runs the channels are cut.
+    """
     spec = kernel_spec(weight, kernel_size, stride, padding, dilation)
     operator = Operator(
         "normalized_conv_transpose3d",
@@ -352,7 +442,22 @@ def normalized_generative_conv_transpose3d(
     coordinates: Target | None = None,
     groups: int = 1,
 ) -> SparseTensor:
-    """``normalized_conv_transpose3d`` without padding or dilation."""
+    """A transposed convolution without padding or dilation, divided by ``sqrt(Q + eps)`` before the
+    bias.
+
+    Q is each output channel's sum of squared weights over the taps that meet a row.
+
+    Args:
+        x: A three-dimensional tensor of ``I * groups`` channels.
+        weight: ``(O, kx, ky, kz, I)``, ``(taps, I, O)`` or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        eps: Keeps the divisor from 0.
+        coordinates: The output rows, as a tensor, a coordinate set or an array.
+        groups: Into how many independent runs the channels are cut.
+    """
     spec = kernel_spec(weight, kernel_size, stride)
     operator = Operator(
         "normalized_generative_conv_transpose3d",

@@ -11,7 +11,12 @@ from ..kernels import int32
 
 
 def embedding_lookup(indices: ArrayLike, weight: ArrayLike) -> mx.array:
-    """``weight[indices]`` for a vector of row numbers, which are checked."""
+    """``weight[indices]`` for a vector of row numbers, which are checked.
+
+    Args:
+        indices: ``(N,)`` integers.
+        weight: ``(V, C)``.
+    """
     table = as_floats(weight, "weight")
     rows = host_integers(indices, "indices", 0, table.shape[0] - 1)
     y = gather_rows(table, RowMap.trusted(int32(rows), table.shape[0]))
@@ -20,7 +25,12 @@ def embedding_lookup(indices: ArrayLike, weight: ArrayLike) -> mx.array:
 
 
 def elementwise(x: ArrayLike, *, kind: str) -> mx.array:
-    """``'exp'``, or ``'round'`` with ties to even, on a matrix."""
+    """``'exp'``, or ``'round'`` with ties to even, on a matrix.
+
+    Args:
+        x: An ``(N, C)`` matrix.
+        kind: One of those two.
+    """
     x = as_floats(x, "x")
     function = mx.exp if choice(kind, ("exp", "round"), "kind") == "exp" else mx.round
     y = function(x.astype(mx.float32)).astype(x.dtype)

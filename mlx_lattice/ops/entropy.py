@@ -95,30 +95,62 @@ def _decode(coder: bytes, cdf: ArrayLike, data: bytes) -> mx.array:
 
 
 def range_encode(cdf: ArrayLike, symbols: ArrayLike) -> bytes:
-    """Range-code one symbol per row of a ``normalized_cdf``."""
+    """Range-code one symbol per row of a ``normalized_cdf``.
+
+    Args:
+        cdf: ``(N, A + 1)``, from ``normalized_cdf``.
+        symbols: ``(N,)`` integers from 0 to A - 1.
+    """
     return _encode(_RANGE, cdf, symbols)
 
 
 def range_decode(cdf: ArrayLike, stream: bytes) -> mx.array:
-    """The symbols of ``range_encode``. A damaged stream or another ``cdf`` is an error."""
+    """The symbols of ``range_encode``. A damaged stream or another ``cdf`` is an error.
+
+    Args:
+        cdf: ``(N, A + 1)``, from ``normalized_cdf``.
+        stream: The bytes that encoding gave.
+    """
     return _decode(_RANGE, cdf, stream)
 
 
 def range_encode_from_prob(prob: ArrayLike, symbols: ArrayLike) -> bytes:
-    """``range_encode`` from probabilities."""
+    """Range-code symbols into bytes, each by its own chances.
+
+    Args:
+        prob: ``(N, A)``: for each of N symbols, the chances of its A values.
+        symbols: ``(N,)`` integers from 0 to A - 1.
+    """
     return _encode(_RANGE, normalized_cdf(prob), symbols)
 
 
 def range_decode_from_prob(prob: ArrayLike, stream: bytes) -> mx.array:
-    """``range_decode`` from probabilities."""
+    """The symbols of ``range_encode_from_prob``.
+
+    A damaged stream or other chances are a ValueError.
+
+    Args:
+        prob: ``(N, A)``: for each of N symbols, the chances of its A values.
+        stream: The bytes that encoding gave.
+    """
     return _decode(_RANGE, normalized_cdf(prob), stream)
 
 
 def rans_encode_from_prob(prob: ArrayLike, symbols: ArrayLike) -> bytes:
-    """Like ``range_encode_from_prob``, with an asymmetric numeral system."""
+    """Code symbols into bytes with an asymmetric numeral system, each by its own chances.
+
+    Args:
+        prob: ``(N, A)``: for each of N symbols, the chances of its A values.
+        symbols: ``(N,)`` integers from 0 to A - 1.
+    """
     return _encode(_RANS, normalized_cdf(prob), symbols)
 
 
 def rans_decode_from_prob(prob: ArrayLike, stream: bytes) -> mx.array:
-    """The symbols of ``rans_encode_from_prob``."""
+    """The symbols of ``rans_encode_from_prob``.
+
+    Args:
+        prob: ``(N, A)``: for each of N symbols, the chances of its A values.
+        stream: The bytes that encoding gave.
+    """
     return _decode(_RANS, normalized_cdf(prob), stream)

@@ -41,12 +41,24 @@ def _linear(name: str, x: mx.array, weight: Weight, bias: ArrayLike | None) -> m
 
 
 def linear_features(x: ArrayLike, weight: Weight, bias: ArrayLike | None = None) -> mx.array:
-    """``x @ weight.T + bias`` on a matrix, for an ``(O, I)`` or packed weight."""
+    """``x @ weight.T + bias`` on a matrix, for an ``(O, I)`` or packed weight.
+
+    Args:
+        x: An ``(N, C)`` matrix.
+        weight: ``(O, C)``, or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+    """
     return _linear("linear_features", as_floats(x, "x"), weight, bias)
 
 
 def linear[T: (SparseTensor, mx.array)](x: T, weight: Weight, bias: ArrayLike | None = None) -> T:
-    """``x @ weight.T + bias`` on each row, for an ``(O, I)`` or packed weight."""
+    """``x @ weight.T + bias`` on each row, for an ``(O, I)`` or packed weight.
+
+    Args:
+        x: A sparse tensor or a matrix, of C channels.
+        weight: ``(O, C)``, or a ``QuantizedWeight``.
+        bias: ``(O,)``.
+    """
     return map_rows(x, lambda values: _linear("linear", values, weight, bias))
 
 
@@ -59,7 +71,16 @@ def activation(
     beta: float = 1.0,
     threshold: float = 20.0,
 ) -> mx.array:
-    """relu, sigmoid, gelu, silu, leaky_relu (slope ``alpha``), tanh or softplus, on a matrix."""
+    """relu, sigmoid, gelu, silu, leaky_relu (slope ``alpha``), tanh or softplus, on a matrix.
+
+    Args:
+        x: An ``(N, C)`` matrix.
+        kind: One of those names.
+        approximate: For GELU: ``'none'``, ``'precise'``, ``'tanh'`` or ``'fast'``.
+        alpha: The slope of leaky ReLU below 0.
+        beta: The sharpness of softplus.
+        threshold: Where softplus becomes linear.
+    """
     values = as_floats(x, "x")
     choice(approximate, GELU_FORMS, "approximate")
     choice(kind, ACTIVATIONS, "kind")
@@ -105,7 +126,12 @@ def tanh[T: (SparseTensor, mx.array)](x: T) -> T:
 
 
 def gelu[T: (SparseTensor, mx.array)](x: T, *, approximate: str = "none") -> T:
-    """``x * Phi(x)``: exact for ``'none'`` and ``'precise'``, else ``'tanh'`` or ``'fast'``."""
+    """``x * Phi(x)``: exact for ``'none'`` and ``'precise'``, else ``'tanh'`` or ``'fast'``.
+
+    Args:
+        x: A sparse tensor or a matrix, of C channels.
+        approximate: For GELU: ``'none'``, ``'precise'``, ``'tanh'`` or ``'fast'``.
+    """
     return _activate(x, "gelu", approximate=approximate)
 
 
@@ -115,7 +141,13 @@ def leaky_relu[T: (SparseTensor, mx.array)](x: T, *, negative_slope: float = 0.0
 
 
 def softplus[T: (SparseTensor, mx.array)](x: T, *, beta: float = 1.0, threshold: float = 20.0) -> T:
-    """``log(1 + exp(beta * x)) / beta``, or ``x`` where ``beta * x > threshold``."""
+    """``log(1 + exp(beta * x)) / beta``, or ``x`` where ``beta * x > threshold``.
+
+    Args:
+        x: A sparse tensor or a matrix, of C channels.
+        beta: The sharpness of softplus.
+        threshold: Where softplus becomes linear.
+    """
     return _activate(x, "softplus", beta=beta, threshold=threshold)
 
 
@@ -146,13 +178,24 @@ def prelu[T: (SparseTensor, mx.array)](x: T, weight: ArrayLike | float) -> T:
 
 @primitive
 def binary_step[T: (SparseTensor, mx.array)](x: T, *, threshold: float = 0.0) -> T:
-    """1 where ``x > threshold``, else 0."""
+    """1 where ``x > threshold``, else 0.
+
+    Args:
+        x: A sparse tensor or a matrix, of C channels.
+        threshold: A number.
+    """
     return _mapped(x, "step", threshold)
 
 
 @primitive
 def dropout[T: (SparseTensor, mx.array)](x: T, *, p: float = 0.5, training: bool = True) -> T:
-    """Zero each feature with chance ``p`` and scale the rest by ``1 / (1 - p)``."""
+    """Zero each feature with chance ``p`` and scale the rest by ``1 / (1 - p)``.
+
+    Args:
+        x: A sparse tensor or a matrix, of C channels.
+        p: From 0 to 1.
+        training: If false, ``x`` passes unchanged.
+    """
     return _dropped(x, chance(p, "p"), training, whole_rows=False)
 
 

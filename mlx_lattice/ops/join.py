@@ -20,59 +20,136 @@ sparse_binary_op = sparse_binary
 
 
 def sparse_add(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "outer") -> SparseTensor:
-    """``lhs + rhs``, where a missing side is 0."""
+    """``lhs + rhs``, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return sparse_binary(lhs, rhs, "add", join=join)
 
 
 def sparse_sub(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "outer") -> SparseTensor:
-    """``lhs - rhs``, where a missing side is 0."""
+    """``lhs - rhs``, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return sparse_binary(lhs, rhs, "sub", join=join)
 
 
 def sparse_mul(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseTensor:
-    """``lhs * rhs``, where a missing side is 0."""
+    """``lhs * rhs``, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return sparse_binary(lhs, rhs, "mul", join=join)
 
 
 def sparse_div(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseTensor:
-    """``lhs / rhs``, where a missing side is 0."""
+    """``lhs / rhs``, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return sparse_binary(lhs, rhs, "div", join=join)
 
 
 def sparse_maximum(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseTensor:
-    """The larger value, where a missing side is 0."""
+    """The larger value, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return sparse_binary(lhs, rhs, "maximum", join=join)
 
 
 def sparse_minimum(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseTensor:
-    """The smaller value, where a missing side is 0."""
+    """The smaller value, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return sparse_binary(lhs, rhs, "minimum", join=join)
 
 
 def sparse_and(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseTensor:
-    """Bitwise and of integers, where a missing side is 0."""
+    """Bitwise and of integers, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return sparse_binary(lhs, rhs, "and", join=join)
 
 
 def sparse_or(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "outer") -> SparseTensor:
-    """Bitwise or of integers, where a missing side is 0."""
+    """Bitwise or of integers, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return sparse_binary(lhs, rhs, "or", join=join)
 
 
 def sparse_shl(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "left") -> SparseTensor:
-    """``lhs << rhs`` for integers, where a missing side is 0."""
+    """``lhs << rhs`` for integers, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return sparse_binary(lhs, rhs, "shl", join=join)
 
 
 def sparse_shr(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "left") -> SparseTensor:
-    """``lhs >> rhs`` for integers, where a missing side is 0."""
+    """``lhs >> rhs`` for integers, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return sparse_binary(lhs, rhs, "shr", join=join)
 
 
 def sparse_cat_aligned(
     lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner"
 ) -> SparseTensor:
-    """The left channels and then the right ones, where a missing side is 0."""
+    """The left channels and then the right ones, where a missing side is 0.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return joined("sparse_cat_aligned", sparse(lhs, "lhs"), sparse(rhs, "rhs"), "cat", join, (0, 0))
 
 
@@ -80,6 +157,11 @@ def cat(tensors: Sequence[SparseTensor], *, join: str = "inner") -> SparseTensor
     """Concatenate the channels of any number of tensors, where a missing one is 0.
 
     ``'left'`` keeps the rows of the first and ``'right'`` those of the last.
+
+    Args:
+        tensors: Sparse tensors of one stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
     """
     choice(join, JOINS, "join")
     parts = [] if isinstance(tensors, SparseTensor) else [sparse(x, "each tensor") for x in tensors]
@@ -108,17 +190,35 @@ def reindex_sparse(
 
 
 def align_sparse(lhs: SparseTensor, rhs: SparseTensor, *, join: str = "inner") -> SparseAlignment:
-    """The rows of a join, and for each its row on either side or -1."""
+    """The rows of a join, and for each its row on either side or -1.
+
+    Args:
+        lhs: A sparse tensor.
+        rhs: Another, of the same stride.
+        join: The rows of the result: those in both (``'inner'``), in either (``'outer'``), or of
+            one side (``'left'``, ``'right'``).
+    """
     return alignment(sparse(lhs, "lhs").coordinates, sparse(rhs, "rhs").coordinates, join)
 
 
 def gather_aligned_features(x: SparseTensor, rows: ArrayLike, *, fill: float = 0.0) -> mx.array:
-    """``x.feats[rows]``, with ``fill`` where the row is -1."""
+    """``x.feats[rows]``, with ``fill`` where the row is -1.
+
+    Args:
+        x: A sparse tensor.
+        rows: ``(M,)`` row numbers.
+        fill: What a row of -1 gets.
+    """
     count = len(sparse(x).coordinates)
     checked = RowMap.trusted(int32(host_integers(rows, "rows", -1, count - 1)), count)
     return gather_rows(x.values, checked, fill)
 
 
 def replace_feature(x: SparseTensor, feats: ArrayLike) -> SparseTensor:
-    """The same coordinate set with other features, one row per row of ``x``."""
+    """The same coordinate set with other features, one row per row of ``x``.
+
+    Args:
+        x: A sparse tensor.
+        feats: ``(N, C')``.
+    """
     return sparse(x).replace(feats=feats)

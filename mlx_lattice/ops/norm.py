@@ -144,6 +144,16 @@ def batch_norm[T: (SparseTensor, mx.array)](
     """``(x - mean) / sqrt(var + eps) * weight + bias``; absent statistics are the rows' own.
 
     ``residual`` is then added and ``relu`` applied, in the same pass over the features.
+
+    Args:
+        x: A sparse tensor or a matrix, of C channels.
+        weight: ``(C,)``; 1 by default.
+        bias: ``(C,)``, added last.
+        mean: ``(C,)``.
+        var: ``(C,)``.
+        eps: Keeps the divisor from 0.
+        residual: Rows like the result's, to add to it.
+        relu: Whether ReLU comes last.
     """
     if mean is None and var is None:
         return training_norm(x, weight, bias, eps, residual, relu)[0]
@@ -162,7 +172,16 @@ def batch_norm_features(
     *,
     eps: float = 1e-5,
 ) -> mx.array:
-    """``batch_norm`` on a matrix, with stored statistics."""
+    """``(x - mean) / sqrt(var + eps) * scale + bias`` for each row of a matrix.
+
+    Args:
+        x: An ``(N, C)`` matrix.
+        scale: ``(C,)``.
+        bias: ``(C,)``, added last.
+        mean: ``(C,)``.
+        var: ``(C,)``.
+        eps: Keeps the divisor from 0.
+    """
     return StoredNorm(scale, bias, mean, var, eps)(as_floats(x, "x"), name="batch_norm_features")
 
 
@@ -190,26 +209,52 @@ def _row_norm(
 def layer_norm_features(
     x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, *, eps: float = 1e-5
 ) -> mx.array:
-    """Each row of a matrix to mean 0 and variance 1, then ``* scale + bias``."""
+    """Each row of a matrix to mean 0 and variance 1, then ``* scale + bias``.
+
+    Args:
+        x: An ``(N, C)`` matrix.
+        scale: ``(C,)``.
+        bias: ``(C,)``, added last.
+        eps: Keeps the divisor from 0.
+    """
     return _row_norm("layer_norm_features", "layer_norm", as_floats(x, "x"), scale, bias, eps)
 
 
 def rms_norm_features(x: ArrayLike, scale: ArrayLike | None, *, eps: float = 1e-5) -> mx.array:
-    """``x / sqrt(mean(x ** 2) + eps) * scale`` for each row of a matrix."""
+    """``x / sqrt(mean(x ** 2) + eps) * scale`` for each row of a matrix.
+
+    Args:
+        x: An ``(N, C)`` matrix.
+        scale: ``(C,)``.
+        eps: Keeps the divisor from 0.
+    """
     return _row_norm("rms_norm_features", "rms_norm", as_floats(x, "x"), scale, None, eps)
 
 
 def layer_norm[T: (SparseTensor, mx.array)](
     x: T, *, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
 ) -> T:
-    """Each row to mean 0 and variance 1, then ``* weight + bias``, which are ``(C,)``."""
+    """Each row to mean 0 and variance 1, then ``* weight + bias``, which are ``(C,)``.
+
+    Args:
+        x: A sparse tensor or a matrix, of C channels.
+        weight: ``(C,)``; 1 by default.
+        bias: ``(C,)``, added last.
+        eps: Keeps the divisor from 0.
+    """
     return map_rows(x, lambda v: _row_norm("layer_norm", "layer_norm", v, weight, bias, eps))
 
 
 def rms_norm[T: (SparseTensor, mx.array)](
     x: T, *, weight: ArrayLike | None = None, eps: float = 1e-5
 ) -> T:
-    """``x / sqrt(mean(x ** 2) + eps) * weight`` for each row; ``weight`` is ``(C,)``."""
+    """``x / sqrt(mean(x ** 2) + eps) * weight`` for each row; ``weight`` is ``(C,)``.
+
+    Args:
+        x: A sparse tensor or a matrix, of C channels.
+        weight: ``(C,)``; 1 by default.
+        eps: Keeps the divisor from 0.
+    """
     return map_rows(x, lambda v: _row_norm("rms_norm", "rms_norm", v, weight, None, eps))
 
 
@@ -246,7 +291,15 @@ def group_norm[T: (SparseTensor, mx.array)](
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
 ) -> T:
-    """Normalise over each sample's rows and each run of channels. A matrix is one sample."""
+    """Normalise over each sample's rows and each run of channels. A matrix is one sample.
+
+    Args:
+        x: A sparse tensor or a matrix, of C channels.
+        num_groups: Into how many runs the channels are cut.
+        weight: ``(C,)``; 1 by default.
+        bias: ``(C,)``, added last.
+        eps: Keeps the divisor from 0.
+    """
     return _sample_norm(x, integer(num_groups, "num_groups", 1), weight, bias, eps)
 
 
@@ -254,5 +307,12 @@ def group_norm[T: (SparseTensor, mx.array)](
 def instance_norm[T: (SparseTensor, mx.array)](
     x: T, *, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
 ) -> T:
-    """Normalise each channel over each sample's rows. A matrix is one sample."""
+    """Normalise each channel over each sample's rows. A matrix is one sample.
+
+    Args:
+        x: A sparse tensor or a matrix, of C channels.
+        weight: ``(C,)``; 1 by default.
+        bias: ``(C,)``, added last.
+        eps: Keeps the divisor from 0.
+    """
     return _sample_norm(x, max(values_of(x).shape[1], 1), weight, bias, eps)

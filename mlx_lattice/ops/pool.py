@@ -1,5 +1,7 @@
 """Pooling and upsampling: a table from the geometry, then one segment reduction."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 import numpy as np
 
@@ -70,20 +72,29 @@ def pool3d(
     convention: str = "lattice",
     extent: AxesLike | None = None,
 ) -> SparseTensor:
-    """``pool`` for three dimensions."""
+    """The sum, mean or maximum of the rows that exist in each window, in three dimensions.
+
+    Args:
+        x: A sparse tensor.
+        mode: ``'sum'``, ``'avg'`` or ``'max'``.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
+            ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+        extent: The input's cells along each axis, from 0. Only rows that a dense result would have
+            are then made.
+    """
     spec = KernelSpec(kernel_size, stride, padding, dilation)
     return _pooled("pool3d", x, Form("forward", spec, convention).within(extent), mode)
 
 
-class _Local:
+def _local(mode: str, summary: str) -> Callable[..., SparseTensor]:
     """``pool3d`` with its mode fixed."""
 
-    def __init__(self, mode: str) -> None:
-        self._mode, self.__name__ = mode, f"{mode}_pool3d"
-        self.__doc__ = f"``pool3d`` with ``mode={mode!r}``."
-
-    def __call__(
-        self,
+    def local(
         x: SparseTensor,
         *,
         kernel_size: AxesLike = 2,
@@ -92,18 +103,28 @@ class _Local:
         dilation: AxesLike = 1,
         convention: str = "lattice",
     ) -> SparseTensor:
-        return pool3d(
-            x,
-            mode=self._mode,
-            kernel_size=kernel_size,
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            convention=convention,
-        )
+        """{summary} An empty window gives 0.
+
+        Args:
+            x: A tensor of three dimensions.
+            kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+            stride: How many input cells one output cell spans.
+            padding: How far the window is moved towards lower coordinates.
+            dilation: The distance between taps.
+            convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
+                ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+        """
+        form = Form("forward", KernelSpec(kernel_size, stride, padding, dilation), convention)
+        return _pooled("pool3d", x, form, mode)
+
+    local.__name__ = local.__qualname__ = f"{mode}_pool3d"
+    local.__doc__ = local.__doc__ and local.__doc__.format(summary=summary)
+    return local
 
 
-sum_pool3d, max_pool3d, avg_pool3d = _Local("sum"), _Local("max"), _Local("avg")
+sum_pool3d = _local("sum", "The sum of the rows in each window.")
+max_pool3d = _local("max", "Each channel's maximum over the rows in each window.")
+avg_pool3d = _local("avg", "The mean of the rows that exist in each window.")
 
 
 def pool_transpose(
@@ -119,6 +140,15 @@ def pool_transpose(
 
     ``x`` has one to four dimensions, ``target`` names the output rows, and the sizes are those of
     ``conv_transpose``.
+
+    Args:
+        x: A sparse tensor.
+        target: The output rows, as a tensor, a coordinate set or an array.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
     """
     spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=sparse(x).dimension)
     return _pooled("pool_transpose", x, Form("transposed", spec), "avg", target)
@@ -133,7 +163,19 @@ def pool_transpose3d(
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
 ) -> SparseTensor:
-    """``pool_transpose`` for three dimensions."""
+    """For each site of the finer grid, the mean of the rows whose window reaches it, or 0.
+
+    ``x`` has three dimensions.
+
+    Args:
+        x: A sparse tensor.
+        target: The output rows, as a tensor, a coordinate set or an array.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+    """
     spec = KernelSpec(kernel_size, stride, padding, dilation)
     return _pooled("pool_transpose3d", x, Form("transposed", spec), "avg", target)
 
@@ -144,6 +186,11 @@ def trilinear_upsample3d(
     """Trilinear interpolation over the rows that exist.
 
     Input ``c`` sits on output ``c * stride``.
+
+    Args:
+        x: A sparse tensor.
+        target: The output rows, as a tensor, a coordinate set or an array.
+        stride: How many cells of the finer side one cell of the coarser spans.
     """
     steps = per_axis(stride, "stride", 1, 3)
     spec = KernelSpec([2 * s - 1 for s in steps], steps, [s - 1 for s in steps])
@@ -164,6 +211,11 @@ def global_pool(x: SparseTensor, *, mode: str = "sum", batch_size: int | None = 
     """One row per batch, ``(B, C)``. B is ``batch_size`` if given, and later batches are left out.
 
     An empty batch gives 0, except for ``'max'``, where it is an error.
+
+    Args:
+        x: A sparse tensor.
+        mode: ``'sum'``, ``'avg'`` or ``'max'``.
+        batch_size: The number of batches, B; by default the tensor's own.
     """
     reduce, x = POOLS[choice(mode, POOLS, "mode")], sparse(x)
     size = x.batch_size if batch_size is None else integer(batch_size, "batch_size", 0, MAX_BATCHES)
@@ -177,17 +229,32 @@ def global_pool(x: SparseTensor, *, mode: str = "sum", batch_size: int | None = 
 
 
 def global_sum_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.array:
-    """``global_pool`` with ``mode='sum'``."""
+    """The sum of each batch's rows, ``(B, C)``.
+
+    Args:
+        x: A sparse tensor.
+        batch_size: The number of batches, B; by default the tensor's own.
+    """
     return global_pool(x, mode="sum", batch_size=batch_size)
 
 
 def global_avg_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.array:
-    """``global_pool`` with ``mode='avg'``."""
+    """The mean of each batch's rows, ``(B, C)``. An empty batch gives 0.
+
+    Args:
+        x: A sparse tensor.
+        batch_size: The number of batches, B; by default the tensor's own.
+    """
     return global_pool(x, mode="avg", batch_size=batch_size)
 
 
 def global_max_pool(x: SparseTensor, *, batch_size: int | None = None) -> mx.array:
-    """``global_pool`` with ``mode='max'``."""
+    """Each channel's maximum over each batch's rows, ``(B, C)``. An empty batch is a ValueError.
+
+    Args:
+        x: A sparse tensor.
+        batch_size: The number of batches, B; by default the tensor's own.
+    """
     return global_pool(x, mode="max", batch_size=batch_size)
 
 
@@ -222,6 +289,11 @@ def broadcast(x: SparseTensor, values: ArrayLike, *, op: str = "add") -> SparseT
 
     ``op`` is one of ``sparse_binary``'s, ``'cat'`` to append the channels, or ``'copy'`` to replace
     the features.
+
+    Args:
+        x: A sparse tensor.
+        values: ``(B, C)``.
+        op: How they are combined.
     """
     choice(op, (*ARITHMETIC_OPS, "cat", "copy"), "op")
     rows = as_matrix(values, "values")

@@ -51,7 +51,11 @@ def _of_array(name: str, build: Callable[..., KernelRelation]) -> Callable[..., 
         return build(_fresh(given.pop("coords"), given.pop("active_rows", None)), **given)
 
     of_array.__name__ = of_array.__qualname__ = name
-    of_array.__doc__ = f"``{build.__name__}`` for an ``(N, 4)`` coordinate array."
+    of_array.__doc__ = relations.docstring_for(
+        build,
+        "coords: ``(N, 4)`` integers: batch, x, y and z.",
+        "active_rows: How many of the first rows exist. The rest are padding.",
+    )
     vars(of_array)["__signature__"] = signature
     return of_array
 
@@ -82,7 +86,17 @@ def target_kernel_relation(
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
 ) -> KernelRelation:
-    """The relation of ``conv3d`` onto target coordinates."""
+    """Which rows a convolution onto given rows links, and by which tap, as a ``KernelRelation``.
+
+    Args:
+        x: A sparse tensor.
+        target: The output rows, as a tensor, a coordinate set or an array.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+    """
     source = sparse(x).coordinates
     spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=x.dimension)
     return relation(source, spec, target_coordinates(source, Form("forward", spec), target))
@@ -99,7 +113,19 @@ def build_target_kernel_relation(
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
 ) -> KernelRelation:
-    """``target_kernel_relation`` for coordinate arrays."""
+    """Which rows a convolution onto given rows links, and by which tap, as a ``KernelRelation``.
+
+    Args:
+        coords: ``(N, 4)`` integers: batch, x, y and z.
+        target_coords: ``(M, 4)``: the output rows.
+        active_rows: How many of the first rows exist. The rest are padding.
+        target_active_rows: How many of the first output rows exist.
+        kernel_size: The taps along each axis. Like the other sizes, it is an int or one for each
+            axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+    """
     spec = KernelSpec(kernel_size, stride, padding, dilation)
     target = _fresh(target_coords, target_active_rows, spec.stride)
     return relation(_fresh(coords, active_rows), spec, target)
@@ -127,7 +153,13 @@ def _array_sides(
 def knn_relation(
     source: SparseTensor, query: SparseTensor | None = None, *, k: int
 ) -> NeighborRelation:
-    """Each query's ``k`` nearest source rows within its batch. The query defaults to the source."""
+    """Each query's ``k`` nearest source rows within its batch. The query defaults to the source.
+
+    Args:
+        source: A sparse tensor.
+        query: The tensor to search for.
+        k: The neighbours of each query.
+    """
     return search(*_tensor_sides(source, query), integer(k, "k", 1), math.inf)
 
 
@@ -138,7 +170,14 @@ def radius_relation(
     radius: float,
     max_neighbors: int | None = None,
 ) -> NeighborRelation:
-    """Each query's source rows within ``radius``, cut to the nearest ``max_neighbors``."""
+    """Each query's source rows within ``radius``, cut to the nearest ``max_neighbors``.
+
+    Args:
+        source: A sparse tensor.
+        query: The tensor to search for.
+        radius: The greatest distance, which is included.
+        max_neighbors: If given, only this many of the nearest are kept.
+    """
     return search(*_tensor_sides(source, query), max_neighbors, radius)
 
 
@@ -150,7 +189,15 @@ def build_knn_relation(
     query_active_rows: Count | None = None,
     k: int,
 ) -> NeighborRelation:
-    """``knn_relation`` for coordinate arrays."""
+    """Each query's nearest sources within its batch, for coordinate arrays.
+
+    Args:
+        source_coords: ``(N, 4)``: the rows to search among.
+        query_coords: ``(M, 4)``: the rows to search for; by default the sources.
+        source_active_rows: How many of the first sources exist.
+        query_active_rows: How many of the first queries exist.
+        k: The neighbours of each query.
+    """
     sides = _array_sides(source_coords, source_active_rows, query_coords, query_active_rows)
     return search(*sides, integer(k, "k", 1), math.inf)
 
@@ -164,13 +211,27 @@ def build_radius_relation(
     radius: float,
     max_neighbors: int | None = None,
 ) -> NeighborRelation:
-    """``radius_relation`` for coordinate arrays."""
+    """Each query's sources within a radius and its batch, for coordinate arrays.
+
+    Args:
+        source_coords: ``(N, 4)``: the rows to search among.
+        query_coords: ``(M, 4)``: the rows to search for; by default the sources.
+        source_active_rows: How many of the first sources exist.
+        query_active_rows: How many of the first queries exist.
+        radius: The greatest distance, which is included.
+        max_neighbors: If given, only this many of the nearest are kept.
+    """
     sides = _array_sides(source_coords, source_active_rows, query_coords, query_active_rows)
     return search(*sides, max_neighbors, radius)
 
 
 def gather_neighbor_features(source: SparseTensor, relation: NeighborRelation) -> mx.array:
-    """The source's features for each edge, ``(edge_capacity, C)``."""
+    """The source's features for each edge, ``(edge_capacity, C)``.
+
+    Args:
+        source: A sparse tensor.
+        relation: From ``knn_relation`` or ``radius_relation``.
+    """
     rows = host(relation.edges.source_rows, "source_rows")
     edges = active(host(relation.counts, "counts")[0], len(rows), "the edge count")
     padded = np.pad(rows[:edges].astype(np.int64), (0, len(rows) - edges), constant_values=-1)

@@ -188,9 +188,15 @@ def nearest_segments(
     batch_indices: ArrayLike | None = None,
     query_batch_indices: ArrayLike | None = None,
 ) -> Segments:
-    """``nearest_points``, with its arguments, as one segment of rows for each query.
+    """The nearest points to each query, as one segment of rows each: the form that ``group_points``
+    and ``segment_reduce`` take.
 
-    That is the form that ``group_points`` and ``segment_reduce`` take.
+    Args:
+        points: A ``PointTensor``, or ``(P, D)`` positions.
+        queries: The same, for the places to search at.
+        k: The neighbours of each query.
+        batch_indices: ``(P,)``: each point's batch. All 0 by default.
+        query_batch_indices: Each query's batch.
     """
     clouds = clouds_of(points, queries, batch_indices, query_batch_indices)
     return _within(*clouds, integer(k, "k", 1), math.inf)[0]
@@ -205,9 +211,16 @@ def ball_segments(
     batch_indices: ArrayLike | None = None,
     query_batch_indices: ArrayLike | None = None,
 ) -> Segments:
-    """``ball_query``, with its arguments, as one segment of rows for each query.
+    """The points within a radius of each query, as one segment of rows each: the form that
+    ``group_points`` and ``segment_reduce`` take.
 
-    That is the form that ``group_points`` and ``segment_reduce`` take.
+    Args:
+        points: A ``PointTensor``, or ``(P, D)`` positions.
+        queries: The same, for the places to search at.
+        radius: The greatest distance, which is included.
+        max_neighbors: If given, only this many of the nearest are kept.
+        batch_indices: ``(P,)``: each point's batch. All 0 by default.
+        query_batch_indices: Each query's batch.
     """
     clouds = clouds_of(points, queries, batch_indices, query_batch_indices)
     return _within(*clouds, max_neighbors, radius)[0]

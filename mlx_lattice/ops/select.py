@@ -21,14 +21,24 @@ def _keep(x: SparseTensor, rows: Array, distinct: bool = True) -> SparseTensor:
 
 @primitive
 def prune(x: SparseTensor, rows: ArrayLike) -> SparseTensor:
-    """The listed rows, in the order given."""
+    """The listed rows, in the order given.
+
+    Args:
+        x: A sparse tensor.
+        rows: ``(M,)`` row numbers.
+    """
     kept = host_integers(rows, "rows", 0, len(sparse(x).coordinates) - 1)
     return _keep(x, kept, distinct=int(np.bincount(kept).max(initial=0)) <= 1)
 
 
 @primitive
 def prune_mask(x: SparseTensor, mask: ArrayLike) -> SparseTensor:
-    """The rows where ``mask``, a boolean per row, is true."""
+    """The rows where ``mask``, a boolean per row, is true.
+
+    Args:
+        x: A sparse tensor.
+        mask: ``(N,)`` booleans.
+    """
     return _keep(x, np.flatnonzero(active_mask(mask, sparse(x).coordinates)))
 
 
@@ -41,7 +51,13 @@ def _corner(value: Any, name: str, dimension: int) -> Array:
 
 @primitive
 def crop(x: SparseTensor, *, min_coord: AxesLike, max_coord: AxesLike) -> SparseTensor:
-    """The rows inside a box of logical coordinates, both ends included."""
+    """The rows inside a box of logical coordinates, both ends included.
+
+    Args:
+        x: A sparse tensor.
+        min_coord: The lower corner, without the batch.
+        max_coord: The upper corner.
+    """
     xyz = sparse(x).coordinates.rows[:, 1:]
     inside = (xyz >= _corner(min_coord, "min_coord", x.dimension)) & (
         xyz <= _corner(max_coord, "max_coord", x.dimension)
@@ -54,6 +70,11 @@ def topk_rows(x: SparseTensor, counts: Sequence[int] | ArrayLike, *, rho: float 
 
     They come batch by batch, in rising order of value. Of equal values the later row ranks higher,
     and NaN ranks highest.
+
+    Args:
+        x: A sparse tensor.
+        counts: ``(B,)``: how many to take of each batch.
+        rho: A factor on the counts.
     """
     wanted = host_integers(counts, "counts", 0, 2**31 - 1)
     if len(wanted) < sparse(x).batch_size:

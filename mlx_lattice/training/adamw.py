@@ -13,6 +13,13 @@ class FusedAdamW(optimizers.AdamW):
 
     Each float32 array takes one kernel in place of a dozen passes. ``fit`` and ``train_step`` give
     it all parameters as one vector, and so one kernel serves a whole model.
+
+    Args:
+        learning_rate: A number or a schedule.
+        betas: What the two running means keep of themselves.
+        eps: Keeps the divisor from 0.
+        weight_decay: A weight loses this times the learning rate of itself in each step.
+        bias_correction: Whether the means are corrected for starting at 0.
     """
 
     def apply_gradients(self, gradients: dict[Any, Any], parameters: dict[Any, Any]) -> Any:

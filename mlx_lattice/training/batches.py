@@ -20,7 +20,13 @@ from .metrics import IGNORE
 
 @dataclass(frozen=True)
 class Sample:
-    """Positions ``(N, 3)``, features ``(N, C)`` and class indices, which may be ``IGNORE``."""
+    """Positions ``(N, 3)``, features ``(N, C)`` and class indices, which may be ``IGNORE``.
+
+    Args:
+        xyz: The positions.
+        features: Standardized, as the network takes them.
+        labels: ``(N,)``.
+    """
 
     xyz: Array
     features: Array
@@ -28,7 +34,13 @@ class Sample:
 
 
 def crop(sample: Sample, centre: Sequence[float] | Array, radius: float) -> Sample:
-    """The points in an upright cylinder, with its centre moved to the origin."""
+    """The points in an upright cylinder, with its centre moved to the origin.
+
+    Args:
+        sample: The points to cut from.
+        centre: x, y and z.
+        radius: Of the cylinder.
+    """
     xyz = sample.xyz - np.asarray(centre)
     rows = np.flatnonzero(xyz[:, 0] ** 2 + xyz[:, 1] ** 2 <= radius**2)
     return Sample(*(part.take(rows, axis=0) for part in (xyz, sample.features, sample.labels)))
@@ -68,7 +80,13 @@ class Augmentation:
 
 @dataclass(frozen=True)
 class Batch:
-    """Voxels, how many points of each class lie in each, and each point's voxel row."""
+    """Voxels, how many points of each class lie in each, and each point's voxel row.
+
+    Args:
+        x: The voxels, with mean features.
+        label_counts: ``(voxels, classes)``: the points of each class in each voxel.
+        point_rows: ``(points,)``.
+    """
 
     x: SparseTensor
     label_counts: mx.array
@@ -90,6 +108,11 @@ def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batc
     """Voxelize samples into one batch, with mean features.
 
     It is made on the CPU and evaluated, so a loader thread can build it without touching the GPU.
+
+    Args:
+        samples: One for each batch index.
+        voxel_size: A voxel's edge: a number, or one for each axis.
+        classes: How many there are.
     """
     xyz, features, labels = (
         np.concatenate([getattr(s, part) for s in samples])
@@ -107,13 +130,25 @@ def collate(samples: Sequence[Sample], voxel_size: Vector, classes: int) -> Batc
 
 
 def cross_entropy(logits: mx.array, label_counts: mx.array, weights: mx.array) -> mx.array:
-    """The summed class-weighted cross-entropy of labelled points against their voxels' scores."""
+    """The summed class-weighted cross-entropy of labelled points against their voxels' scores.
+
+    Args:
+        logits: ``(voxels, classes)``.
+        label_counts: ``(voxels, classes)``: the points of each class in each voxel.
+        weights: ``(classes,)``: how much a point of each class counts.
+    """
     logits = logits.astype(mx.float32)
     return ((mx.logsumexp(logits, axis=1, keepdims=True) - logits) * label_counts * weights).sum()
 
 
 def prefetch[K, T](make: Callable[[K], T], keys: Iterable[K], ahead: int = 2) -> Iterator[T]:
-    """``make(key)`` for each key in order, worked out up to ``ahead`` early on another thread."""
+    """``make(key)`` for each key in order, worked out up to ``ahead`` early on another thread.
+
+    Args:
+        make: Makes one item.
+        keys: One for each item.
+        ahead: The items that may be waiting.
+    """
     pending: deque[Future[T]] = deque()
     worker = ThreadPoolExecutor(1)
     try:

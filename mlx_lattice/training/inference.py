@@ -251,7 +251,19 @@ def predict_with_confidence(
     only: Array | None = None,
     units: str | None = None,
 ) -> Prediction:
-    """The labels of ``predict``, which has the same arguments, and the confidence in each."""
+    """One label for each point of a cloud, as from ``predict``, and the confidence in each.
+
+    Args:
+        model: A module or a loaded artifact that keeps its input's rows.
+        schema: The one that it was trained with.
+        cloud: The points.
+        views: The rotations to average.
+        memory: The GB that the network works within.
+        overlap: Between tiles, in voxels.
+        missing: The label of a point that gets none; its confidence is 0.
+        only: A mask of the points to label.
+        units: Of the positions, such as ``'ft'``.
+    """
     voter = Voter.checked(model, schema, views, memory, overlap)
     if only is not None and (np.shape(only) != (len(cloud),) or np.asarray(only).dtype != bool):
         raise ValueError(f"only must be a mask with one bool for each of {len(cloud)} points")

@@ -8,11 +8,17 @@ import numpy as np
 from ..kernels import Array
 
 IGNORE = -1
+"""The class index of a point that is neither trained on nor scored."""
 """The class index of a point that takes no part in the loss or the scores."""
 
 
 def class_indices(labels: Array, classes: Sequence[int]) -> Array:
-    """Each label's position in ``classes``, or ``IGNORE``."""
+    """Each label's position in ``classes``, or ``IGNORE``.
+
+    Args:
+        labels: ``(N,)`` integers.
+        classes: The labels, in the order of the scores.
+    """
     known = np.asarray(classes)
     order = np.argsort(known)
     found = order[np.minimum(np.searchsorted(known[order], labels), len(known) - 1)]
@@ -29,7 +35,12 @@ def mapped(labels: Array, class_map: Sequence[tuple[int, int]]) -> Array:
 
 
 def class_weights(counts: Sequence[int] | Array, power: float = 0.4) -> Array:
-    """``count ** -power``, scaled so that the average point weighs 1. An absent class gets 0."""
+    """``count ** -power``, scaled so that the average point weighs 1. An absent class gets 0.
+
+    Args:
+        counts: The points of each class.
+        power: 0 weighs all points alike, and 1 all classes.
+    """
     counts = np.asarray(counts, np.float64)
     weights = np.where(counts > 0, np.maximum(counts, 1) ** -power, 0)
     return np.array(weights * counts.sum() / max(weights @ counts, 1e-30), np.float32)
@@ -50,7 +61,12 @@ class ConfusionMatrix:
         self.counts = np.zeros((len(classes), len(classes) + 1), np.int64)
 
     def update(self, truth: Any, predicted: Any) -> None:
-        """Add points, by label. Those whose true label is not among the classes are ignored."""
+        """Add points, by label. Those whose true label is not among the classes are ignored.
+
+        Args:
+            truth: ``(N,)`` labels.
+            predicted: ``(N,)`` labels.
+        """
         rows, columns = (
             class_indices(np.asarray(side), self.classes) for side in (truth, predicted)
         )
@@ -63,6 +79,7 @@ class ConfusionMatrix:
 
     @property
     def accuracy(self) -> float:
+        """The share of the scored points whose prediction is right."""
         return float(np.trace(self.counts) / max(self.counts.sum(), 1))
 
     @property
@@ -74,9 +91,11 @@ class ConfusionMatrix:
 
     @property
     def miou(self) -> float:
+        """The mean of ``iou``."""
         return sum(self.iou.values()) / max(len(self.iou), 1)
 
     def report(self) -> dict[str, Any]:
+        """The scores and the counts, as JSON can hold them."""
         return {
             "accuracy": self.accuracy,
             "miou": self.miou,

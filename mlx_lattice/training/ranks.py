@@ -76,7 +76,12 @@ class Ranks:
         mx.eval(self.total(mx.array(0)))
 
     def from_rank(self, rank: int, data: bytes) -> bytes:
-        """The ``data`` that one rank gives; that of the others does not count."""
+        """The ``data`` that one rank gives; that of the others does not count.
+
+        Args:
+            rank: The one whose data counts.
+            data: Any bytes.
+        """
         if self.group is None:
             return data
         own = self.rank == rank

@@ -90,7 +90,14 @@ class Segmentation(Task[Batch]):
         return replace(sample, features=sample.features * gain + shift) if self._sensors else sample
 
     def batch(self, step: int, rank: int) -> Batch:
-        """Each crop has its own generator, so a resumed or a distributed run draws the same."""
+        """Augmented crops as voxels.
+
+        Each crop has its own generator, so a resumed or a distributed run draws the same.
+
+        Args:
+            step: The number of steps done before this one.
+            rank: This process's number, from 0.
+        """
         settings, schema, samples = self._settings, self._dataset.schema, []
         for crop in range(rank * settings.crops, (rank + 1) * settings.crops):
             rng = np.random.default_rng([settings.seed, step, crop])
@@ -102,15 +109,32 @@ class Segmentation(Task[Batch]):
         return batch
 
     def loss(self, model: Any, batch: Batch) -> mx.array:
-        """The loss of ``train_step``."""
+        """The points' mean weighted cross-entropy, plus their soft IoU loss.
+
+        Args:
+            model: The network.
+            batch: What ``batch`` gave.
+        """
         return self.loss_share(model, batch, Ranks())
 
     def loss_share(self, model: Any, batch: Batch, ranks: Ranks) -> mx.array:
-        """A rank counts by its labelled points, and the IoU is that of all ranks' points."""
+        """A rank counts by its labelled points, and the IoU is that of all ranks' points.
+
+        Args:
+            model: The network.
+            batch: What ``batch`` gave.
+            ranks: The processes of the run.
+        """
         return segmentation_share(model, batch, self._weights, ranks)
 
     def before_step(self, step: int, model: Module, optimizer: Optimizer) -> None:
-        """Sets the learning rate. Parameter groups keep their own."""
+        """Sets the learning rate. Parameter groups keep their own.
+
+        Args:
+            step: The number of steps done before this one.
+            model: The network.
+            optimizer: The loop's.
+        """
         steps, peak = self._settings.steps, self._settings.learning_rate
         if not hasattr(optimizer, "optimizers"):
             warmth = min(1, (step + 1) / (0.05 * steps))

@@ -13,6 +13,11 @@ def synthetic_town(size: float = 96.0, density: float = 12.0, seed: int = 0) -> 
     """Houses, trees and shrubs on rolling ground, ``size`` metres a side, labelled with LAS codes.
 
     ``density`` is in points per square metre.
+
+    Args:
+        size: The side of the square.
+        density: Of the points.
+        seed: Decides the scene.
     """
     rng = np.random.default_rng(seed)
     count, lots = int(size * size * density), int(size / _LOT) + 1

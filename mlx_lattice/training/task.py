@@ -32,6 +32,10 @@ class Task[B](ABC):
 
         It runs ahead, on a loader thread. Draw from a generator seeded by both arguments, and a
         resumed run sees the same samples.
+
+        Args:
+            step: The number of steps done before this one.
+            rank: This process's number, from 0.
         """
 
     @abstractmethod
@@ -46,6 +50,11 @@ class Task[B](ABC):
         """This rank's part of the loss on ``batch``; the parts of all ``ranks`` are added.
 
         Override it for a loss that is not a weighted mean of the ranks' own.
+
+        Args:
+            model: The network.
+            batch: What ``batch`` gave.
+            ranks: The processes of the run.
         """
         own = mx.array(self.weight(batch), mx.float32)
         return self.loss(model, batch) * (own / mx.maximum(ranks.total(own), 1e-12))

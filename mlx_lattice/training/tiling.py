@@ -62,6 +62,12 @@ def tiled_scores(model: Model, x: SparseTensor, max_voxels: int, overlap: int) -
 
     A tile sees ``overlap`` voxels beyond its own. Tiles keep their coordinates, so strided layers
     line up, and an overlap that covers the model's reach gives exactly the untiled result.
+
+    Args:
+        model: The network.
+        x: A sparse tensor.
+        max_voxels: In a tile, its margin included.
+        overlap: The margin's width.
     """
     most, overlap = integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap")
     xyz, scores = sparse(x).coordinates.rows[:, 1:], None

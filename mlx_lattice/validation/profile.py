@@ -19,7 +19,17 @@ from .costs import cost_of
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """One op, which as a GEMM has ``pairs`` rows, from ``in_channels`` to ``out_channels``."""
+    """One op, which as a GEMM has ``pairs`` rows, from ``in_channels`` to ``out_channels``.
+
+    Args:
+        name: The layer's.
+        op: The op's name.
+        rows: Of its result.
+        pairs: Of an input row and an output row that meet.
+        in_channels: The channels of the input.
+        out_channels: The channels of the result.
+        parameters: The numbers that it learns.
+    """
 
     name: str
     op: str
@@ -43,10 +53,12 @@ class Summary:
 
     @property
     def flops(self) -> int:
+        """The floating-point operations of all layers, two for each multiply-add."""
         return sum(layer.flops for layer in self.layers)
 
     @property
     def parameters(self) -> int:
+        """The learned numbers of all layers."""
         return sum(layer.parameters for layer in self.layers)
 
     def __repr__(self) -> str:
@@ -81,6 +93,11 @@ def summary(model: nn.Module, *inputs: Any, scale_sim: PathLike | None = None) -
     """Each layer's rows, pairs, parameters and FLOPs for ``model(*inputs)`` in evaluation mode.
 
     ``scale_sim`` names a CSV file for ``Summary.to_scale_sim``.
+
+    Args:
+        model: The network.
+        inputs: Its arguments.
+        scale_sim: The file to write, if any.
     """
     names, layers = LayerNames(model), []
 

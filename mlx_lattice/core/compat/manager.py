@@ -25,7 +25,13 @@ _ids = itertools.count()
 
 @dataclass(frozen=True)
 class CoordinateMapKey:
-    """A hashable handle on a coordinate set, which it keeps alive."""
+    """A hashable handle on a coordinate set, which it keeps alive.
+
+    Args:
+        id: Its number in its manager.
+        stride: Of the tensor: how many finest cells one of its cells spans.
+        manager_id: That manager's number.
+    """
 
     id: int
     stride: Axes
@@ -33,7 +39,7 @@ class CoordinateMapKey:
     _sites: Coordinates | None = field(default=None, compare=False, repr=False)
 
 
-def _by_key[**P, R](
+def _by_key[**P, R: relations.KernelRelation](
     build: Callable[Concatenate[Coordinates, P], R],
 ) -> Callable[Concatenate[CoordinateManager, CoordinateMapKey, P], R]:
     """A function of a coordinate set, as a manager's method that takes the set's key."""
@@ -45,6 +51,7 @@ def _by_key[**P, R](
     first, *rest = inspect.signature(build).parameters.values()
     leading = (inspect.Parameter(name, first.kind) for name in ("self", "key"))
     vars(method)["__signature__"] = inspect.Signature([*leading, *rest])
+    method.__doc__ = relations.docstring_for(build, "key: The input's, from ``insert_coords``.")
     return method  # type: ignore[return-value]
 
 
@@ -70,7 +77,14 @@ class CoordinateManager:
         *,
         dimension: int = 3,
     ) -> CoordinateMapKey:
-        """Register ``(N, 1 + dimension)`` coordinates. One unchanged MLX array gives one key."""
+        """Register ``(N, 1 + dimension)`` coordinates. One unchanged MLX array gives one key.
+
+        Args:
+            coords: ``(N, 1 + D)`` integers: the batch, then the spatial axes.
+            stride: Of the tensor: how many finest cells one of its cells spans.
+            active_rows: How many of the first rows exist. The rest are padding.
+            dimension: The number of spatial axes, D, from 1 to 4.
+        """
         return key_of(register(self, coords, per_axis(stride, "stride", 1, dimension), active_rows))
 
     def owns(self, key: CoordinateMapKey) -> bool:
@@ -113,7 +127,18 @@ class CoordinateManager:
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
     ) -> relations.KernelRelation:
-        """The relation of ``conv3d`` onto target coordinates."""
+        """Which rows a convolution onto given rows links, and by which tap, as a
+        ``KernelRelation``.
+
+        Args:
+            key: The input's coordinates, from ``insert_coords``.
+            target_key: The output's coordinates.
+            kernel_size: The taps along each axis. Like the other sizes, it is an int or one for
+                each axis.
+            stride: How many cells of the finer side one cell of the coarser spans.
+            padding: How far the window is moved towards lower coordinates.
+            dilation: The distance between taps.
+        """
         spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=len(key.stride))
         return relations.relation(self.coordinates(key), spec, self.coordinates(target_key))
 
@@ -127,7 +152,17 @@ class CoordinateManager:
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
     ) -> relations.RelationTable:
-        """The table of ``conv_transpose3d`` onto target coordinates."""
+        """The table of ``conv_transpose3d`` onto target coordinates.
+
+        Args:
+            key: The input's coordinates, from ``insert_coords``.
+            target_key: The output's coordinates.
+            kernel_size: The taps along each axis. Like the other sizes, it is an int or one for
+                each axis.
+            stride: How many cells of the finer side one cell of the coarser spans.
+            padding: How far the window is moved towards lower coordinates.
+            dilation: The distance between taps.
+        """
         source, target = self.coordinates(key), self.coordinates(target_key)
         spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=source.dimension)
         return relations.relation(source, spec, target, transposed=True).require_implicit_gemm()

@@ -6,6 +6,8 @@ the forms that take a key, a tensor or an array.
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -57,6 +59,11 @@ class KernelRelation:
 
     Get one from ``ops.kernel_relation`` and its siblings. Views are built on first use, and are
     copies: changing one cannot affect a convolution.
+
+    Args:
+        source: The input's coordinate set.
+        link: The output's set and the table.
+        kernel_offsets: Where each tap lies in the window.
     """
 
     def __init__(self, source: Coordinates, link: Link, kernel_offsets: tuple[Axes, ...]) -> None:
@@ -81,16 +88,19 @@ class KernelRelation:
 
     @cached_property
     def out_coords(self) -> mx.array:
+        """The output rows, ``(M, 1 + D)``."""
         return mx.array(self._out_rows)
 
     @cached_property
     def edges(self) -> RelationEdges:
+        """Each edge's input row, output row and tap."""
         segments, taps = self._table.edges
         columns = np.asarray(segments.indices), segments.owners(), np.asarray(taps)
         return RelationEdges(*map(int32, columns))
 
     @property
     def edge_capacity(self) -> int:
+        """The number of edges."""
         return self._segments.edges
 
     @property
@@ -100,33 +110,48 @@ class KernelRelation:
 
     @property
     def edge_count(self) -> mx.array:
+        """The number of edges, as an array of one value."""
         return count_array(self.edge_capacity)
 
     @property
     def out_count(self) -> mx.array:
+        """The number of output rows, as an array of one value."""
         return count_array(self._table.outputs)
 
     @cached_property
     def output_csr(self) -> RelationGroups:
+        """The edges, grouped by output row."""
         return RelationGroups(*geometry.group_by(self._segments.owners(), self.n_out_capacity))
 
     @cached_property
     def input_csr(self) -> RelationGroups:
+        """The edges, grouped by input row."""
         keys = np.asarray(self._segments.indices)
         return RelationGroups(*geometry.group_by(keys, self.n_in_capacity))
 
     @cached_property
     def kernel_csr(self) -> RelationGroups:
+        """The edges, grouped by tap."""
         return RelationGroups(*geometry.group_by(np.asarray(self._table.edges[1]), self.n_kernels))
 
-    out_view = property(lambda self: self.output_csr)
-    in_view = property(lambda self: self.input_csr)
-    kernel_view = property(lambda self: self.kernel_csr)
-    row_offsets = property(lambda self: self.output_csr.row_offsets)
-    in_row_offsets = property(lambda self: self.input_csr.row_offsets)
-    in_edge_ids = property(lambda self: self.input_csr.edge_ids)
-    kernel_row_offsets = property(lambda self: self.kernel_csr.row_offsets)
-    kernel_edge_ids = property(lambda self: self.kernel_csr.edge_ids)
+    out_view = property(lambda self: self.output_csr, doc="The same as ``output_csr``.")
+    in_view = property(lambda self: self.input_csr, doc="The same as ``input_csr``.")
+    kernel_view = property(lambda self: self.kernel_csr, doc="The same as ``kernel_csr``.")
+    row_offsets = property(
+        lambda self: self.output_csr.row_offsets, doc="The same as ``output_csr.row_offsets``."
+    )
+    in_row_offsets = property(
+        lambda self: self.input_csr.row_offsets, doc="The same as ``input_csr.row_offsets``."
+    )
+    in_edge_ids = property(
+        lambda self: self.input_csr.edge_ids, doc="The same as ``input_csr.edge_ids``."
+    )
+    kernel_row_offsets = property(
+        lambda self: self.kernel_csr.row_offsets, doc="The same as ``kernel_csr.row_offsets``."
+    )
+    kernel_edge_ids = property(
+        lambda self: self.kernel_csr.edge_ids, doc="The same as ``kernel_csr.edge_ids``."
+    )
 
     def require_implicit_gemm(self) -> RelationTable:
         """The relation as a ``(rows, K)`` table."""
@@ -155,6 +180,11 @@ def relation(
     return source.cached(("relation", spec, transposed), build, target)
 
 
+def docstring_for(build: Callable[..., KernelRelation], *arguments: str) -> str:
+    """A builder's docstring, with the lines of these arguments in place of that of ``x``."""
+    return (inspect.getdoc(build) or "").replace("x: The input.", "\n    ".join(arguments))
+
+
 def kernel_relation(
     x: Coordinates,
     *,
@@ -163,14 +193,28 @@ def kernel_relation(
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
 ) -> KernelRelation:
-    """The relation of ``conv3d``."""
+    """Which rows a convolution links, and by which tap, as a ``KernelRelation``.
+
+    Args:
+        x: The input.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+    """
     return relation(x, KernelSpec(kernel_size, stride, padding, dilation, dimension=x.dimension))
 
 
 def submanifold_kernel_relation(
     x: Coordinates, *, kernel_size: AxesLike = 3, dilation: AxesLike = 1
 ) -> KernelRelation:
-    """The relation of ``subm_conv3d``."""
+    """Which rows a submanifold convolution links, and by which tap, as a ``KernelRelation``.
+
+    Args:
+        x: The input.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        dilation: The distance between taps.
+    """
     spec = KernelSpec(kernel_size, dilation=dilation, dimension=x.dimension)
     return relation(x, spec.require_submanifold())
 
@@ -183,7 +227,17 @@ def transposed_kernel_relation(
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
 ) -> KernelRelation:
-    """The relation of ``conv_transpose3d``. It exists whatever the input's own stride is."""
+    """Which rows a transposed convolution links, and by which tap, as a ``KernelRelation``.
+
+    It exists whatever the input's own stride is.
+
+    Args:
+        x: The input.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+    """
     spec, source = KernelSpec(kernel_size, stride, padding, dilation, dimension=x.dimension), x
     if any(t % s for t, s in zip(x.stride, spec.stride)):
         source = x.cached(
@@ -195,5 +249,11 @@ def transposed_kernel_relation(
 def generative_kernel_relation(
     x: Coordinates, *, kernel_size: AxesLike = 2, stride: AxesLike = 2
 ) -> KernelRelation:
-    """The relation of ``generative_conv_transpose3d``."""
+    """Which rows a transposed convolution without padding or dilation links, and by which tap.
+
+    Args:
+        x: The input.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+    """
     return transposed_kernel_relation(x, kernel_size=kernel_size, stride=stride)

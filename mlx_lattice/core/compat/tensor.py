@@ -11,7 +11,15 @@ from . import manager, padding
 
 @dataclass(frozen=True, eq=False)
 class SparseTensorComponents:
-    """A sparse tensor without its manager or key. ``stride`` has one entry for each axis."""
+    """A sparse tensor without its manager or key. ``stride`` has one entry for each axis.
+
+    Args:
+        coords: ``(N, 1 + D)`` integers: the batch, then the spatial axes.
+        feats: ``(N, C)`` features.
+        active_rows: How many of the first rows exist. The rest are padding.
+        stride: Of the tensor: how many finest cells one of its cells spans.
+        batch_counts: The rows of each batch, which may declare empty ones at the end.
+    """
 
     coords: mx.array
     feats: mx.array
