@@ -49,7 +49,7 @@ format: setup
 	$(BIN)/clang-format -i $(NATIVE)
 
 reference: setup
-	$(BIN)/python scripts/reference.py >docs/reference.md
+	$(BIN)/python scripts/reference.py docs/reference
 
 bench: setup
 	$(BENCH) -m benchmarks.convolution $(ARGS)

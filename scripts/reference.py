@@ -1,74 +1,134 @@
-"""Prints docs/reference.md, from the signatures and docstrings of the public names."""
+"""Writes the reference into a folder, a page for each package. It fails on a missing description.
 
-import importlib
+pdoc finds the public names and their members, and converts the docstrings.
+"""
+
+import argparse
 import inspect
+import re
+import sys
 from collections.abc import Iterator
 from enum import EnumType
+from functools import cached_property
+from inspect import Signature
+from pathlib import Path
 from typing import Any
 
-MODULES = (
-    "",
-    ".transforms",
-    ".core",
-    ".extend",
-    ".ops",
-    ".nn",
-    ".models",
-    ".events",
-    ".artifact",
-    ".artifact.lowering",
-    ".io",
-    ".training",
-    ".interop",
-    ".validation",
-)
+from pdoc import doc_ast, docstrings
+from pdoc.doc import Class, Doc, Function, Module
+
+PACKAGES = [
+    f"mlx_lattice{path}"
+    for path in (
+        "",
+        ".ops",
+        ".nn",
+        ".models",
+        ".transforms",
+        ".extend",
+        ".core",
+        ".io",
+        ".training",
+        ".events",
+        ".artifact",
+        ".artifact.lowering",
+        ".interop",
+        ".validation",
+    )
+]
 
 
-def signature(name: str, value: Any) -> str:
-    try:
-        own = inspect.signature(value)
-    except (TypeError, ValueError):
-        return name
-    parameters = [
-        p.replace(annotation=p.empty) for p in own.parameters.values() if p.name != "self"
+def signature(value: Any) -> Signature | None:
+    """Without types, which the descriptions give as shapes."""
+    if not callable(value) or isinstance(value, EnumType):
+        return None
+    given = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
+    return Signature([p.replace(annotation=p.empty) for p in given if not p.name.startswith("_")])
+
+
+def members(entry: Doc[Any]) -> Iterator[tuple[Doc[Any], Any]]:
+    """A class's methods and properties, but for those that it has from another library."""
+    for name, member in (entry.members if isinstance(entry, Class) else {}).items():
+        value = inspect.getattr_static(entry.obj, name, None)
+        listed = isinstance(member, Function) or isinstance(value, property | cached_property)
+        if listed and not name.startswith("_") and member.taken_from[0].startswith("mlx_lattice"):
+            member.docstring = inspect.getdoc(getattr(entry.obj, name)) or ""
+            yield member, getattr(entry.obj, name)
+
+
+def declared(package: Module, name: str) -> str:
+    """The description of a constant or a type, which stands under its assignment."""
+    modules = [m for path, m in sys.modules.copy().items() if path.startswith(package.fullname)]
+    return "".join(doc_ast.walk_tree(m).var_docstrings.get(name, "") for m in modules)
+
+
+def gaps(entry: Doc[Any], value: Any) -> Iterator[str]:
+    """A function of one argument may speak of it in its summary."""
+    if not entry.docstring or entry.docstring.startswith(f"{entry.name}("):
+        yield f"{entry.fullname} has no description"
+    elif (call := signature(value)) and len(call.parameters) > 1:
+        for name in call.parameters:
+            if not re.search(rf"(^ +|``)\*{{0,2}}{name}\b", entry.docstring, re.M):
+                yield f"{entry.fullname} does not describe {name}"
+    for member in members(entry):
+        yield from gaps(*member)
+
+
+def markdown(docstring: str) -> str:
+    text = docstrings.google(docstring).replace("``", "`").replace(":**  ", ":** ")
+    return re.sub(r"\n+#{6} (.*)", r"\n\n\1\n", text).strip()
+
+
+def section(entry: Doc[Any], value: Any, level: int) -> Iterator[str]:
+    yield f"{'#' * level} `{entry.qualname}`"
+    if (call := signature(value)) is not None:
+        yield f"`{entry.name}{call}`"
+    yield markdown(entry.docstring)
+    if isinstance(value, EnumType):
+        yield ", ".join(f"`{name}`" for name in value.__members__)
+    if isinstance(entry, Class) and "__call__" in entry.members:
+        own = markdown(inspect.cleandoc(value.__call__.__doc__ or ""))
+        yield f"An instance is called with `{signature(value.__call__)}`. {own}".strip()
+    for member in members(entry):
+        yield from section(*member, level + 1)
+
+
+def pages() -> tuple[dict[str, str], list[str]]:
+    """The text of each file, and what lacks a description. A name stands on its first page."""
+    found, missing, homes = {}, list[str](), dict[tuple[str, str], str]()
+    index = [
+        "# Reference",
+        "Bad arguments raise `ValueError`, with what was expected and what came.",
     ]
-    return f"{name}{inspect.Signature(parameters)}"
-
-
-def described(value: Any) -> str:
-    return (inspect.getdoc(value) or "").replace("``", "`")
-
-
-def members(owner: type) -> Iterator[str]:
-    for name in dir(owner):
-        home = next((base for base in owner.__mro__ if name in vars(base)), None)
-        if name.startswith("_") or home is None or not home.__module__.startswith("mlx_lattice"):
-            continue
-        member = getattr(owner, name)
-        if inspect.isroutine(member) or isinstance(member, property):
-            text = " ".join(described(member).split())
-            yield f"- `{signature(name, member)}`{': ' if text else ''}{text}"
-
-
-def lines() -> Iterator[str]:
-    yield "# API reference\n"
-    yield "Generated from the docstrings by `make reference`. Bad arguments raise `ValueError`."
-    seen: list[Any] = []
-    for path in MODULES:
-        module = importlib.import_module(f"mlx_lattice{path}")
-        yield f"\n## `{module.__name__}`\n\n{described(module)}"
-        for name in sorted(module.__all__, key=str.lower):
-            value = getattr(module, name)
-            if not callable(value) or any(value is earlier for earlier in seen):
+    rows = ["| package | what it holds |", "|---|---|"]
+    for package in map(Module.from_name, PACKAGES):
+        page, elsewhere = f"{package.fullname}.md", []
+        parts = [f"# `{package.fullname}`", package.docstring.replace("``", "`")]
+        rows.append(f"| [`{package.fullname}`]({page}) | {parts[1].splitlines()[0]} |")
+        for name, entry in sorted(package.members.items(), key=lambda item: item[0].lower()):
+            if isinstance(entry, Module) or name.startswith("_"):
                 continue
-            seen.append(value)
-            call = name if isinstance(value, EnumType) else signature(name, value)
-            yield f"\n### `{name}`\n\n`{call}`\n\n{described(value)}"
-            if isinstance(value, EnumType):
-                yield "\n" + ", ".join(f"`{member}`" for member in value.__members__)
-            if inspect.isclass(value) and (listed := list(members(value))):
-                yield "\n" + "\n".join(listed)
+            if (home := homes.setdefault((entry.taken_from[0], name), page)) != page:
+                elsewhere.append(f"[`{name}`]({home}#{name.lower()})")
+            else:
+                entry.docstring = entry.docstring or declared(package, name)
+                parts += section(entry, getattr(package.obj, name), 2)
+                missing += gaps(entry, getattr(package.obj, name))
+        if elsewhere:
+            parts.insert(2, f"Also here: {', '.join(elsewhere)}.")
+        found[page] = "\n\n".join(parts) + "\n"
+    found["README.md"] = "\n\n".join([*index, "\n".join(rows)]) + "\n"
+    return found, missing
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder, (found, missing) = parser.parse_args().folder, pages()
+    for name, text in found.items():
+        (folder / name).write_text(text, "utf-8")
+    sys.exit("\n".join(missing) or None)
 
 
 if __name__ == "__main__":
-    print("\n".join(lines()))
+    main()

@@ -77,8 +77,22 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_reference_is_current():
-    assert (
-        run(sys.executable, "scripts/reference.py", cwd=ROOT)
-        == (ROOT / "docs/reference.md").read_text()
-    ), "run `make reference`"
+def test_the_reference_is_current_and_describes_every_name(tmp_path):
+    run(sys.executable, "scripts/reference.py", tmp_path, cwd=ROOT)
+    written, kept = (
+        {page.name: page.read_text() for page in folder.glob("*.md")}
+        for folder in (tmp_path, ROOT / "docs/reference")
+    )
+    assert written == kept, "run `make reference`"
+
+
+def test_a_missing_description_is_found():
+    from pdoc.doc import Function
+
+    from scripts.reference import gaps
+
+    def scale(x, factor):
+        """Scales ``x``."""
+
+    entry = Function("made_up", "scale", scale, ("made_up", "scale"))
+    assert list(gaps(entry, scale)) == ["made_up.scale does not describe factor"]
