@@ -172,8 +172,8 @@ class Bench:
                 times = interleave(
                     {k: _on("native", work) for k, work in works.items()}, self.rounds
                 )
-                share = {"of the forward rate": times["forward"] / times["gradient"]}
-                yield f"weight gradient, {channels} channels", times, share
+                ratios = {"of the forward rate": times["forward"] / times["gradient"]}
+                yield f"weight gradient, {channels} channels", times, ratios
         elif group == "geometry":
             for name, rival, make in (
                 ("voxelize with mean", "NumPy", cases.voxelize),

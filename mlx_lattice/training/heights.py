@@ -49,7 +49,7 @@ class _Cells:
 
 
 def _flat(places: Array) -> Array:
-    return places * np.array([1, 1, 0], places.dtype)
+    return np.asarray(places * np.array([1, 1, 0], places.dtype))
 
 
 def _has_company(voxels: Array, size: VoxelSize) -> Array:
