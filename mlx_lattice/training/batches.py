@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from .. import ops
+from .. import kernels, ops
 from ..core.compat.manager import register
 from ..core.points import SparseQuantization, Vector
 from ..core.tensor import SparseTensor
@@ -137,8 +137,9 @@ def cross_entropy(logits: mx.array, label_counts: mx.array, weights: mx.array) -
         label_counts: ``(voxels, classes)``: the points of each class in each voxel.
         weights: ``(classes,)``: how much a point of each class counts.
     """
-    logits = logits.astype(mx.float32)
-    return ((mx.logsumexp(logits, axis=1, keepdims=True) - logits) * label_counts * weights).sum()
+    return -(
+        kernels.softmax(logits.astype(mx.float32), logarithm=True) * (label_counts * weights)
+    ).sum()
 
 
 def prefetch[K, T](make: Callable[[K], T], keys: Iterable[K], ahead: int = 2) -> Iterator[T]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..kernels import softmax
 from .batches import Batch, cross_entropy
 from .ranks import Ranks
 
@@ -12,7 +13,7 @@ _OVERLAP_WEIGHT = 1.5
 
 def _overlaps(logits: mx.array, label_counts: mx.array) -> mx.array:
     """Per class, the expected numbers of points that are hits, are predicted, and are true."""
-    chances = mx.softmax(logits.astype(mx.float32), axis=1)
+    chances = softmax(logits.astype(mx.float32))
     predicted = chances * label_counts.sum(axis=1, keepdims=True)
     return mx.stack(
         [part.sum(axis=0) for part in (chances * label_counts, predicted, label_counts)]
