@@ -39,6 +39,16 @@ Allocation allocate(size_t bytes) {
 
 namespace {
 
+// MLX's buffers on a CPU start anywhere in a cache line, so that every vector would straddle two.
+void allocate_aligned(array& out) {
+  constexpr size_t kLine = 64;
+  const bool large = out.nbytes() >= 64 * kLine;
+  out.set_data(allocate(out.nbytes() + large * kLine));
+  if (const size_t skip = -reinterpret_cast<uintptr_t>(out.data<char>()) % kLine; large && skip)
+    out.copy_shared_buffer(out, mx::Strides(out.strides()), out.flags(), out.data_size(),
+                           skip / out.itemsize());
+}
+
 // The seconds that each kernel has run since profiling began.
 std::atomic<bool> profiling;
 std::mutex profile_lock;
@@ -113,7 +123,7 @@ class Kernel : public mx::Primitive {
       if (&out == &outputs[0] && spare != inputs.begin() + overwritable_)
         out.copy_shared_buffer(*spare);
       else
-        out.set_data(allocate(out.nbytes()));
+        allocate_aligned(out);
       views.push_back(view_of(out));
     }
     if (queue) queue->add();
