@@ -21,6 +21,7 @@ class OuterPlan {
         inputs(a.x.cols / a.groups),
         outputs(a.grad.cols / a.groups),
         padded(depthwise ? 1 : round_up(inputs, kLanes)),
+        in_place(kFloat32 && a.groups == 1 && inputs >= kLanes && inputs + outputs <= kNarrow),
         size(round_up(a.grad.cols * padded, 16)),
         shares(
             greater(1, lesser(lesser(a.grad.rows / 4096, 32), kMostSums / (a.table.taps * size)))),
@@ -42,7 +43,12 @@ class OuterPlan {
         for (int64_t tap = task % parts; tap < taps; tap += parts) {
           const Pairs pairs(a.table, tap, a.grad.rows, a.x.rows,
                             {first, lesser(first + slab, end)});
-          depthwise ? add_products(pairs, sum_of(tap)) : add_outer_products(pairs, sum_of(tap));
+          if (depthwise)
+            add_products(pairs, sum_of(tap));
+          else if (!in_place)
+            add_outer_products(pairs, sum_of(tap));
+          else if constexpr (kFloat32)
+            add_in_place(pairs, sum_of(tap));
         }
     });
     parallel_ranges(a.grad.cols, row_grain(taps * inputs), [&](int64_t begin, int64_t end) {
@@ -52,6 +58,8 @@ class OuterPlan {
   }
 
  private:
+  static constexpr bool kFloat32 = sizeof(T) == sizeof(float);
+  static constexpr int64_t kNarrow = 192;                               // channels of both sides
   static constexpr int64_t kChunk = 64;                                 // pairs multiplied at once
   static constexpr int64_t kMostSums = 1 << 21, kCachedSums = 1 << 16;  // floats
 
@@ -65,6 +73,59 @@ class OuterPlan {
       }
       for (int v = 0; v < V; ++v) store<N>(sum + c + v * N, load<N>(sum + c + v * N) + total[v]);
     });
+  }
+
+  // Takes as many pairs at once as fill half of the L1 cache, and fetches the next meanwhile.
+  void add_in_place(const Pairs& pairs, float* sum) const {
+    const int64_t chunk = lesser(kChunk, 4096 / (inputs + outputs));
+    const int64_t panels = ceil_div(padded, kVectors * kLanes);
+    const float *x[2 * kChunk], *grad[2 * kChunk];
+    for (int64_t first = 0; first < pairs.count; first += chunk) {
+      const int64_t known = lesser(2 * chunk, pairs.count - first), count = lesser(chunk, known);
+      for (int64_t p = 0; p < known; ++p)
+        x[p] = x_row(pairs, first + p), grad[p] = grad_row(pairs, first + p);
+      int64_t ahead = count, column = 0;
+      for (int64_t panel = 0; panel < panels; ++panel)
+        with_count<kVectors>(ceil_div((padded - column) / kLanes, panels - panel), [&]<int V>() {
+          constexpr int kMostRows = kRows * kVectors / (V > 1 ? V : 2);
+          const int64_t tiles = ceil_div(outputs, kMostRows);
+          const int64_t pace = ceil_div(chunk, tiles * panels);
+          for (int64_t tile = 0, o = 0; tile < tiles; ++tile) {
+            for (const int64_t until = lesser(ahead + pace, known); ahead < until; ++ahead)
+              prefetch_row(x[ahead], inputs), prefetch_row(grad[ahead], outputs);
+            with_count<kMostRows>(ceil_div(outputs - o, tiles - tile), [&]<int R>() {
+              multiply_in_place<R, V>(x, grad, count, o, column, sum);
+              o += R;
+            });
+          }
+          column += V * kLanes;
+        });
+    }
+  }
+
+  // The last vector of a ragged row is moved back to end with it; `collect` knows.
+  template <int R, int V>
+  void multiply_in_place(const float* const* x, const float* const* grad, int64_t count,
+                         int64_t output, int64_t column, float* sum) const {
+    const int64_t last = lesser(column + (V - 1) * kLanes, inputs - kLanes);
+    const auto at = [=](int v) { return v == V - 1 ? last : column + v * kLanes; };
+    Vec<> total[R][V];
+    sum += output * padded;
+    LATTICE_UNROLL for (int i = 0; i < R * V; ++i) total[i / V][i % V] = Vec<>{};
+    for (int64_t p = 0; p < count; ++p) {
+      Vec<> right[V];
+      LATTICE_UNROLL for (int v = 0; v < V; ++v) right[v] = load(x[p] + at(v));
+      const float* from = grad[p] + output;
+      LATTICE_UNROLL for (int r = 0; r < R; ++r) {
+        const Vec<> left = splat(from[r]);
+        LATTICE_UNROLL for (int v = 0; v < V; ++v) total[r][v] += left * right[v];
+      }
+    }
+    const int64_t pitch = padded;
+    LATTICE_UNROLL for (int i = 0; i < R * V; ++i) {
+      float* to = sum + i / V * pitch + column + i % V * kLanes;
+      store(to, load(to) + total[i / V][i % V]);
+    }
   }
 
   // Copies each chunk of pairs side by side. An odd number of cache lines per pair spreads a column
@@ -117,17 +178,20 @@ class OuterPlan {
 
   void collect(int64_t output, int64_t tap) const {
     for_lanes(inputs, [&]<int N>(int64_t c) {
+      const int64_t shift = in_place && c >= padded - kLanes ? padded - inputs : 0;
       Vec<N> total{};
       for (int64_t share = 0; share < shares; ++share)
-        total +=
-            load<N>(sums.as<float>() + (share * a.table.taps + tap) * size + output * padded + c);
+        total += load<N>(sums.as<float>() + (share * a.table.taps + tap) * size + output * padded +
+                         c + shift);
       store<N>(a.out + (output * a.table.taps + tap) * inputs + c, total);
     });
   }
 
   const GatherOuter a;
   const bool depthwise;
-  const int64_t inputs, outputs, padded, size, shares;
+  const int64_t inputs, outputs, padded;
+  const bool in_place;  // for narrow rows, a copy would cost as much as the products
+  const int64_t size, shares;
   const Buffer sums;
 };
 
