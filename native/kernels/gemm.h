@@ -20,7 +20,7 @@ class GemmPlan {
         depth(a.x.cols / a.groups),
         width(a.out.cols / a.groups),
         padded(round_up(width, kLanes)),
-        in_place(sizeof(T) == sizeof(float) && a.weight_strides[0] == 1 && padded == width &&
+        in_place(kFloat32 && a.weight_strides[0] == 1 && padded == width &&
                  a.weight_strides[2] == width && a.out.rows < kFewRows),
         packed(in_place ? 0 : a.groups * a.table.taps * depth * padded * sizeof(float)),
         finisher(a.epilogue, a.out) {
@@ -39,7 +39,7 @@ class GemmPlan {
 
   void run(Range rows) const {
     const int64_t count = rows.end - rows.begin;
-    float* sums = scratch((count + 1) * padded + kRows * depth);
+    float* sums = scratch((count + 1) * padded + 2 * kRows * depth);
     for (int64_t group = 0; group < a.groups; ++group) {
       memset(sums, 0, (count + 1) * padded * sizeof(float));
       for (int64_t tap = 0; tap < a.table.taps; ++tap) {
@@ -48,6 +48,7 @@ class GemmPlan {
                         in_place ? unpacked(group, tap) : weights(group, tap), sums,
                         sums + (count + 1) * padded};
         int64_t p = 0;
+        if (pairs.count) convert_tile(step, 0);
         // A last tile that is not full repeats a row, and adds to a spare one.
         for (; pairs.count - p > kRows / 2; p += kRows) multiply<kRows>(step, p);
         if (p < pairs.count) multiply<kRows / 2>(step, p);
@@ -57,6 +58,7 @@ class GemmPlan {
   }
 
  private:
+  static constexpr bool kFloat32 = sizeof(T) == sizeof(float);
   static constexpr int kPanel = kVectors * kLanes;
   static constexpr int64_t kFewRows = 4096;
 
@@ -108,22 +110,35 @@ class GemmPlan {
         to[i * span + o] = scalar(from + o * by_output + i * by_input);
   }
 
+  // Half-precision rows are widened one tile early, so that no load waits for these stores.
+  LATTICE_INLINE void convert_tile(const Step& step, int64_t first) const {
+    if constexpr (!kFloat32) {
+      const int64_t count = depth;
+      const T* from[kRows];
+      float* to = step.converted + first % (2 * kRows) * count;
+      LATTICE_UNROLL for (int r = 0; r < kRows; ++r) from[r] =
+          step.x + step.pairs.source[first + r] * a.x.cols;
+      for_lanes(count, [&]<int N>(int64_t c) {
+        LATTICE_UNROLL for (int r = 0; r < kRows; ++r)
+            store<N>(to + r * count + c, load<N>(from[r] + c));
+      });
+    }
+  }
+
   template <int R>
   LATTICE_INLINE void multiply(const Step& step, int64_t first) const {
     const float* left[R];
     float* out[R];
     for (int r = 0; r < R; ++r) {
-      const T* row = step.x + step.pairs.source[first + r] * a.x.cols;
-      if constexpr (sizeof(T) == sizeof(float)) {
-        left[r] = row;
-      } else {
-        convert(row, step.converted + r * depth, depth);
-        left[r] = step.converted + r * depth;
-      }
+      if constexpr (kFloat32)
+        left[r] = step.x + step.pairs.source[first + r] * a.x.cols;
+      else
+        left[r] = step.converted + (first % (2 * kRows) + r) * depth;
       out[r] = step.sums + step.pairs.local[first + r] * padded;
     }
-    for (int r = 0; r < R; ++r)
-      prefetch_row(step.x + step.pairs.source[first + R + r] * a.x.cols, depth);
+    if (first + kRows < step.pairs.count) convert_tile(step, first + kRows);
+    const int32_t* ahead = step.pairs.source + first + (kFloat32 ? R : 2 * R);
+    for (int r = 0; r < R; ++r) prefetch_row(step.x + ahead[r] * a.x.cols, depth);
     for (int64_t column = 0; column < padded; column += kPanel)
       with_count<kVectors>((padded - column) / kLanes, [&]<int V>() {
         multiply_tile<R, V>(left, 1, step.weights + column * (in_place ? 1 : depth),

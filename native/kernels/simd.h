@@ -67,6 +67,9 @@ LATTICE_INLINE Vec<N> splat(float x) {
 
 template <int N>
 LATTICE_INLINE BitVec<N> widen(const void* p) {
+#if defined(__AVX512F__)
+  if constexpr (N == 16) return (BitVec<N>)_mm512_cvtepu16_epi32(read<__m256i>(p));
+#endif
 #if defined(__AVX2__)
   if constexpr (N == 8) return (BitVec<N>)_mm256_cvtepu16_epi32(read<__m128i>(p));
 #endif

@@ -50,7 +50,7 @@ constexpr BitPositions kBitPositions;
 // The output rows of one range that have a neighbour at one tap. Past `count`, `source` repeats
 // the last row and `local` names the row after the range, so that a tile may run over the end.
 struct Pairs {
-  static constexpr int64_t kMostRows = 2048;
+  static constexpr int64_t kMostRows = 2048, kSpare = 24;
 
   Pairs(const Table& table, int64_t tap, int64_t outputs, int64_t sources, Range rows)
       : first(rows.begin),
@@ -79,13 +79,13 @@ struct Pairs {
       source[p] = neighbours ? neighbours[local[p]] : first + local[p];
     count = n;
     const int32_t last = n ? source[n - 1] : 0;
-    for (int i = 0; i < 16; ++i) source[n + i] = last, local[n + i] = span;
+    for (int i = 0; i < kSpare; ++i) source[n + i] = last, local[n + i] = span;
   }
 
   int64_t first, count;
   const int32_t* neighbours;
-  int32_t source[kMostRows + 16];
-  uint16_t local[kMostRows + 16];  // output row - first
+  int32_t source[kMostRows + kSpare];
+  uint16_t local[kMostRows + kSpare];  // output row - first
 };
 
 }  // namespace
