@@ -56,6 +56,33 @@ void check_tables(T corner) {
   CHECK(index_parents(index.coords(), n, {3, 2, 1}, nullptr).size() < n);
 }
 
+// Any number of threads gives the rows in first-seen order, and an index that finds them.
+void check_bulk(int count, int side) {
+  std::vector<Coord<int32_t>> drawn(count);
+  std::vector<float> points;
+  std::map<Coord<int32_t>, int> model;
+  for (Coord<int32_t>& c : drawn) {
+    c = {0, draw(-side, side), draw(-side, side), draw(0, 3)};
+    model.emplace(c, model.size());
+    points.insert(points.end(), {c[1] + 0.5f, c[2] + 0.5f, c[3] + 0.5f});
+  }
+  const int usual = thread_count();
+  std::vector<int32_t> rows(count), found(count);
+  for (const int threads : {1, 2, 3})
+    for (const int way : {0, 1, 2}) {
+      set_thread_count(threads);
+      const Index<int32_t> index =
+          way == 0 ? index_rows(drawn.data(), count, rows.data())
+          : way == 1
+              ? index_parents(drawn.data(), count, {1, 1, 1}, rows.data())
+              : index_cells(points.data(), nullptr, count, {0, 0, 0}, {1, 1, 1}, rows.data());
+      lookup(index, drawn.data(), count, found.data());
+      CHECK(index.size() == int64_t(model.size()) && found == rows);
+      for (int i = 0; i < count; ++i) CHECK(rows[i] == model[drawn[i]]);
+    }
+  set_thread_count(usual);
+}
+
 // A full block of side 3, in which a site's row is its number in base 3.
 template <size_t N>
 void check_dimension() {
@@ -162,6 +189,7 @@ void check_float_points() {
 }  // namespace
 
 void check_geometry() {
+  check_bulk(16384, 1 << 20), check_bulk(32768, 90), check_bulk(20000, 5);
   check_tables<int32_t>(7);
   check_tables<int32_t>(INT32_MAX);
   check_tables<int64_t>(INT64_MAX - 1);

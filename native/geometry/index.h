@@ -17,6 +17,18 @@ using Coord = std::array<T, N>;  // the batch, then one to four spatial axes
 
 constexpr int64_t kMaxRows = int64_t{1} << 30;
 
+template <class T>
+struct LeaveUncleared : std::allocator<T> {
+  template <class U>
+  void construct(U* at) {
+    ::new (at) U;
+  }
+};
+
+// A vector that does not zero what it grows by, so that the threads that fill it touch it first.
+template <class T>
+using Uncleared = std::vector<T, LeaveUncleared<T>>;
+
 // Both halves of the product, so that high input bits reach low output bits too: coordinates that
 // are multiples of a large power of two spread like any others.
 inline uint64_t fold(uint64_t a, uint64_t b) {
@@ -89,6 +101,14 @@ class Index {
   }
 
  private:
+  template <class, size_t>
+  friend class BulkIndexer;
+
+  explicit Index(int64_t count)
+      : slots_(std::bit_ceil(uint64_t(2 * count))),
+        row_mask_(std::bit_ceil(uint64_t(count) + 1) - 1),
+        shift_(64 - std::countr_zero(slots_.size())) {}
+
   // The slot that holds c, or the empty one where it belongs.
   template <class U>
   uint64_t probe(const Coord<U, N>& c, uint64_t hash) const {
@@ -119,8 +139,8 @@ class Index {
     }
   }
 
-  std::vector<Coord<T, N>> coords_;
-  std::vector<uint32_t> slots_;
+  Uncleared<Coord<T, N>> coords_;
+  Uncleared<uint32_t> slots_;
   uint32_t row_mask_;
   int shift_ = 0;
 };

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <string>
 
-#include "geometry/index.h"
+#include "geometry/bulk.h"
 #include "runtime/memory.h"
 #include "runtime/pool.h"
 
@@ -42,24 +42,25 @@ bool floor_cells(const F* values, const F* shift, const F* scale, int count, int
 // floor((point - origin) / size) in the points' own precision F, by a true division: a reciprocal
 // would move points that lie near a cell face.
 //
-// A scanner puts neighbouring points in one cell, so the threads first reduce each block of points
-// to its runs, and only those go through the index, in order.
+// A scanner comes back to a cell soon, so the threads first drop the repeats that a small table of
+// recent cells finds in each block of points. Only the rest go through the index.
 template <size_t N = 4, class F>
 Index<int32_t, N> index_cells(const F* points, const int32_t* batches, int64_t count,
                               std::array<double, N - 1> origin, std::array<double, N - 1> size,
                               int32_t* rows) {
-  constexpr int64_t kBlock = 4096;
+  constexpr int64_t kBlock = 16384, kRecentBits = 13;
   constexpr int kAxes = N - 1;
   using Cell = Coord<int32_t, N>;
   F shift[kAxes * kCellStep], scale[kAxes * kCellStep];
   for (int i = 0; i < kAxes * kCellStep; ++i)
     shift[i] = F(origin[i % kAxes]), scale[i] = F(size[i % kAxes]);
   const Buffer storage(count * sizeof(Cell));
-  Cell* runs = storage.as<Cell>();
+  Cell* kept = storage.as<Cell>();
   std::vector<int64_t> starts((count + kBlock - 1) / kBlock + 1);
   parallel_ranges(count, kBlock, [&](int64_t begin, int64_t end) {
     int32_t found = 0, cells[kAxes * kCellStep];
-    Cell previous{};
+    uint16_t recent[1 << kRecentBits] = {};
+    Cell* const own = kept + begin;
     for (int64_t first = begin; first < end; first += kCellStep) {
       const int n = std::min(kCellStep, end - first);
       const F* xyz = points + kAxes * first;
@@ -69,25 +70,30 @@ Index<int32_t, N> index_cells(const F* points, const int32_t* batches, int64_t c
             refuse_point(first + i / kAxes, xyz[i]);
       for (int i = 0; i < n; ++i) {
         Cell cell{batches ? batches[first + i] : 0};
-        for (int axis = 0; axis < kAxes; ++axis) cell[axis + 1] = cells[kAxes * i + axis];
-        runs[begin + found] = cell;
-        found += (found == 0) | !same(cell, previous);
-        rows[first + i] = found - 1, previous = cell;
+        uint32_t hash = cell[0];
+        for (int axis = 0; axis < kAxes; ++axis)
+          hash = (hash + uint32_t(cell[axis + 1] = cells[kAxes * i + axis])) * 0x9e3779b1;
+        uint16_t& seen = recent[hash >> (32 - kRecentBits)];
+        own[found] = cell;
+        const int32_t earlier = seen, fresh = (found == 0) | !same(cell, own[earlier]);
+        rows[first + i] = seen = earlier + ((found - earlier) & -fresh);
+        found += fresh;
       }
     }
     starts[begin / kBlock + 1] = found;
   });
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  const Buffer run_rows(starts.back() * sizeof(int32_t));
-  int64_t block = 0;
-  Index<int32_t, N> index(starts.back(), starts.back(), run_rows.as<int32_t>(),
-                          [&](int64_t i, Cell& cell) {
-                            block += i == starts[block + 1];
-                            return cell = runs[block * kBlock + i - starts[block]], true;
-                          });
+  const Buffer kept_rows(starts.back() * sizeof(int32_t));
+  Index<int32_t, N> index = index_produced<int32_t, N>(
+      starts.back(), kept_rows.as<int32_t>(), [&](int64_t begin, int64_t end, Cell* out) {
+        int64_t block = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
+        for (; begin < end; begin = starts[++block])
+          out = std::copy_n(kept + block * kBlock + begin - starts[block],
+                            std::min(end, starts[block + 1]) - begin, out);
+      });
   parallel_ranges(count, kBlock, [&](int64_t begin, int64_t end) {
-    const int32_t* of_run = run_rows.as<int32_t>() + starts[begin / kBlock];
-    for (int64_t i = begin; i < end; ++i) rows[i] = of_run[rows[i]];
+    const int32_t* of_kept = kept_rows.as<int32_t>() + starts[begin / kBlock];
+    for (int64_t i = begin; i < end; ++i) rows[i] = of_kept[rows[i]];
   });
   return index;
 }

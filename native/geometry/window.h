@@ -5,7 +5,7 @@
 #include <limits>
 #include <string>
 
-#include "geometry/index.h"
+#include "geometry/bulk.h"
 #include "runtime/pool.h"
 
 namespace lattice {
@@ -48,20 +48,15 @@ inline int64_t floor_div(int64_t value, int64_t divisor) {
   return value / divisor - (value % divisor < 0);
 }
 
-template <class T, size_t N>
-Index<T, N> index_rows(const Coord<T, N>* coords, int64_t count, int32_t* rows) {
-  return Index<T, N>(count, count, rows,
-                     [=](int64_t i, Coord<T, N>& c) { return c = coords[i], true; });
-}
-
 // The distinct floor(c / stride).
 template <class T, size_t N>
 Index<T, N> index_parents(const Coord<T, N>* coords, int64_t count, Axes<N> stride, int32_t* rows) {
-  return Index<T, N>(count, count, rows, [=](int64_t i, Coord<T, N>& c) {
-    c[0] = coords[i][0];
-    for (size_t axis = 0; axis < N - 1; ++axis)
-      c[axis + 1] = T(floor_div(coords[i][axis + 1], stride[axis]));
-    return true;
+  return index_produced<T, N>(count, rows, [=](int64_t begin, int64_t end, Coord<T, N>* out) {
+    for (int64_t i = begin; i < end; ++i, ++out) {
+      (*out)[0] = coords[i][0];
+      for (size_t axis = 0; axis < N - 1; ++axis)
+        (*out)[axis + 1] = T(floor_div(coords[i][axis + 1], stride[axis]));
+    }
   });
 }
 
