@@ -125,6 +125,12 @@ void check_segments(const KernelSet& set, Type type, int channels) {
   y.expect([&](int s, int c) {
     return over(s, [&](int e) { return weights(e, 0) * x(indices[e], c); });
   });
+  const Rows short_offsets{0, 0, 3, 3, 40};
+  set.segment_sum({type, x, {short_offsets.data(), indices.data(), 4, 40}, nullptr, true, y});
+  y.expect([&](int s, int c) {
+    const int begin = short_offsets[s], end = short_offsets[s + 1];
+    return sum(begin, end, [&](int e) { return x(indices[e], c); }) / std::max(end - begin, 1);
+  });
   Rows winners(4 * channels), readers = wild_rows(9 * channels, 4);
   set.segment_max({type, x, segments, winners.data(), y});
   y.expect([&](int s, int c) {
@@ -204,6 +210,25 @@ void check_segments(const KernelSet& set, Type type, int channels) {
   set.segment_sum({type, x, {wild.data(), indices.data(), 4, 700}, nullptr, true, y});
 }
 
+void check_adam(const KernelSet& set) {
+  const int n = 37;
+  Values given(Type::f32, 3, n), out(Type::f32, 3, n);
+  const std::vector<float> square(n, 2);
+  const float rates[] = {0.5f, 0.25f, 2}, *from = given.wide.data();
+  float* to = out.wide.data();
+  set.adam_step({n, from, from + n, from + 2 * n, square.data(), rates, 0.75f, 0.25f, 0.5f, 0.5f, 1,
+                 to, to + n, to + 2 * n});
+  out.expect(
+      [&](int part, int i) {
+        const float grad = given(1, i), mean = 0.75f * given(2, i) + 0.25f * grad;
+        const float second = 1 + 0.5f * grad * grad;
+        return part == 1   ? mean
+               : part == 2 ? second
+                           : 0.5f * given(0, i) - 0.25f * mean / (2 * std::sqrt(second) + 1);
+      },
+      1e-6f);
+}
+
 void check_random(const KernelSet& set) {
   const RandomStreams streams{
       50, 400, {1, 2}, 5, {1u << 31, 1u << 30, 1u << 28, 1u << 24, 1u << 16}};
@@ -232,12 +257,15 @@ void check_kernels(const KernelSet& set) {
     for (const int out : {1, 8, 20, 24, 41, 70})
       check_convolution(set, type, draw(0, 90), 3, 1, 71 - out, out);
     check_convolution(set, type, 4500, 2, 1, 3, 5);
+    check_convolution(set, type, 300, 2, 1, 24, 29);
+    check_convolution(set, type, 70, 2, 1, 150, 50);
     check_convolution(set, type, 50, 4, 3, 5, 9);
     check_convolution(set, type, 50, 4, 69, 1, 1);
     for (const int channels : {1, 13, 69})
       check_rows(set, type, channels), check_norm(set, type, channels),
           check_segments(set, type, channels);
   }
+  check_adam(set);
   check_random(set);
   check_transformer(set);
   std::printf("%s kernels hold\n", set.name);
