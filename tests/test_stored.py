@@ -6,14 +6,16 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
-from mlx_lattice import artifact, io, ops, training
+from mlx_lattice import artifact, events, io, ops, training
 from mlx_lattice.cli import main
 
 from support import assert_close
 
 V1 = Path(__file__).parent / "stored" / "v1"
-EXPECTED = json.loads((V1 / "expected.json").read_text())
+V2 = V1.with_name("v2")
+EXPECTED, EXPECTED_V2 = (json.loads((v / "expected.json").read_text()) for v in (V1, V2))
 
 
 def test_a_run_and_its_artifact_give_the_same_scores():
@@ -37,3 +39,28 @@ def test_entropy_streams_decode():
     for name in ("range", "rans"):
         symbols = getattr(ops, f"{name}_decode_from_prob")(prob, bytes.fromhex(EXPECTED[name]))
         assert symbols.tolist() == [0, 1, 2] * 4
+
+
+def test_a_run_of_version_2_and_its_quantized_bundle_give_the_same_scores():
+    run, bundle = training.Run.open(V2 / "run"), training.Labeller.open(V2 / "bundle")
+    assert bundle.schema == run.schema
+    x, _ = training.network_input(run.schema, io.read_points(V1 / "scan.csv"))
+    for model, name in ((run.model(), "scores"), (bundle.model, "quantized")):
+        assert_close(model(x).feats[:: x.capacity // 4], EXPECTED_V2[name])
+    assert run.model(best=True)(x).values.shape == (x.capacity, 2)
+
+
+def test_a_checkpoint_of_version_2_is_extended_with_its_validation_scores(tmp_path):
+    run = shutil.copytree(V2 / "run", tmp_path / "run")
+    scans = [str(V1 / "scan.csv"), "--val", str(V2 / "val.csv")]
+    assert main(["train", *scans, "--resume", "--steps", "4", "--out", str(run)]) == 0
+    losses = mx.load(str(run / "checkpoint.safetensors"))["losses"].tolist()
+    assert (losses[:3], len(losses)) == (EXPECTED_V2["losses"], 4)
+    then, now = (json.loads((r / "validation.json").read_text()) for r in (V2 / "run", run))
+    assert (now["scores"][:3], len(now["scores"])) == (then["scores"], 4)
+
+
+@pytest.mark.parametrize("name", ["JITCNormal", "JITCUniform"])
+def test_a_seed_names_the_same_random_weights(name):
+    matrix = getattr(events, name)(1.0, 3.0, 0.5, 7, shape=(3, 5))
+    assert_close(matrix.todense(), EXPECTED_V2[name])

@@ -14,7 +14,7 @@ from mlx_lattice.kernels import tuning, watching
 from mlx_lattice.measure import bench, timing, tune
 from mlx_lattice.measure.timing import Stopwatch
 
-from support import assert_close, random_tensor
+from support import ROOT, assert_close, random_tensor
 from support.metal import edit, fresh_kernels  # noqa: F401
 
 pytestmark = pytest.mark.metal
@@ -64,6 +64,13 @@ def test_a_clear_winner_is_stored_and_used_for_its_problem_alone(monkeypatch, co
     assert (ran(layer), ran(nn.SubmConv3d(3, 7))) == (winner, "fine")
     list(tune.tune([(nn.SubmConv3d(3, 7), X)], Stopwatch(itertools.count().__next__, rounds=1)))
     assert ran(layer) == winner
+
+
+def test_stored_winners_of_version_1_are_used_on_their_device(file):
+    record = json.loads((ROOT / "tests/stored/tuning.json").read_text())
+    file.parent.mkdir()
+    file.write_text(json.dumps(record | {"device": tuning.device()}))
+    assert ran(nn.SubmConv3d(3, 8)) == "tall"
 
 
 def test_a_wrong_variant_cannot_win(monkeypatch):
