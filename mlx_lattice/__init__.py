@@ -5,6 +5,7 @@ from importlib.metadata import version
 from . import artifact, core, events, extend, interop, io, models, nn, ops, validation
 from .core import (
     Coordinates,
+    PointTensor,
     QuantizedWeight,
     SparseTensor,
     SparseTensorComponents,
@@ -19,7 +20,6 @@ from .transforms import eval as eval
 from .validation import summary
 
 __version__ = version("mlx-lattice")
-from .core import PointTensor
 
 __all__ = [
     "Coordinates",
