@@ -82,7 +82,7 @@ def _command(*arguments: object) -> tuple[float, int]:
 
 
 def large_scan(cloud: PointCloud, folder: Path) -> None:
-    """``predict`` on one and on ten million points, and in tiles against all at once."""
+    """``predict`` on ten and on forty million points, and in tiles against all at once."""
     times = []
     with tempfile.TemporaryDirectory() as work:
         for size in (10**7, 4 * 10**7):
