@@ -15,10 +15,11 @@ from ..io import read_points
 from ..kernels import Array, backend_info, tuning
 from ..models import MinkUNet
 from .options import add_reading_options, command, listed, reading_options
+from .train import NEW_RUN
 
 _DTYPES = ("float32", "float16", "bfloat16")
 # Those of `train` and of `MinkUNet`, by default.
-_WIDTHS = (24, 32, 48, 64, 64), (32, 32, 64, 128)
+_WIDTHS = NEW_RUN["widths"], (32, 32, 64, 128)
 
 
 def register(commands: Any) -> None:

@@ -20,9 +20,13 @@ from ..training.run import BUILTIN, CONFIG
 from ..training.settings import DTYPES
 from .options import OneLabel, add_class_options, add_reading_options, add_units, command, listed
 
+# Narrower and longer than the defaults of Settings, which scores higher in the same time. Those
+# cannot change, because programs rely on them to resume their runs.
+NEW_RUN: dict[str, Any] = {"steps": 1100, "widths": (16, 32, 32, 48, 48)}
+
 
 def register(commands: Any) -> None:
-    default = training.Settings(())
+    default = training.Settings((), **NEW_RUN)
     parser = command(commands, "train", _train)
     parser.add_argument(
         "scans", nargs="*", metavar="SCAN", help="labelled files, or folders of them"
@@ -62,7 +66,7 @@ def register(commands: Any) -> None:
         "--voxel-size",
         type=listed(float),
         metavar="SIZE",
-        help="one size or X,Y,Z; default: from the point spacing",
+        help="in metres, one size or X,Y,Z; default: from the point spacing",
     )
     add(
         "--holdout",
@@ -163,12 +167,13 @@ def _train(arguments: argparse.Namespace) -> None:
         given["voxel_size"] = (given["voxel_size"] * 3)[:3]
     if not given.get("init", BUILTIN).startswith(BUILTIN):
         given["init"] = os.path.abspath(given["init"])
-    ranks = Ranks(group := launched_group())
+    ranks, stored = Ranks(group := launched_group()), dict[str, Any]()
     if arguments.resume:
         with ranks.watched():
             found = not ranks.rank and (not arguments.scans or (arguments.out / CONFIG).exists())
             stored = asdict(training.Run.open(arguments.out).settings) if found else {}
-            given = ranks.gather(stored)[0] | given
+            stored = ranks.gather(stored)[0]
+    given = (stored or ({"steps": NEW_RUN["steps"]} if "init" in given else NEW_RUN)) | given
     if "scans" not in given:
         raise ValueError("name at least one scan or folder to train on")
     # mlx.launch ends a stuck rank with SIGTERM, which must then stay fatal.
