@@ -8,7 +8,7 @@ from .inference import Prediction, network_input, predict, predict_with_confiden
 from .labeller import Labeller
 from .loop import fit
 from .metrics import IGNORE, ConfusionMatrix, class_indices, class_weights
-from .outputs import Written, label_files
+from .outputs import LabelledFiles, label_files
 from .ranks import Ranks
 from .run import Run, Settings, load_schema
 from .segmentation import Segmentation
@@ -25,6 +25,7 @@ __all__ = [
     "ConfusionMatrix",
     "FusedAdamW",
     "History",
+    "LabelledFiles",
     "Labeller",
     "Prediction",
     "Ranks",
@@ -35,7 +36,6 @@ __all__ = [
     "Segmentation",
     "Settings",
     "Task",
-    "Written",
     "class_indices",
     "class_weights",
     "collate",

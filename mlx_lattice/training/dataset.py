@@ -22,10 +22,11 @@ from .fields import default_label_field, field_of, labels_of, plain, refuse_labe
 from .metrics import class_indices, mapped
 from .overview import Calibration, Overview, usable
 from .presets import PRESETS
+from .problems import about_scan
 from .schema import Schema
 from .sensors import SENSORS, UNLIMITED, usual_range, within
-from .settings import pairs, several
-from .sources import SLIVER, Scan, Sources, naming
+from .settings import as_tuple, pairs
+from .sources import SLIVER, Scan, SkippedScans, Sources
 from .units import check_positions
 
 __all__ = ["ScanDataset", "Schema"]
@@ -85,14 +86,14 @@ class ScanDataset:
         if not 0 <= holdout < 1:
             raise ValueError(f"holdout must be at least 0 and below 1, got {holdout}")
         scans, version = find_scans(paths), like.version if like else 2
-        named = set(map(Path, several(paths))) - set(optional)
+        named = set(map(Path, as_tuple(paths))) - set(optional)
         sources = Sources(named, label_field, holdout, version, units, reading or {})
         sampled, last, least = self._sample_of(scans, sources)
         label_field = (label_field or default_label_field(sampled[0].sample)).lower()
         draft = replace(
-            like or self._chosen(sampled, label_field, several(features), voxel_size, preset),
+            like or self._chosen(sampled, label_field, as_tuple(features), voxel_size, preset),
             label_field=label_field,
-            classes=several(classes) or (),
+            classes=as_tuple(classes) or (),
             class_map=pairs(class_map, int, "class_map"),
             any_density=any_density or bool(like and like.any_density),
         )
@@ -102,13 +103,13 @@ class ScanDataset:
         calibration, required = Calibration(draft.features, sampled), features or ()
         for path in scans:
             if scan := last if path == last.path else sources.read(path, least):
-                with naming(path):
-                    for name in (name for name in several(required) if plain(name) in SENSORS):
+                with about_scan(path):
+                    for name in (name for name in as_tuple(required) if plain(name) in SENSORS):
                         field_of(scan.cloud, name)
                     draft = self._add(scan, draft, calibration, ignore_label, sampled)
         if not self._counts:
             raise ValueError("the scans hold no finite point with one of the classes to learn")
-        sources.passed.tell()
+        sources.passed.warn()
         self._finish(draft, ignore_label, keep=like is not None)
 
     @staticmethod
@@ -116,7 +117,7 @@ class ScanDataset:
         """Overviews of a few usable scans, the last of those whole, and the points a scan needs."""
         for least in (SLIVER, 1) if sources.version > 1 else (1,):
             sampled, last = list[Overview](), None
-            sources.passed = type(sources.passed)()
+            sources.passed = SkippedScans()
             for path in defaults.spread_out(scans):
                 if len(sampled) < defaults.SAMPLED_SCANS and (scan := sources.read(path, least)):
                     sampled.append((last := scan).overview.light())

@@ -81,7 +81,7 @@ def _boxes(xy: Array, box: Array, parts: int, margin: Array) -> list[Array]:
     )
 
 
-def leaves(tile: Tile, most: int, margin: Array, folder: Path | None) -> Iterator[Tile]:
+def split_to_fit(tile: Tile, most: int, margin: Array, folder: Path | None) -> Iterator[Tile]:
     """Tiles of ``most`` points at most, but where the points are too dense for any cut to help."""
     if not tile.owned:
         return
@@ -104,4 +104,4 @@ def leaves(tile: Tile, most: int, margin: Array, folder: Path | None) -> Iterato
     tile.places.clear()
     del tile.store
     while children:
-        yield from leaves(children.pop(), most, margin, folder)
+        yield from split_to_fit(children.pop(), most, margin, folder)

@@ -39,20 +39,20 @@ class Prediction(NamedTuple):
     confidence: Array
 
 
-def _twin(value: Any) -> Any:
+def _with_new_layers(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_twin, value))
+        return list(map(_with_new_layers, value))
     if not isinstance(value, dict):
         return value
     made = copy.copy(value)
-    dict.update(made, {key: _twin(child) for key, child in value.items()})
+    dict.update(made, {key: _with_new_layers(child) for key, child in value.items()})
     return made
 
 
 def in_evaluation_mode(model: Any) -> Any:
     """The model, or new layers around the same arrays: another thread may be training it."""
     if isinstance(model, Module) and any(module.training for module in model.modules()):
-        return _twin(model).eval()
+        return _with_new_layers(model).eval()
     return model
 
 

@@ -16,13 +16,13 @@ from ..io.chunks import Repeatable
 from ..io.storage import PathLike
 from ..kernels import Array
 from .checkpoints import WEIGHTS, read_json
-from .disk_tiles import CONTEXT, Tile, as_cloud, as_records, leaves
+from .disk_tiles import CONTEXT, Tile, as_cloud, as_records, split_to_fit
 from .heights import REACH
 from .inference import MEMORY, VIEWS, Prediction, Voter
 from .neighbourhood import Neighbourhood
+from .problems import about_scan
 from .run import SCHEMA, Run, load_schema
 from .schema import Schema
-from .sources import naming
 from .store import Place, Store
 from .tiling import Model
 
@@ -175,8 +175,8 @@ class Labeller:
             delay=1,
             disable=not self.progress,
         )
-        with bar, naming(path):
-            for tile in leaves(root, most, margin, scratch):
+        with bar, about_scan(path):
+            for tile in split_to_fit(root, most, margin, scratch):
                 _label_tile(tile, most, names, voter, intake.origin, results)
                 bar.update(tile.owned)
         codes = np.array([*self.schema.classes, self.missing])

@@ -9,7 +9,6 @@ from ..kernels import Array
 
 IGNORE = -1
 """The class index of a point that is neither trained on nor scored."""
-"""The class index of a point that takes no part in the loss or the scores."""
 
 
 def class_indices(labels: Array, classes: Sequence[int]) -> Array:

@@ -14,8 +14,9 @@ from .defaults import SAMPLED_SCANS, spread_out
 from .disk_tiles import inside
 from .inference import Intake
 from .overview import Calibration, Overview, overview_for
+from .problems import about_scan
 from .schema import Schema
-from .sources import SLIVER, naming
+from .sources import SLIVER
 from .units import metres_per_unit
 
 CHUNK = 250_000  # points
@@ -40,7 +41,7 @@ class Neighbourhood:
         if path not in self._overviews:
             if len(self._overviews) >= _REMEMBERED:
                 del self._overviews[next(iter(self._overviews))]
-            with naming(path):
+            with about_scan(path):
                 found = overview_for(chunks or self.chunks(path), self._schema, self._units)
                 self._overviews[path] = found.light()
         return self._overviews[path]
@@ -53,7 +54,7 @@ class Neighbourhood:
 
     def intake(self, path: Path, chunks: Iterable[PointCloud] | None = None) -> Intake:
         calibration, overview = self._calibration, self._overview(path, chunks)
-        with naming(path):
+        with about_scan(path):
             return Intake.checked(self._schema, overview, calibration)
 
     def _box(self, path: Path) -> Array:
@@ -62,7 +63,7 @@ class Neighbourhood:
             first = next(iter(read_chunks(path, 100)))
             box = np.array([first.header.mins, first.header.maxs])[:, :2]
             if len(first) and inside(first.xyz.T, box, first.header.scales[:2]).all():
-                with naming(path):
+                with about_scan(path):
                     scale = (
                         metres_per_unit(first, self._units)
                         if self._schema.version > 1 or self._units

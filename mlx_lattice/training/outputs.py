@@ -25,7 +25,7 @@ CONFIDENCE = "confidence"
 
 
 @dataclass(frozen=True)
-class Written:
+class LabelledFiles:
     """What ``label_files`` did on this rank.
 
     Attributes:
@@ -128,7 +128,7 @@ def label_files(
     overwrite: bool = False,
     picture: PathLike | None = None,
     group: Any = None,
-) -> Written:
+) -> LabelledFiles:
     """Write scans again with a label for every point. Their order and other fields are kept.
 
     A withheld point keeps the label that it had. Each file appears only once it is whole.
@@ -167,4 +167,4 @@ def label_files(
         ranks.wait()
     written = [target for _, target in todo]
     skipped = sorted({target for _, target in own} - set(written))
-    return Written(written, skipped, *counts.tolist())
+    return LabelledFiles(written, skipped, *counts.tolist())

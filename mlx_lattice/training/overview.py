@@ -1,6 +1,5 @@
 """What one pass over a scan tells of it, in bounded memory."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +10,7 @@ from ..io import PointCloud
 from ..io.cloud import joined
 from ..kernels import Array
 from .fields import is_withheld, plain
+from .problems import warn_of_scan
 from .schema import Schema
 from .sensors import Curve, brightness, curves_for, shared_intensity
 from .units import lowest_corner, metres_per_unit, patch_around, point_spacing
@@ -101,7 +101,7 @@ class Calibration:
         self._name = next((name for name in features if plain(name) == "intensity"), "")
         own = (curves_for(each.sample, [self._name]).get(self._name) for each in overviews)
         self._curves = [curve for curve in own if curve]
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     def curves(self, overview: Overview) -> dict[str, Curve | None]:
         curves = curves_for(overview.sample, self._features)
@@ -110,12 +110,12 @@ class Calibration:
             alike = [c for c in self._curves if usual / 2.5 <= brightness(c) <= usual * 2.5]
             if alike and usual / 2.5 <= brightness(own) <= usual * 2.5:
                 curves[self._name] = shared_intensity(alike)
-        lacking = [name for name, curve in curves.items() if not curve and name not in self._told]
+        lacking = [
+            name for name, curve in curves.items() if not curve and name not in self._reported
+        ]
         if lacking and overview.points >= 1000:
-            self._told.update(lacking)
-            warnings.warn(
-                f"a scan has no values in {', '.join(lacking)}; going without", stacklevel=1
-            )
+            self._reported.update(lacking)
+            warn_of_scan(f"a scan has no values in {', '.join(lacking)}; going without")
         return curves
 
 

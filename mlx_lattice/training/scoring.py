@@ -17,9 +17,10 @@ from .fields import default_label_field, is_withheld, label_fields, labels_of, p
 from .labeller import Labeller
 from .metrics import IGNORE, ConfusionMatrix, class_indices, mapped
 from .neighbourhood import CHUNK
+from .problems import about_scan
 from .schema import Pairs, Schema
 from .sensors import RETURNS
-from .sources import Passed, naming
+from .sources import SkippedScans
 
 _NO_PREDICTIONS = (*RETURNS, *RGB, "instance", "intensity", "confidence", "scan", "rgb", "rgba")
 
@@ -97,7 +98,7 @@ def score_scans(
     quiet: bool = False,
 ) -> None:
     """Those without points or labels are passed over, with a note unless ``quiet``."""
-    among, passed, usable, lacking = labeller.neighbourhood(scans), Passed(), [], None
+    among, passed, usable, lacking = labeller.neighbourhood(scans), SkippedScans(), [], None
     field, version = label_field or labeller.schema.label_field, labeller.schema.version
     for path in scans:
         first = next(iter(among.chunks(path)))
@@ -105,7 +106,7 @@ def score_scans(
             passed.add(path, "no points")
             continue
         try:
-            with naming(path):
+            with about_scan(path):
                 labels_of(first.select(slice(0)), field, quiet=True)
             usable.append(path)
         except ValueError as error:
@@ -114,12 +115,12 @@ def score_scans(
     if lacking and not usable:
         raise lacking
     if not quiet:
-        passed.tell()
+        passed.warn()
     for path in usable:
         line = _holdout_line(among.chunks(path), holdout) if holdout else -np.inf
         for chunk, found in labeller.label(path, among, only=lambda chunk: chunk.xyz[:, 0] > line):  # noqa: B023
             rows = _scored(chunk, version) & (chunk.xyz[:, 0] > line)
-            with naming(path):
+            with about_scan(path):
                 tally.add(chunk.xyz[rows], labels_of(chunk, field, quiet)[rows], found.labels[rows])
         tally.end_scan()
 
@@ -184,7 +185,7 @@ def score_file(
 ) -> str:
     """Add the labels in ``path`` against those in ``truth``, and return the true labels' field."""
     chunks = read_chunks(truth, CHUNK, **reading)
-    with naming(truth):
+    with about_scan(truth):
         field = label_field or default_label_field(next(iter(chunks)))
     predicted = predicted_field or _predicted_field(path, truth, field, reading)
     for labelled, cloud in zip_longest(read_chunks(path, CHUNK), chunks):

@@ -19,7 +19,7 @@ from .units import VoxelSize, parse_units
 DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
 
 
-def several(value: Any) -> Any:
+def as_tuple(value: Any) -> Any:
     """One name, path or number, or any sequence of them, as a tuple. None stays None."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -102,8 +102,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         values = vars(self)
-        values |= {name: several(values[name]) for name in ("features", "classes", "widths")}
-        values |= {name: tuple(map(str, several(values[name]))) for name in ("scans", "val")}
+        values |= {name: as_tuple(values[name]) for name in ("features", "classes", "widths")}
+        values |= {name: tuple(map(str, as_tuple(values[name]))) for name in ("scans", "val")}
         values |= asdict(ReadOptions(**self.reading))
         values["init"] = self.init and os.fspath(self.init)
         values["class_map"] = pairs(self.class_map, int, "class_map")

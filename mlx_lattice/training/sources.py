@@ -1,8 +1,7 @@
 """The labelled scans that a dataset is made of, read with the caller's options."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,21 +10,12 @@ import numpy as np
 
 from ..io import PointCloud, read_points
 from ..io.chunks import pieces
-from ..io.storage import PathLike
 from .fields import default_label_field, labels_of
 from .overview import Overview, usable
+from .problems import about_scan
 
 SLIVER = 32
 """A scan of fewer points is passed over, unless all are that small."""
-
-
-@contextmanager
-def naming(path: PathLike) -> Iterator[None]:
-    """Put the file's name on a complaint about its contents."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(error if str(path) in str(error) else f"{path}: {error}") from None
 
 
 def held_out(cloud: PointCloud, fraction: float) -> Any:
@@ -36,7 +26,7 @@ def held_out(cloud: PointCloud, fraction: float) -> Any:
     return finite & (cloud.xyz[:, 0] > np.quantile(cloud.xyz[finite, 0], 1 - fraction))
 
 
-class Passed:
+class SkippedScans:
     """The scans that are passed over, by the reason, for one note on each reason."""
 
     def __init__(self) -> None:
@@ -45,7 +35,7 @@ class Passed:
     def add(self, path: Path, reason: str) -> None:
         self._paths.setdefault(reason, {})[path] = None
 
-    def tell(self) -> None:
+    def warn(self) -> None:
         for reason, (first, *more) in self._paths.items():
             others = f" and {len(more)} more" if more else ""
             warnings.warn(f"passed over {first}{others}: {reason}", stacklevel=1)
@@ -67,7 +57,7 @@ class Sources:
     version: int
     units: str | None
     reading: Mapping[str, Any]
-    passed: Passed = field(default_factory=Passed)
+    passed: SkippedScans = field(default_factory=SkippedScans)
     unlabelled: ValueError | None = None
 
     def read(self, path: Path, least: int) -> Scan | None:
@@ -79,7 +69,7 @@ class Sources:
             self.passed.add(path, "too few points")
             return None
         try:
-            with naming(path):
+            with about_scan(path):
                 labels_of(
                     cloud.select(slice(0)), self.label_field or default_label_field(cloud), True
                 )
@@ -89,5 +79,5 @@ class Sources:
             self.unlabelled = self.unlabelled or error
             self.passed.add(path, "no labels")
             return None
-        with naming(path):
+        with about_scan(path):
             return Scan(path, cloud, Overview.of(pieces(cloud), self.version, "", self.units))

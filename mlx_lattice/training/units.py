@@ -1,6 +1,5 @@
 """The scale of a scan: its point spacing, the voxels that suit it, and signs of other units."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from .. import ops
 from ..io import PointCloud
 from ..kernels import Array
+from .problems import warn_of_scan
 
 type VoxelSize = tuple[float, float, float]
 
@@ -103,13 +103,13 @@ def check_positions(overview: Any, size: VoxelSize, usual: float) -> None:
     ratio = overview.spacing / usual if usual and overview.spacing else 1
     apart = f"a scan's points lie {ratio * usual:.2g} apart, and the model is for {usual:.2g}"
     if extents[2] > 100 * extents[:2].max() > 0:
-        warnings.warn("a scan's x and y look like degrees; project it first", stacklevel=1)
+        warn_of_scan("a scan's x and y look like degrees; project it first")
     elif not 1 / 5 < ratio < 5:
-        warnings.warn(f"{apart}; check its units and its density", stacklevel=1)
+        warn_of_scan(f"{apart}; check its units and its density")
     elif ratio > 2.3 and overview.scale is None:
-        warnings.warn(f"{apart}; if it is in feet, pass --units ft", stacklevel=1)
+        warn_of_scan(f"{apart}; if it is in feet, pass --units ft")
     elif ratio < 1 / 2.3:
-        warnings.warn(f"{apart}; check its units, and those of the training scans", stacklevel=1)
+        warn_of_scan(f"{apart}; check its units, and those of the training scans")
 
 
 def check_values(name: str, column: Array, mean: float, deviation: float) -> None:
@@ -117,12 +117,11 @@ def check_values(name: str, column: Array, mean: float, deviation: float) -> Non
     values = column[:: max(1, len(column) // 10_000)].astype(np.float64)
     values = values[np.isfinite(values)]
     if len(column) >= _ENOUGH and not len(values):
-        warnings.warn(f"a scan has no values in {name}; going without", stacklevel=1)
+        warn_of_scan(f"a scan has no values in {name}; going without")
     if len(values) < _ENOUGH or 1 / 8 < values.std() / deviation < 8:
         return
     if abs(values.mean() - mean) > deviation / 2:
-        warnings.warn(
+        warn_of_scan(
             f"a scan's {name} averages {values.mean():.2g}, and the model is for {mean:.2g}; "
-            "check its scale",
-            stacklevel=1,
+            "check its scale"
         )
