@@ -115,3 +115,8 @@ def joined(clouds: Iterable[PointCloud]) -> PointCloud:
         for name in list(parts[0].fields)
     }
     return replace(parts[0], xyz=np.concatenate([part.xyz for part in parts]), fields=fields)
+
+
+def plain(name: str) -> str:
+    """The same for ``return_number``, ``ReturnNumber`` and CloudCompare's ``scalar_`` form."""
+    return name.lower().removeprefix("scalar_").replace("_", "").replace(" ", "")

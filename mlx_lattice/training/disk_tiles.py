@@ -9,6 +9,7 @@ import numpy as np
 
 from ..io import PointCloud
 from ..kernels import Array
+from .draws import even_draws
 from .store import Place, Store
 
 CONTEXT = -1
@@ -60,8 +61,8 @@ class Tile:
         """All its records, or about ``most`` from all over it."""
         share, parts, start = most / self.points, [], 0
         for records in self:
-            draws = np.arange(start, start := start + len(records)) * 0.6180339887498949 % 1
-            parts.append(records[draws < share])
+            parts.append(records[even_draws(start, len(records)) < share])
+            start += len(records)
         return np.concatenate(parts)
 
 

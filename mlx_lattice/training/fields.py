@@ -6,14 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..io import PointCloud
+from ..io.cloud import plain as plain
 from ..kernels import Array
 
 _LABELS = ("classification", "label", "labels", "class", "semantic", "segment")
-
-
-def plain(name: str) -> str:
-    """The same for ``return_number``, ``ReturnNumber`` and CloudCompare's ``scalar_`` form."""
-    return name.lower().removeprefix("scalar_").replace("_", "").replace(" ", "")
 
 
 def named_like(cloud: PointCloud, names: tuple[str, ...]) -> list[str]:

@@ -16,6 +16,7 @@ from ..core.types import integer, positive
 from ..io import PointCloud
 from ..io.chunks import pieces
 from ..kernels import Array
+from .draws import GOLDEN
 from .features import column_names, feature_fields, grid_origin, point_features, standardize
 from .footprint import bytes_per_voxel, reach_of
 from .overview import Calibration, Overview, overview_for, usable
@@ -28,7 +29,6 @@ VIEWS, MEMORY = 8, 1.25
 
 _BLOCK = 2**16  # points
 _SCORES = 2**20  # in a block
-_GOLDEN = (math.sqrt(5) - 1) / 2
 _ALIGNED = 256  # voxels: tiles whose origins differ by a multiple of this share their coarse cells
 
 
@@ -121,7 +121,7 @@ def _view(
     schema: Schema, xyz: Array, origin: Array, features: mx.array, view: int
 ) -> tuple[SparseTensor, Array]:
     """The voxels of points, turned and lifted by steps that never repeat, and each point's row."""
-    cos, sin = math.cos(view * _GOLDEN * 2 * math.pi), math.sin(view * _GOLDEN * 2 * math.pi)
+    cos, sin = math.cos(view * GOLDEN * 2 * math.pi), math.sin(view * GOLDEN * 2 * math.pi)
     moved, shift = np.empty_like(xyz), np.zeros(2)
     if schema.version > 1 and view:  # about the world's origin, so that all scans share the grid
         turned = cos * origin[0] - sin * origin[1], sin * origin[0] + cos * origin[1]
@@ -129,7 +129,7 @@ def _view(
     for begin in range(0, len(xyz), _BLOCK):
         (x, y, z), out = (xyz[begin : begin + _BLOCK] - origin).T, moved[begin : begin + _BLOCK]
         out[:, 0], out[:, 1] = cos * x - sin * y + shift[0], sin * x + cos * y + shift[1]
-        out[:, 2] = z + view * _GOLDEN % 1 * 8 * schema.voxel_size[2]
+        out[:, 2] = z + view * GOLDEN % 1 * 8 * schema.voxel_size[2]
     cells = ops.sparse_quantize(moved, schema.voxel_size)
     del moved
     return ops.voxelize_with_quantization(cells, features), np.asarray(cells.inverse_rows)

@@ -9,6 +9,7 @@ import numpy as np
 from ..io import PointCloud
 from ..io.cloud import joined
 from ..kernels import Array
+from .draws import even_draws
 from .fields import is_withheld, plain
 from .problems import warn_of_scan
 from .schema import Schema
@@ -16,7 +17,6 @@ from .sensors import Curve, brightness, curves_for, shared_intensity
 from .units import lowest_corner, metres_per_unit, patch_around, point_spacing
 
 _SAMPLE = 2**16  # points
-_GOLDEN = 0.6180339887498949
 
 
 def usable(cloud: PointCloud, version: int, preset: str = "") -> Array:
@@ -57,8 +57,7 @@ class Overview:
         low, high, patch, centre = np.full(3, np.inf), np.full(3, -np.inf), np.zeros((0, 3)), None
         for chunk in chunks:
             rows = np.flatnonzero(usable(chunk, version, preset))
-            # By a sequence that has no period, since a scanner's beams do have one.
-            draws = (points + np.arange(len(rows))) * _GOLDEN % 1
+            draws = even_draws(points, len(rows))
             points += len(rows)
             share = min(1, _SAMPLE / max(points, 1))
             parts = [(d[d < share], part.select(d < share)) for d, part in parts]

@@ -31,7 +31,11 @@ __all__ = ["Run", "Settings", "load_schema"]
 CONFIG = "run.json"
 METRICS = "metrics.json"
 SCHEMA = "schema.json"
-PICTURES = "loss.png", "prediction.png", "validation.png"
+LOSS_PICTURE, PREDICTION_PICTURE, VALIDATION_PICTURE = PICTURES = (
+    "loss.png",
+    "prediction.png",
+    "validation.png",
+)
 BUILTIN = "builtin:"
 
 _PRETRAINED = Path(__file__).parents[1] / "pretrained"

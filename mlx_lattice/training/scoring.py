@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from ..io import PointCloud, read_chunks
 from ..io.colour import RGB
 from ..kernels import Array
 from . import pictures
-from .fields import default_label_field, is_withheld, label_fields, labels_of, plain
+from .fields import default_label_field, label_fields, labels_of, plain
 from .labeller import Labeller
 from .metrics import IGNORE, ConfusionMatrix, class_indices, mapped
 from .neighbourhood import CHUNK
+from .overview import usable
 from .problems import about_scan
 from .schema import Pairs, Schema
 from .sensors import RETURNS
@@ -79,10 +81,6 @@ class Tally:
         self.view.draw(path, schema.classes, dict(schema.class_names), schema.label_field)
 
 
-def _scored(cloud: PointCloud, version: int = 2) -> Array:
-    return cloud.finite & ~is_withheld(cloud) if version > 1 else cloud.finite
-
-
 def _holdout_line(chunks: Iterable[PointCloud], fraction: float) -> float:
     x = np.concatenate([chunk.xyz[chunk.finite, 0] for chunk in chunks])
     return float(np.quantile(x, 1 - fraction)) if len(x) and fraction else -np.inf
@@ -98,8 +96,9 @@ def score_scans(
     quiet: bool = False,
 ) -> None:
     """Those without points or labels are passed over, with a note unless ``quiet``."""
-    among, passed, usable, lacking = labeller.neighbourhood(scans), SkippedScans(), [], None
-    field, version = label_field or labeller.schema.label_field, labeller.schema.version
+    among, passed, labelled, lacking = labeller.neighbourhood(scans), SkippedScans(), [], None
+    schema = labeller.schema
+    field = label_field or schema.label_field
     for path in scans:
         first = next(iter(among.chunks(path)))
         if not len(first):
@@ -108,18 +107,20 @@ def score_scans(
         try:
             with about_scan(path):
                 labels_of(first.select(slice(0)), field, quiet=True)
-            usable.append(path)
+            labelled.append(path)
         except ValueError as error:
             lacking = lacking or error
             passed.add(path, "no labels")
-    if lacking and not usable:
+    if lacking and not labelled:
         raise lacking
     if not quiet:
         passed.warn()
-    for path in usable:
+    for path in tqdm(
+        labelled, "scoring", unit="file", leave=False, delay=1, disable=not labeller.progress
+    ):
         line = _holdout_line(among.chunks(path), holdout) if holdout else -np.inf
         for chunk, found in labeller.label(path, among, only=lambda chunk: chunk.xyz[:, 0] > line):  # noqa: B023
-            rows = _scored(chunk, version) & (chunk.xyz[:, 0] > line)
+            rows = usable(chunk, schema.version) & (chunk.xyz[:, 0] > line)
             with about_scan(path):
                 tally.add(chunk.xyz[rows], labels_of(chunk, field, quiet)[rows], found.labels[rows])
         tally.end_scan()
@@ -192,7 +193,7 @@ def score_file(
         _check_same_points(labelled, cloud, path)
         if predicted_field:
             labelled[predicted_field]  # no other field may stand in: it could be the truth
-        rows = _scored(cloud)
+        rows = usable(cloud, 2)
         tally.add(
             cloud.xyz[rows], labels_of(cloud, field)[rows], labels_of(labelled, predicted)[rows]
         )

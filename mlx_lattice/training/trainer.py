@@ -20,7 +20,7 @@ from .loop import run_steps
 from .metrics import ConfusionMatrix
 from .preparation import Prepared, earlier_run, prepare, split_scans
 from .ranks import Ranks
-from .run import METRICS, PICTURES, Run
+from .run import LOSS_PICTURE, METRICS, PREDICTION_PICTURE, VALIDATION_PICTURE, Run
 from .run_files import RUN_FILES, RunFiles, finish_replacing
 from .schema import schema_from
 from .scoring import Tally, score_scans
@@ -74,10 +74,14 @@ def _fit(ready: Prepared, ranks: Ranks, resuming: bool, every: int, progress: bo
     return history
 
 
-def _score(run: Run, model: Any, picture: Path | None) -> tuple[ConfusionMatrix, str]:
+def _score(
+    run: Run, model: Any, picture: Path | None, progress: bool
+) -> tuple[ConfusionMatrix, str]:
     """Score the validation scans and the held-out points; without either, the training points."""
     settings, schema = run.settings, run.schema
-    labeller = Labeller(model, schema, units=settings.units, reading=settings.reading)
+    labeller = Labeller(
+        model, schema, units=settings.units, reading=settings.reading, progress=progress
+    )
     trained_on, val = split_scans(settings)
     tally = Tally(schema.class_map, keep_points=picture is not None)
     score_scans(labeller, val, tally)
@@ -93,9 +97,9 @@ def _conclude(
     run: Run, model: Any, history: History, started: float, progress: bool
 ) -> dict[str, Any]:
     run.save_weights(model)
-    pictures.loss_curve(run.folder / PICTURES[0], history.losses)
-    pictures.score_curve(run.folder / PICTURES[2], history.scores)
-    matrix, scored = _score(run, model, run.folder / PICTURES[1])
+    pictures.loss_curve(run.folder / LOSS_PICTURE, history.losses)
+    pictures.score_curve(run.folder / VALIDATION_PICTURE, history.scores)
+    matrix, scored = _score(run, model, run.folder / PREDICTION_PICTURE, progress)
     metrics = {**matrix.report(), "scored": scored, "steps": len(history.losses)}
     if best := history.best:
         metrics |= {"validation": history.scores, "best_step": best["step"]}
@@ -130,7 +134,7 @@ def train(
         resume: Whether to go on from its checkpoint. More ``settings.steps`` extend the run.
         overwrite: Whether to replace the run in it, once the new one has a checkpoint.
         checkpoint_every: The steps between two checkpoints.
-        group: An ``mx.distributed`` group. Rank 0 alone needs the folder, and returns anything.
+        group: An ``mx.distributed`` group. Rank 0 alone needs the folder. The others return None.
         progress: Whether to print what was chosen, a bar, and the scores.
     """
     started, ranks, folder, metrics = time.monotonic(), Ranks(group), Path(folder), None

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...kernels import Array
 from ..chunks import Chunks
-from ..cloud import PointCloud
+from ..cloud import PointCloud, plain
 from ..colour import RGB, has_colour, in_16_bits, white_by_type
 from ..problems import warn
 from .dimensions import STAND_IN, by_field_name, encoded
@@ -19,10 +19,6 @@ type Plan = dict[str, tuple[str, Source]]
 """For each dimension that is filled: the field's name, and how to get its values from a chunk."""
 
 _FEWEST_DECIMALS, _MOST_DECIMALS = 3, 9
-
-
-def _plain(name: str) -> str:
-    return name.lower().removeprefix("scalar_").replace("_", "").replace(" ", "")
 
 
 def _is_exact(values: Array, decimals: int) -> bool:
@@ -42,8 +38,8 @@ def _new_header(chunks: Chunks) -> tuple[Any, dict[str, str]]:
     header.global_encoding.wkt, header.generating_software = True, "mlx-lattice"
     if crs := first.crs:
         header.add_crs(crs)
-    standard = {_plain(name): dimension for name, dimension in by_field_name(header).items()}
-    fitting = {name: standard[_plain(name)] for name in first.fields if _plain(name) in standard}
+    standard = {plain(name): dimension for name, dimension in by_field_name(header).items()}
+    fitting = {name: standard[plain(name)] for name in first.fields if plain(name) in standard}
     low, high, decimals = np.full(3, np.inf), np.full(3, -np.inf), [_FEWEST_DECIMALS] * 3
     for chunk in chunks.ahead():
         check_finite(chunk)
