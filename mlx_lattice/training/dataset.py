@@ -53,7 +53,8 @@ class ScanDataset:
             file's own, or else metres.
         class_map: For some labels, the label that they count as.
         reading: Keywords for ``io.read_points``.
-        like: A schema whose features, statistics and voxels to keep, as for validation scans.
+        like: A schema whose features, statistics and voxels to keep, as for validation scans. Its
+            label field, classes and class map are the defaults too.
         optional: Those of the files in ``paths`` that may lack labels, as any in a folder may.
         any_density: Whether the scans differ in density on purpose. No spacing then gets a warning,
             and crops are cut by their voxels and not by their radius.
@@ -86,6 +87,12 @@ class ScanDataset:
         if not 0 <= holdout < 1:
             raise ValueError(f"holdout must be at least 0 and below 1, got {holdout}")
         scans, version = find_scans(paths), like.version if like else 2
+        if like:
+            label_field, class_map = (
+                label_field or like.label_field or None,
+                class_map or like.class_map,
+            )
+            classes = like.classes if classes is None else classes
         named = set(map(Path, as_tuple(paths))) - set(optional)
         sources = Sources(named, label_field, holdout, version, units, reading or {})
         sampled, last, least = self._sample_of(scans, sources)

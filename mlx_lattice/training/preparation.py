@@ -54,7 +54,9 @@ def split_scans(settings: Settings) -> tuple[list[Path], list[Path]]:
 def _with_network_of(settings: Settings, start: Run) -> Settings:
     """Fine-tuning keeps the network and its input. Asking for another is a mistake."""
     usual, kept = Settings(()), {name: getattr(start.settings, name) for name in _NETWORK}
-    fixed = kept | {name: getattr(start.schema, name) for name in ("features", "voxel_size")}
+    fixed = kept | {
+        name: getattr(start.schema, name) for name in ("features", "voxel_size", "preset")
+    }
     for name, value in fixed.items():
         if getattr(settings, name) not in (value, getattr(usual, name)):
             raise ValueError(f"cannot start from {settings.init} with other {name}: it has {value}")
@@ -72,12 +74,18 @@ def _check_resumable(was: Settings, now: Settings) -> None:
             )
 
 
+def _from_folders(scans: list[Path], given: tuple[str, ...]) -> list[Path]:
+    named = set(map(Path, given))
+    return [path for path in scans if path not in named]
+
+
 def _dataset(settings: Settings, scans: list[Path], like: Schema | None) -> ScanDataset:
     names = "label_field features classes ignore_label voxel_size holdout preset units class_map"
     options = {name: getattr(settings, name) for name in names.split()}
-    named = {Path(path) for path in settings.scans}
-    found = [path for path in scans if path not in named]
-    return ScanDataset(scans, **options, reading=settings.reading, like=like, optional=found)
+    # The labels are these scans' own, whichever run the features come from.
+    like = like and replace(like, label_field="", classes=(), class_map=())
+    optional = _from_folders(scans, settings.scans)
+    return ScanDataset(scans, **options, reading=settings.reading, like=like, optional=optional)
 
 
 def _validation(settings: Settings, scans: list[Path], schema: Schema) -> ScanDataset | None:
@@ -86,13 +94,11 @@ def _validation(settings: Settings, scans: list[Path], schema: Schema) -> ScanDa
     try:
         return ScanDataset(
             scans,
-            label_field=schema.label_field,
             features=settings.features,
-            classes=schema.classes,
-            class_map=schema.class_map,
             units=settings.units,
             reading=settings.reading,
             like=schema,
+            optional=_from_folders(scans, settings.val),
         )
     except ValueError as error:
         raise ValueError(f"--val: {error}") from None

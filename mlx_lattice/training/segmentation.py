@@ -58,6 +58,8 @@ class Segmentation(Task[Batch]):
         validation: ScanDataset | None = None,
         prepare: Any = None,
     ) -> None:
+        if validation and validation.schema.classes != dataset.schema.classes:
+            raise ValueError("the validation scans have other classes; pass like=dataset.schema")
         self._dataset, self._settings, self._validation = dataset, settings, validation
         self._prepare, schema = prepare, dataset.schema
         self._preset, names = PRESETS[schema.preset], list(map(plain, dataset.column_names))

@@ -46,15 +46,21 @@ def _announce(ready: Prepared) -> None:
     )
 
 
-def _fit(ready: Prepared, ranks: Ranks, resuming: bool, every: int, progress: bool) -> History:
+def _names(paths: tuple[str, ...]) -> set[str]:
+    return {Path(path).name for path in paths}
+
+
+def _fit(ready: Prepared, ranks: Ranks, earlier: Run | None, every: int, progress: bool) -> History:
     run, model, settings = ready.run, ready.model, ready.run.settings
     kind = FusedAdamW if run.version > 1 else AdamW  # which rounds otherwise
     optimizer = kind(0.0, weight_decay=0.05, bias_correction=True)
     if settings.sync_batch_norm and ranks.group:
         SyncBatchNorm.convert(model, ranks.group)
-    replacing = not resuming and any((run.folder / name).exists() for name in RUN_FILES)
+    replacing = not earlier and any((run.folder / name).exists() for name in RUN_FILES)
     files = RunFiles(run, replacing)
-    history = files.restore(model, optimizer) if resuming and not ranks.rank else History()
+    history = files.restore(model, optimizer) if earlier and not ranks.rank else History()
+    if earlier and _names(earlier.settings.val) != _names(settings.val):
+        history.scores.clear()  # scores on other scans say nothing of which weights are best
     task = Segmentation(ready.dataset, settings, ready.validation, getattr(model, "prepare", None))
     with watching(files.note):
         run_steps(
@@ -148,7 +154,7 @@ def train(
         ready = prepare(settings, folder, earlier := _from_rank_zero(earlier, folder, ranks), ranks)
         if progress and not ranks.rank:
             _announce(ready)
-        history = _fit(ready, ranks, earlier is not None, checkpoint_every, progress)
+        history = _fit(ready, ranks, earlier, checkpoint_every, progress)
         if not ranks.rank:
             metrics = _conclude(ready.run, ready.model.eval(), history, started, progress)
         ranks.wait()

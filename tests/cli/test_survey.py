@@ -340,3 +340,20 @@ def test_when_a_rank_dies_the_other_stops(survey, tmp_path):
     ranks[1].kill()
     (said, code), _ = endings(ranks)
     assert code == 1 and said.count("mlx-lattice: error") == 1 and "Traceback" not in said
+
+
+def test_other_validation_scans_start_the_scores_afresh_and_may_lack_labels(survey, tmp_path):
+    shutil.copytree(survey / "run", tmp_path / "run")
+    shutil.copytree(survey / "tiles", tmp_path / "val")
+    write_points(tmp_path / "val/bare.ply", PointCloud(read_points(survey / "other.laz").xyz))
+    assert not run(
+        "train", "--resume", "--steps=101", "--val", tmp_path / "val", "-o", tmp_path / "run"
+    )
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["best_step"] == 101
+
+
+def test_fine_tuning_refuses_another_preset(survey, tmp_path, capsys):
+    assert run(
+        "train", survey / "other.laz", "--init", survey / "run", "--preset=indoor", "-o", tmp_path
+    )
+    assert "other preset" in capsys.readouterr().err

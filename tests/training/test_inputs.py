@@ -132,3 +132,16 @@ def test_the_kind_of_a_real_scan_is_told(name, kind):
     from mlx_lattice.training import overview, presets
 
     assert presets.kind_of(overview.Overview.of(read_chunks(SHARED / "data" / name), 2)) == kind
+
+
+def test_validation_scans_keep_the_classes_of_the_training_scans(tmp_path):
+    town = training.synthetic_town(30, 3)
+    write_points(tmp_path / "all.npz", town)
+    write_points(tmp_path / "fewer.npz", town.select(town["classification"] != 4))
+    dataset = training.ScanDataset(tmp_path / "all.npz")
+    alike = training.ScanDataset(tmp_path / "fewer.npz", like=dataset.schema)
+    assert alike.schema.classes == dataset.schema.classes == (2, 4, 5, 6)
+    with pytest.raises(ValueError, match="other classes"):
+        training.Segmentation(
+            dataset, training.Settings(()), training.ScanDataset(tmp_path / "fewer.npz")
+        )
