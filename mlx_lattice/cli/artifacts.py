@@ -64,6 +64,7 @@ def _export(arguments: argparse.Namespace) -> None:
     record = schema_record(run.schema, run.version)
     if run.version > 1:
         record["weights_sha256"] = file_checksum(arguments.out / WEIGHTS)
+        record["missing"] = run.settings.ignore_label or 0
     write_json(arguments.out / SCHEMA, record, run.version)
     print(f"Wrote {arguments.out}")
 

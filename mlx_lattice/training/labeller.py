@@ -37,7 +37,8 @@ def file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _open_bundle(folder: Path) -> tuple[Any, Schema]:
+def _open_bundle(folder: Path) -> tuple[Any, Schema, int]:
+    """Its program, its schema, and the label of a point that gets none."""
     if not (folder / SCHEMA).is_file():
         raise FileNotFoundError(
             f"{folder} has no {SCHEMA}; make the bundle with mlx-lattice export"
@@ -46,7 +47,7 @@ def _open_bundle(folder: Path) -> tuple[Any, Schema]:
     with read_json(folder / SCHEMA) as (record, _):
         if record.get("weights_sha256") not in (None, file_checksum(folder / WEIGHTS)):
             raise ValueError(f"{folder / WEIGHTS} is damaged: it does not match its checksum")
-    return program, load_schema(folder)
+    return program, load_schema(folder), record.get("missing", 0)
 
 
 class _Results:
@@ -109,7 +110,9 @@ class Labeller:
             options: The other arguments of the class.
         """
         if (Path(source) / "graph.mlir").exists() and not best:
-            return cls(*_open_bundle(Path(source)), **options)
+            program, schema, missing = _open_bundle(Path(source))
+            options.setdefault("missing", missing)
+            return cls(program, schema, **options)
         run = Run.open(source)
         options.setdefault("missing", run.settings.ignore_label or 0)
         return cls(run.model(best=best), run.schema, **options)

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from ..io import PointCloud, find_scans, read_chunks, write_chunks, write_points
 from ..io.chunks import Repeatable
 from ..io.formats import known_suffix
+from ..io.problems import warn
 from ..io.storage import PathLike, remove_partial_files
 from . import pictures
 from .fields import is_withheld
@@ -55,9 +56,11 @@ class _Writer:
         if name in chunk.fields and self.labeller.schema.version > 1 and "withheld" in chunk:
             labels = np.where(is_withheld(chunk), chunk.fields[name], labels)
         chunk.fields[name] = labels
-        if self.confidence:  # a scanner's own field of that name stays
-            own = CONFIDENCE in chunk and chunk[CONFIDENCE].dtype != np.float32
-            chunk.fields[f"{self.field}_{CONFIDENCE}" if own else CONFIDENCE] = found.confidence
+        if self.confidence:
+            name = f"{self.field}_{CONFIDENCE}" if CONFIDENCE in chunk else CONFIDENCE
+            if name != CONFIDENCE:
+                warn(f"a scan has its own {CONFIDENCE!r}, so the labels' goes into {name!r}")
+            chunk.fields[name] = found.confidence
         return chunk
 
     def rehearse(self, scan: Path, out: Path, among: Neighbourhood, whole: bool) -> None:
@@ -138,7 +141,8 @@ def label_files(
         source: A scan, or a folder of them. Airborne tiles give each other context at their edges.
         out: The file, or the folder, to write. The tiles on the disk lie beside it meanwhile.
         field: For the labels; by default the one that the model was trained on.
-        confidence: Whether to add the float32 field ``confidence``, from 0 to 1.
+        confidence: Whether to add the float32 field ``confidence``, from 0 to 1. If a scan has
+            one of its own, the name starts with that of the labels' field.
         suffix: For a folder, the format to write, such as ``'.laz'``; by default each scan's own.
         overwrite: Whether to write again the files that exist, which are otherwise skipped.
         picture: A PNG file to draw the labels in, from above.
@@ -146,7 +150,10 @@ def label_files(
     """
     source, out, ranks = Path(source), Path(out), Ranks(group)
     single = not source.is_dir() or find_scans(source) == [source]
-    plan = {source: out} if single else _plan(source, out, suffix and f".{suffix.lstrip('.')}")
+    suffix = suffix and f".{suffix.lstrip('.')}"
+    if single and suffix and suffix.lower() != out.suffix.lower():
+        raise ValueError(f"the format of one file follows its name, and {out} is no {suffix}")
+    plan = {source: out} if single else _plan(source, out, suffix)
     writer = _Writer(labeller, (field or labeller.schema.label_field).lower(), confidence)
     among, view = labeller.neighbourhood(list(plan)), pictures.View() if picture else None
     own = list(plan.items())[ranks.rank :: ranks.size]
@@ -161,6 +168,8 @@ def label_files(
             todo, "files", unit="file", disable=single or not labeller.progress
         ):
             counts += writer.write(scan, target, among, view)
+        if picture and len(todo) < len(plan) and not ranks.rank:
+            warn(f"{picture} can show only the {len(todo)} file(s) that this process labelled now")
         if picture and view and not ranks.rank:
             schema = labeller.schema
             view.draw(Path(picture), schema.classes, dict(schema.class_names), schema.label_field)

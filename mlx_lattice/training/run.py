@@ -44,8 +44,9 @@ _PRETRAINED = Path(__file__).parents[1] / "pretrained"
 def load_schema(bundle: PathLike) -> Schema:
     """The schema that ``mlx-lattice export`` put beside the artifact in the folder ``bundle``."""
     with read_json(Path(bundle) / SCHEMA) as (record, _):
-        record.pop("weights_sha256", None)
-        return schema_from(record)
+        return schema_from(
+            {k: v for k, v in record.items() if k not in ("weights_sha256", "missing")}
+        )
 
 
 def _builtin(name: str) -> Path:

@@ -142,15 +142,15 @@ def _check_same_points(labelled: PointCloud | None, cloud: PointCloud | None, pa
 
 def _candidates(labelled: PointCloud, cloud: PointCloud, field: str) -> list[str]:
     """The fields that ``predict`` may have written, the likeliest first."""
-    added = [
-        name for name in labelled.fields if name not in cloud and plain(name) not in _NO_PREDICTIONS
+    integers = [
+        name
+        for name, values in labelled.fields.items()
+        if values.ndim == 1 and values.dtype.kind in "iu" and plain(name) not in _NO_PREDICTIONS
     ]
-    added = [
-        name for name in added if labelled[name].ndim == 1 and labelled[name].dtype.kind in "iu"
-    ]
+    added_first = sorted(integers, key=lambda name: name in cloud)
     own = [field] * (field in labelled)
     return list(
-        dict.fromkeys([*own, *(n for n in label_fields(labelled) if n not in cloud), *added])
+        dict.fromkeys([*own, *(n for n in label_fields(labelled) if n not in cloud), *added_first])
     )
 
 
@@ -162,7 +162,10 @@ def _predicted_field(path: Path, truth: Path, field: str, reading: Mapping[str, 
         names = _candidates(labelled, cloud, field) if names is None else names
         for name in names:
             values = labels_of(labelled, name, quiet=True)
-            repeats = name == field and np.array_equal(values, labels_of(cloud, field, quiet=True))
+            if name == field:
+                repeats = np.array_equal(values, labels_of(cloud, field, quiet=True))
+            else:
+                repeats = name in cloud and np.array_equal(values, cloud[name])
             telling |= {name} if values.any() and not repeats else set()
         if names[:1] and names[0] in telling:
             break

@@ -357,3 +357,32 @@ def test_fine_tuning_refuses_another_preset(survey, tmp_path, capsys):
         "train", survey / "other.laz", "--init", survey / "run", "--preset=indoor", "-o", tmp_path
     )
     assert "other preset" in capsys.readouterr().err
+
+
+def test_predictions_in_a_standard_field_are_found_and_a_confidence_is_kept(
+    survey, tmp_path, capsys
+):
+    scan, out = read_points(survey / "other.laz"), tmp_path / "out.laz"
+    scan.fields["confidence"] = np.full(len(scan), 7, np.float32)
+    write_points(source := tmp_path / "in.laz", scan)
+    assert not run(
+        "predict", survey / "run", source, "-o", out, "--label-field=user_data", "--confidence"
+    )
+    labelled = read_points(out)
+    assert (labelled["confidence"] == 7).all() and labelled["user_data_confidence"].max() <= 1
+    right = (labelled["user_data"] == scan["classification"]).mean()
+    assert report(capsys, out, source)["accuracy"] == pytest.approx(right) != 1
+
+
+def test_a_bundle_gives_its_runs_label_to_a_point_without_a_position(survey, tmp_path):
+    assert not run(
+        "train",
+        survey / "other.laz",
+        "--ignore-label=4",
+        "--steps=1",
+        *SMALL,
+        "-o",
+        tmp_path / "run",
+    )
+    assert not run("export", tmp_path / "run", "-o", tmp_path / "bundle")
+    assert training.Labeller.open(tmp_path / "bundle").missing == 4
