@@ -58,9 +58,12 @@ class Tile:
         return (self.store[place] for place in self.places)
 
     def thinned(self, most: int) -> Array:
-        """All its records, or about ``most`` from all over it."""
-        share, parts, start = most / self.points, [], 0
+        """All its records, or about ``most`` from all over it. The context goes first."""
+        context = self.points - self.owned
+        kept = min(self.owned, most - min(context, most // 4))
+        shares, parts, start = np.array([kept / self.owned, (most - kept) / max(context, 1)]), [], 0
         for records in self:
+            share = shares[(records["number"] == CONTEXT).astype(np.intp)]
             parts.append(records[even_draws(start, len(records)) < share])
             start += len(records)
         return np.concatenate(parts)

@@ -20,7 +20,7 @@ from .disk_tiles import CONTEXT, Tile, as_cloud, as_records, split_to_fit
 from .heights import REACH
 from .inference import MEMORY, VIEWS, Prediction, Voter
 from .neighbourhood import Neighbourhood
-from .problems import about_scan
+from .problems import about_scan, warn_of_scan
 from .run import SCHEMA, Run, load_schema
 from .schema import Schema
 from .store import Place, Store
@@ -200,17 +200,14 @@ def _label_tile(
 ) -> None:
     """Of a tile that is too dense to cut, a share is labelled, and the rest follow the nearest."""
     records = tile.thinned(most)
-    cloud, numbers, whole = (
-        as_cloud(records, names),
-        np.array(records["number"]),
-        len(records) == tile.points,
-    )
+    cloud, numbers = as_cloud(records, names), np.array(records["number"])
     del records
     own = numbers != CONTEXT
-    found = voter(cloud, origin, own if whole or own.any() else ~own)
-    if whole:
+    found = voter(cloud, origin, own)
+    if own.sum() == tile.owned:
         results.add(numbers[own], Prediction(found.labels[own], found.confidence[own]))
         return
+    warn_of_scan("it is too dense for --memory, so some points take their neighbour's label")
     known = np.flatnonzero(found.labels >= 0)
     for part in (part[part["number"] != CONTEXT] for part in tile):
         if len(part):
