@@ -15,7 +15,7 @@ from ..io.chunks import Repeatable
 from ..io.formats import known_suffix
 from ..kernels import Array
 from ..training.fields import default_label_field, labels_of
-from ..training.units import patch_around, point_spacing, voxel_size_for
+from ..training.units import metres_per_unit, patch_around, point_spacing, voxel_size_for
 from .options import add_reading_options, check_output, command, listed, reading_options
 
 
@@ -73,7 +73,9 @@ def _describe(chunks: Iterable[PointCloud]) -> dict[str, Any]:
             classes.update(dict(zip(codes.tolist(), counts.tolist())))
     if len(patch):
         record |= dict(zip(("min", "max"), np.transpose([ends[axis] for axis in "xyz"]).tolist()))
-        if spacing := point_spacing(patch):
+        with suppress(ValueError):  # it is in degrees, or has too few points
+            scale = metres_per_unit(cloud, None)
+            spacing = point_spacing(patch if scale is None else patch * scale)
             record["suggested_voxel_size"] = list(voxel_size_for(spacing))
     record |= _from_header(cloud)
     record["fields"] = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from .cloud import PointCloud, joined
-from .colour import has_colour, white_by_type, white_by_values
+from .colour import brightest, has_colour, white_by_type, white_by_values
 
 POINTS = 500_000
 """In a chunk, unless the caller says otherwise."""
@@ -85,6 +85,10 @@ class Chunks:
         """The value of white in the colours, or None if there are none that we can tell."""
         if not has_colour(self.first):
             return None
+        if hasattr(self.first.header, "point_format") and white_by_type(self.first) == 65535:
+            # Many LAS files hold 8 bits in their 16.
+            dim = brightest(self.first) <= 255 and 0 < max(map(brightest, self.ahead())) <= 255
+            return 255 if dim else 65535
         return white_by_type(self.first) or white_by_values(self.ahead())
 
     def whole(self) -> PointCloud:

@@ -20,6 +20,10 @@ def white_by_type(cloud: PointCloud) -> int | None:
     return {"uint8": 255, "uint16": 65535}.get(kinds.pop()) if len(kinds) == 1 else None
 
 
+def brightest(cloud: PointCloud) -> float:
+    return max(float(cloud[name].max(initial=0)) for name in RGB)
+
+
 def white_by_values(chunks: Iterable[PointCloud]) -> int | None:
     """The value of white: 1, 255 or 65535. None if the values fit none of these."""
     highest, whole, floats = 0.0, True, False

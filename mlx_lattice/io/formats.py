@@ -147,8 +147,10 @@ class _Fitter:
         return cloud
 
     def report(self, first: PointCloud) -> None:
-        if self._lossy and self._suffix not in (".las", ".laz", ".e57") and first.crs:
-            self._losses[f"the coordinate reference system, {first.crs.name}"] = None
+        if self._suffix not in (".las", ".laz", ".e57") and (crs := first.crs):
+            other_units = any(unit and unit.metres != 1 for unit in first.units)
+            if self._lossy or other_units:  # a file without units is taken to be in metres
+                self._losses[f"the coordinate reference system, {crs.name}"] = None
         for loss in self._losses:
             warn(f"{self._path.name} is written without {loss}, which {self._suffix} cannot hold")
 
@@ -180,7 +182,8 @@ def write_chunks(path: PathLike, chunks: Iterable[PointCloud], *, lossy: bool = 
 def write_points(path: PathLike, cloud: PointCloud, *, lossy: bool = False) -> None:
     """Write a cloud. The file replaces an earlier one only once it is whole.
 
-    LAS rounds positions to its header's scale. Any other loss is an error or gets a warning.
+    LAS rounds positions to its header's scale, and another format's header is left behind. Any
+    other loss is an error or gets a warning, as does the loss of a unit other than the metre.
 
     Args:
         path: The file, whose extension gives the format.

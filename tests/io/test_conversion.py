@@ -9,6 +9,7 @@ import numpy as np
 import plyfile
 import pye57
 import pypcd4
+import pyproj
 import pytest
 
 from mlx_lattice.io import PointCloud, read_points, write_points
@@ -158,3 +159,37 @@ def test_a_name_that_a_format_cannot_hold_is_changed_with_a_warning(tmp_path, su
     assert [
         values.item() for name, values in again.items() if "he_h" in name.replace(" ", "_")
     ] == [0, 1]
+
+
+def las_of(path, crs=None):
+    header = laspy.LasHeader(version="1.4", point_format=7)
+    header.add_extra_dim(laspy.ExtraBytesParams("amplitude", "f4"))
+    if crs:
+        header.add_crs(pyproj.CRS(crs))
+    data = laspy.LasData(header)
+    data.x = data.y = data.z = np.arange(3.0)
+    data.red = data.green = data.blue = data.amplitude = np.array([50, 120, 254])
+    data.write(path)
+    return read_points(path)
+
+
+@pytest.mark.parametrize("suffix", [".pcd", ".ptx", ".ply"])
+@pytest.mark.filterwarnings("ignore:.*is written without")
+def test_eight_bits_of_colour_in_a_las_do_not_turn_black(tmp_path, suffix):
+    write_points(out := tmp_path / f"out{suffix}", las_of(tmp_path / "in.las"), lossy=True)
+    assert read_points(out)["red"].dtype == np.uint8
+    assert read_points(out)["red"].tolist() == [50, 120, 254]
+
+
+def test_a_field_that_is_taken_out_of_a_las_is_gone(tmp_path):
+    cloud = las_of(tmp_path / "in.las")
+    cloud.fields = {"intensity": cloud["intensity"]}
+    write_points(tmp_path / "out.las", cloud)
+    written = laspy.read(tmp_path / "out.las")
+    assert not list(written.point_format.extra_dimensions)
+    assert list(written.return_number) == [1, 1, 1]
+
+
+def test_feet_are_not_forgotten_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match="without the coordinate reference system"):
+        write_points(tmp_path / "out.ply", las_of(tmp_path / "in.las", "EPSG:2263"))

@@ -113,13 +113,13 @@ def plan_for(chunks: Chunks) -> tuple[Any, Plan]:
         places = {name: known[name.lower()].name for name in first.fields if name.lower() in known}
         wider = "red" in known and not known["red"].is_standard
         white = chunks.white() if wider else white_by_type(first)
+        for dropped in set(header.point_format.extra_dimension_names) - set(places.values()):
+            header.point_format.remove_extra_dimension(dropped)
     else:
         (header, standard), white = _new_header(chunks), chunks.white()
         # Another tool's spelling fills the standard field, and stays as extra bytes too.
         plan = {place: (name, partial(_field, name)) for name, place in standard.items()}
         places = {name: place for name, place in standard.items() if name.lower() == place}
-        for name in {"return_number", "number_of_returns"} - plan.keys():
-            plan[name] = name, lambda cloud: np.ones(len(cloud), np.uint8)
         if white == 1:  # fractions are rounded in the standard field
             places = {name: place for name, place in places.items() if place not in RGB}
     for name, values in first.fields.items():
@@ -132,6 +132,8 @@ def plan_for(chunks: Chunks) -> tuple[Any, Plan]:
         for index in range(int(np.prod(values.shape[1:]))):
             place = _add_dimension(header, f"{name}_{index}", _column(name, index, first))
             plan[place] = name, partial(_column, name, index)
+    for name in {"return_number", "number_of_returns"} - plan.keys():
+        plan[name] = name, lambda cloud: np.ones(len(cloud), np.uint8)
     if white and "red" in header.point_format.standard_dimension_names:
         plan |= {name: (name, partial(_colour, name, white)) for name in RGB}
     return header, plan

@@ -28,7 +28,10 @@ def _packed(chunk: PointCloud, header: Any, plan: Plan, rounded: set[str]) -> An
     for axis, values, scale, offset in zip("XYZ", chunk.xyz.T, header.scales, header.offsets):
         steps = np.round((values - offset) / scale)
         if not -(2**31) <= steps.min() <= steps.max() < 2**31:
-            raise ValueError("the points lie outside what the LAS header's scale holds")
+            raise ValueError(
+                "the points lie outside what the LAS header's scale holds; with header=None the "
+                "cloud gets a new one"
+            )
         points.array[axis] = steps
     for place, (name, source) in plan.items():
         dimension, values = header.point_format.dimension_by_name(place), source(chunk)
