@@ -80,7 +80,10 @@ class Labeller:
     Args:
         model: A module or a loaded artifact that keeps its input's rows.
         schema: The one that it was trained with.
-        views: As for ``predict``, and so are ``overlap``, ``missing`` and ``units``.
+        views: The rotations to average.
+        overlap: Between tiles, in voxels; by default 32, or two cells of a U-Net's coarsest level.
+        missing: The label of a point that has no finite position.
+        units: Of the positions, such as ``'ft'``; by default the file's own, or else metres.
         memory: The GB for the points and the network together. Text, PCD, E57, PTX and NumPy files
             are held whole besides.
         reading: Keywords for ``io.read_points``.

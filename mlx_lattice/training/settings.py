@@ -45,14 +45,20 @@ def pairs[T](given: Any, kind: Callable[[Any], T], name: str) -> Pairs[T]:
 
 @dataclass(frozen=True)
 class Settings:
-    """What a run is asked to do. ``ScanDataset`` explains those that are None by default.
+    """What a run is asked to do. What is left as None is chosen from the scans.
 
     Args:
         scans: Labelled files and folders to train on.
         val: Others to score, during training too.
         holdout: The share of each scan that is scored after training, and never looked at before.
-        label_field: As for ``ScanDataset``, and so are ``features``, ``classes``, ``ignore_label``,
-            ``voxel_size``, ``preset``, ``units`` and ``class_map``.
+        label_field: The field with the labels; by default one such as ``classification``.
+        features: Fields, and the computed ``'height'``.
+        classes: The labels to learn; by default all that are not negative.
+        ignore_label: A label that is no class.
+        voxel_size: One edge or three, in metres.
+        preset: ``'airborne'``, ``'indoor'`` or ``'driving'``.
+        units: Of the positions, such as ``'ft'``; by default the file's own, or else metres.
+        class_map: For some labels, the label that they count as.
         widths: The channels of each level of the network.
         depth: The blocks of each stage.
         steps: Of the optimizer.
@@ -67,7 +73,10 @@ class Settings:
         init: A run whose network, features and weights to start from.
         class_names: A mapping from labels to names, or one name for each class in order.
         score_every: The steps between two scorings of ``val``; by default a tenth of all.
-        columns: As for ``io.read_points``, and so are ``delimiter``, ``decimal`` and ``encoding``.
+        columns: Of text, ``.bin`` and ``.npy`` scans: how many there are, or all their names.
+        delimiter: Of text scans.
+        decimal: The decimal mark of text scans.
+        encoding: Of text scans.
     """
 
     scans: tuple[str, ...]
