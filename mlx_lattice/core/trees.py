@@ -11,12 +11,14 @@ from .coordinates import Coordinates
 from .tensor import SparseTensor
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any, whole: Any = ()) -> Any:
     """The tree with ``function`` of each leaf. A container in which nothing changes is kept.
 
-    Lists, tuples, dicts and dataclasses are containers.
+    Lists, tuples, dicts and dataclasses are containers, unless they are instances of ``whole``.
     """
     before: dict[Any, Any]
+    if isinstance(tree, whole):
+        return function(tree)
     if isinstance(tree, list | tuple):
         before = dict(enumerate(tree))
     elif isinstance(tree, dict):
@@ -25,7 +27,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         before = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
     else:
         return function(tree)
-    after = {key: map_leaves(function, value) for key, value in before.items()}
+    after = {key: map_leaves(function, value, whole) for key, value in before.items()}
     if all(after[key] is value for key, value in before.items()):
         return tree
     if isinstance(tree, list | tuple):
@@ -61,7 +63,7 @@ class Skeleton(NamedTuple):
         return map_leaves(fill, self.tree)
 
 
-def take_arrays(tree: Any) -> tuple[list[mx.array], Skeleton]:
+def take_arrays(tree: Any, whole: Any = ()) -> tuple[list[mx.array], Skeleton]:
     arrays: list[mx.array] = []
 
     def take(leaf: Any) -> Any:
@@ -73,4 +75,4 @@ def take_arrays(tree: Any) -> tuple[list[mx.array], Skeleton]:
             return Slot()
         return leaf
 
-    return arrays, Skeleton(map_leaves(take, tree))
+    return arrays, Skeleton(map_leaves(take, tree, whole))

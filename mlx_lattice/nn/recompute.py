@@ -29,17 +29,20 @@ def _modules_in(thing: Any, seen: set[int]) -> Iterator[nn.Module]:
     elif isinstance(thing, functools.partial):
         parts = thing.func, thing.args, thing.keywords
     elif inspect.ismethod(thing):
-        parts = [thing.__self__]
+        parts = thing.__self__, thing.__func__
     elif inspect.isfunction(thing):
         named = inspect.getclosurevars(thing)
-        parts = *named.nonlocals.values(), *named.globals.values()
+        defaults = thing.__defaults__, thing.__kwdefaults__
+        parts = *named.nonlocals.values(), *named.globals.values(), *defaults
+    elif hasattr(thing, "__dict__") and not (inspect.ismodule(thing) or inspect.isclass(thing)):
+        parts = [part for part in vars(thing).values() if isinstance(part, list | tuple | dict)]
     for part in parts:
         yield from _modules_in(part, seen)
 
 
-def _holding_modules_of(function: Callable[..., Any]) -> nn.Module:
-    """One module over those that a function reaches, none of them inside another."""
-    found = list(_modules_in(function, set()))
+def _holding_modules_of(*things: Any) -> nn.Module:
+    """One module over those that the things reach, none of them inside another."""
+    found = list(_modules_in(things, set()))
     inner = {id(part) for module in found for part in module.modules() if part is not module}
     holder = nn.Module()
     holder.parts = [module for module in found if id(module) not in inner]
@@ -55,8 +58,9 @@ def checkpoint(module: Any, fn: Callable[..., Any] | None = None) -> Callable[..
 
     Args:
         module: The module whose parameters get gradients, or a function. A function's own
-            modules are those that it is bound to, closes over or names as globals. Any other
-            array that needs a gradient must be an argument.
+            modules are those that it is given, is bound to, closes over or names as globals or
+            defaults, and the attributes of such objects. Any other array that needs a gradient
+            must be an argument.
         fn: What to call, if not ``module`` itself.
     """
     function = module if fn is None else fn
@@ -65,8 +69,8 @@ def checkpoint(module: Any, fn: Callable[..., Any] | None = None) -> Callable[..
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if current_listener():  # summary and export follow values, which MLX would hide
             return function(*args, **kwargs)
-        holder = module if isinstance(module, nn.Module) else _holding_modules_of(function)
-        arrays, skeleton = take_arrays((args, kwargs))
+        holder = _holding_modules_of(module, args, kwargs)
+        arrays, skeleton = take_arrays((args, kwargs), whole=nn.Module)
         trainable = holder.trainable_parameters()
         state, key = holder.parameters(), mx.array(_random_key())
         modes = [(layer, layer.training) for layer in holder.modules()]
