@@ -3,11 +3,12 @@
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from .autodiff import define, linear, product_rule
 from .backends import FLOATS, portable
 from .dispatch import backend
-from .tables import RowMap, Segments
+from .tables import RowMap, Segments, int32
 
 
 def gather_rows(x: mx.array, rows: RowMap | None, fill: float = 0) -> mx.array:
@@ -111,9 +112,26 @@ def _pick(x: mx.array, winners: mx.array) -> mx.array:
     return mx.take_along_axis(padded, mx.stop_gradient(winners), axis=0)
 
 
+def _holders(segments: Segments) -> Segments:
+    """For each row, the segments that hold it: once each, however often they list it."""
+    if "holders" not in segments.plans:
+        reverse = segments.reversal[0]
+        offsets, holders = np.asarray(reverse.offsets), np.asarray(reverse.indices)
+        first = np.r_[True, holders[1:] != holders[:-1], True][: len(holders) + 1]
+        first[offsets] = True
+        if not first.all():
+            before = np.cumsum(first) - 1
+            reverse = Segments.trusted(
+                int32(before[offsets]), int32(holders[first[:-1]]), segments.count
+            )
+        segments.plans["holders"] = reverse
+    found: Segments = segments.plans["holders"]
+    return found
+
+
 def _route(grad: mx.array, winners: mx.array, segments: Segments) -> mx.array:
     result: mx.array = define(
-        lambda grad, winners: backend().segment_route(grad, winners, segments.reversal[0]),
+        lambda grad, winners: backend().segment_route(grad, winners, _holders(segments)),
         [grad, mx.stop_gradient(winners)],
         again=lambda grad, winners: _route(grad, winners, segments),
         vjp=lambda cotangent, _output, _grad, winners: [_pick(cotangent, winners), None],
