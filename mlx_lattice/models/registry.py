@@ -114,7 +114,8 @@ def model_config(model: Module) -> tuple[str, dict[str, Any]]:
 
 def _rebuilt(name: str, config: Mapping[str, Any], weights: Mapping[str, mx.array]) -> Any:
     """The model with these weights. Making it leaves MLX's random state as it was."""
-    depths = [value for key, value in config.items() if "depth" in key]
+    ours = model_class(name).__module__.startswith("mlx_lattice.")
+    depths = [value for key, value in config.items() if ours and key.endswith("depths")]
     if any(
         np.size(value) > len(weights) or np.sum(value, dtype=float) > len(weights)
         for value in depths

@@ -180,11 +180,10 @@ def reindex_sparse(
     out = target if isinstance(target, Coordinates) else sparse(target, "target").coordinates
     same_stride(source, out)
     values = gather_rows(input.values, out.rows_in(source), fill)
-    y = (
-        input.moved_to(out, values)
-        if isinstance(target, Coordinates)
-        else target.with_values(values)
-    )
+    if isinstance(target, SparseTensor) and target.declared_batches >= input.declared_batches:
+        y = target.with_values(values)
+    else:
+        y = input.moved_to(out, values)
     emit(Reindexing("reindex_sparse", value_of(y), value_of(input), fill))
     return y
 

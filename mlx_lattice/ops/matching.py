@@ -111,6 +111,14 @@ def _nearest(
     return rows, distances
 
 
+def _has_batches(checked: tuple[Array, Array], given: ArrayLike | None) -> bool:
+    return given is not None or bool(checked[1].any())
+
+
+def _tells_batches(features: Features, given: ArrayLike | None) -> bool:
+    return given is not None or isinstance(features, SparseTensor | PointTensor)
+
+
 def nearest_features(
     features: Features,
     queries: Features,
@@ -133,10 +141,8 @@ def nearest_features(
     """
     sources = _checked(features, batch_indices, "features")
     same = queries is features and query_batch_indices is None
-    if (
-        batch_indices is not None
-        and query_batch_indices is None
-        and not (same or isinstance(queries, SparseTensor | PointTensor))
+    if _has_batches(sources, batch_indices) and not (
+        same or _tells_batches(queries, query_batch_indices)
     ):
         raise ValueError("the features have batches, so the queries need query_batch_indices")
     asked = sources if same else _checked(queries, query_batch_indices, "queries")
@@ -161,8 +167,8 @@ def match_features(
         other_batch_indices: The batch of each row of ``b``.
     """
     first, second = _checked(a, batch_indices, "a"), _checked(b, other_batch_indices, "b")
-    if (batch_indices is None) != (other_batch_indices is None) and not any(
-        isinstance(side, SparseTensor | PointTensor) for side in (a, b)
+    if (_has_batches(first, batch_indices) and not _tells_batches(b, other_batch_indices)) or (
+        _has_batches(second, other_batch_indices) and not _tells_batches(a, batch_indices)
     ):
         raise ValueError("give both batch_indices and other_batch_indices, or neither")
     partners, distances = (found[:, 0] for found in _nearest(second, first, 1))

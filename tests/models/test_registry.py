@@ -134,3 +134,14 @@ def test_a_stored_model_of_version_1_gives_what_it_gave(name):
     model = models.load_model(ROOT / f"tests/stored/models/{name}.safetensors")
     stored = mx.load(str(ROOT / "tests/stored/models/results.safetensors"))
     assert_close(result(model, points().to_voxels())[:3], stored[name])
+
+
+def test_a_depth_of_a_users_model_need_not_count_layers(tmp_path):
+    @models.register_model
+    class RangeLimited(mlx.nn.Module):
+        def __init__(self, max_depth=80.0, depth_mode="log"):
+            super().__init__()
+            self.max_depth, self.weight = max_depth, mx.ones(2)
+
+    models.save_model(RangeLimited(120.0, "linear"), tmp_path / "model.safetensors")
+    assert models.load_model(tmp_path / "model.safetensors").max_depth == 120

@@ -285,3 +285,9 @@ def test_dense_round_trip(backend):
 def test_bad_arguments_name_their_cause(call, cause):
     with pytest.raises(ValueError, match=cause):
         call(SparseTensor(line({0: 1, 1: 2, 2: 3}).coords, mx.ones((3, 1)), active_rows=2))
+
+
+def test_reindexing_keeps_the_empty_batches_of_its_input():
+    x = SparseTensor([[0, 0, 0, 0]], mx.ones((1, 1)), batch_counts=[1, 0, 0])
+    y = ops.reindex_sparse(x, SparseTensor([[0, 1, 0, 0]], mx.ones((1, 1))))
+    assert ops.global_sum_pool(y).shape == (3, 1)

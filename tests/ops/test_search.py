@@ -270,3 +270,10 @@ def test_a_point_that_is_not_finite_is_named(call, bad):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_bare_matrix_is_not_matched_with_the_first_of_several_batches():
+    x = SparseTensor([[0, 0, 0, 0], [1, 0, 0, 0]], mx.array([[1.0], [2.0]]))
+    for match in (ops.nearest_features, ops.match_features):
+        with pytest.raises(ValueError, match="batch_indices"):
+            match(x, x.values)
