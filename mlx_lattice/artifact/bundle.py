@@ -79,7 +79,7 @@ def save_lattice_artifact(
         path: The bundle's folder.
         graph: The MLIR text.
         weights: The arrays, by the names that the graph gives them.
-        verify: Whether to check the graph and the weights first.
+        verify: Whether to check the graph first. ``validate_lattice_artifact`` checks the weights.
     """
     if verify:
         verified_plan(graph)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..io.storage import PathLike
 from .bundle import LatticeArtifact, load_lattice_artifact, verified_plan
-from .program import compile_lattice_artifact
+from .program import LatticeProgram
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ def validate_lattice_graph(graph: str) -> None:
 def validate_lattice_artifact(artifact: LatticeArtifact | PathLike) -> None:
     """``validate_lattice_graph`` for a record or a folder, with the weights checked against it."""
     record = artifact if isinstance(artifact, LatticeArtifact) else load_lattice_artifact(artifact)
-    compile_lattice_artifact(record, convention="lattice")
+    plan = verified_plan(record.graph)
+    LatticeProgram(plan, record.weights, plan.convention or "lattice")
 
 
 def lattice_graph_status(graph: str) -> LatticeMLIRStatus:
