@@ -1,6 +1,7 @@
 """Layers of spiking networks."""
 
 import math
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -10,7 +11,7 @@ from ..core.types import as_array, choice, integer, positive
 from ..events import spike
 from ..events.matrix import Matrix
 from ..events.surrogates import SURROGATES
-from ..kernels import known_same, may_be_in_transform
+from ..kernels import FLOATS, alias, known_same, may_be_in_transform
 
 
 class EventLinear(nn.Module):
@@ -32,9 +33,12 @@ class EventLinear(nn.Module):
                 f"expected a matrix of mlx_lattice.events, got {type(matrix).__name__}"
             )
         self._matrix: Any = matrix
-        for name, value in matrix.parameters().items():
+        self._last = SimpleNamespace(weights=matrix.parameters())  # a dict would be module state
+        for name, value in self._last.weights.items():
             self[name] = (
-                value if mx.issubdtype(value.dtype, mx.floating) else value.astype(mx.float32)
+                alias(value)
+                if mx.issubdtype(value.dtype, mx.floating)
+                else value.astype(mx.float32)
             )
         if bias:
             if matrix.unit is not None:
@@ -44,12 +48,13 @@ class EventLinear(nn.Module):
     @property
     def matrix(self) -> Any:
         """The matrix with the weights that the layer has now."""
-        held = self._matrix.parameters()
-        if all(known_same(self[name], value) for name, value in held.items()):
+        given = self._last.weights
+        if all(known_same(self[name], value) for name, value in given.items()):
             return self._matrix
-        matrix = self._matrix.with_data(*(self[name] for name in held))
+        matrix = self._matrix.with_data(*(self[name] for name in given))
         if not may_be_in_transform():  # it may then reorder its weights for later calls
             self._matrix = matrix
+            self._last = SimpleNamespace(weights={name: alias(self[name]) for name in given})
         return matrix
 
     def _extra_repr(self) -> str:
@@ -72,7 +77,8 @@ class LIF(nn.Module):
 
     The potential decays towards 0 and gains the current: ``v = v * exp(-dt / tau) + current``.
     The spikes are floats shaped like the current, with a surrogate gradient; none passes through
-    the reset. Leave the state out at the first step.
+    the reset. Leave the state out at the first step. It is float32, since small currents would be
+    lost in half precision.
 
     Args:
         tau: The time constant of the decay.
@@ -80,7 +86,8 @@ class LIF(nn.Module):
         reset: The potential after a spike, or None to subtract the threshold.
         dt: The length of a step, in the unit of ``tau``.
         refractory: The steps after a spike in which a neuron ignores its current.
-        surrogate: As for ``events.spike``, and so is ``width``.
+        surrogate: The shape of the gradient, one of those of ``events.spike``.
+        width: Of that shape, in the unit of the potential.
     """
 
     def __init__(
@@ -104,7 +111,7 @@ class LIF(nn.Module):
 
     def __call__(self, current: Any, state: LIFState | None = None) -> tuple[mx.array, LIFState]:
         current = as_array(current, "current")
-        before, resting = state or (mx.zeros_like(current), mx.zeros(current.shape, mx.int32))
+        before, resting = state or (mx.zeros(current.shape), mx.zeros(current.shape, mx.int32))
         if before.shape != current.shape:
             raise ValueError(f"the state has shape {before.shape}, and the current {current.shape}")
         potential = before * self.decay + current
@@ -115,4 +122,5 @@ class LIF(nn.Module):
             spikes = mx.where(resting > 0, 0, spikes)
             resting = mx.where(spikes > 0, self.refractory, mx.maximum(resting - 1, 0))
         after = potential - self.threshold if self.reset is None else self.reset
-        return spikes, LIFState(mx.where(spikes > 0, after, potential), resting)
+        state = LIFState(mx.where(spikes > 0, after, potential), resting)
+        return spikes.astype(current.dtype if current.dtype in FLOATS else mx.float32), state

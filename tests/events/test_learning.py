@@ -224,3 +224,11 @@ def test_a_bare_matrix_on_a_module_is_pointed_out():
             ),
         )()
     assert len(caught) == 1
+
+
+def test_a_small_current_in_half_precision_still_adds_up_to_a_spike():
+    cell, state, count = nn.LIF(tau=20, threshold=5, dt=0.1), None, 0
+    for _ in range(600):
+        spikes, state = cell(mx.array([0.028], mx.bfloat16), state)
+        count += int(spikes.item())
+    assert count == 1 and spikes.dtype == mx.bfloat16
