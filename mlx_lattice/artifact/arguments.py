@@ -44,7 +44,7 @@ def physical_coords(coordinates: Coordinates) -> mx.array:
         )
         return mx.array(rows)
 
-    coords = alias(coordinates.cached("physical", build))
+    coords = alias(coordinates.cached("_physical", build))
     return coords
 
 

@@ -125,7 +125,8 @@ class Coordinates:
     ) -> T:
         """``build()``, worked out once for ``key`` and kept while this set and ``other`` live.
 
-        The value must not refer to either set, or it would keep them alive.
+        The value must not refer to either set, or it would keep them alive. Names that start with
+        an underscore are the keys of this package.
         """
         store = self._own if other is None else self._shared.get(other)
         if store is None and other is not None:
@@ -155,7 +156,7 @@ class Coordinates:
         if max(steps) == 1:
             return self
         return self._child(
-            ("parents", steps),
+            ("_parents", steps),
             lambda: (geometry.index_parents(self.rows, steps)[0], coarser(self.stride, steps)),
         )
 
@@ -181,7 +182,7 @@ class Coordinates:
             window.check_table(len(index))
             return index, stride
 
-        return self._child(("reach", window, to_fine), build)
+        return self._child(("_reach", window, to_fine), build)
 
     def within(self, extent: AxesLike) -> Coordinates:
         """The rows from 0 to ``extent - 1`` on every axis, in their order; this set if all are."""
@@ -191,9 +192,9 @@ class Coordinates:
             kept: Array = ((self.rows[:, 1:] >= 0) & (self.rows[:, 1:] < sizes)).all(axis=1)
             return kept
 
-        if self.cached(("all within", sizes), lambda: inside().all()):
+        if self.cached(("_all within", sizes), lambda: inside().all()):
             return self
-        return self._child(("within", sizes), lambda: (self.rows[inside()], self.stride))
+        return self._child(("_within", sizes), lambda: (self.rows[inside()], self.stride))
 
     def table_from(self, fine: Coordinates, window: Window) -> Table:
         """For each tap of a window and each of these rows, the row of ``fine`` that it links.
@@ -213,7 +214,7 @@ class Coordinates:
             neighbours = fine.index.neighbours(self.distinct_rows, window, symmetric)
             return Table.trusted(neighbours, len(fine), symmetric)
 
-        return self.cached(("table", window), build, fine)
+        return self.cached(("_table", window), build, fine)
 
     def rows_in(self, source: Coordinates) -> RowMap | None:
         """For each of these rows, its row in ``source`` or -1; None if they are the same set."""
@@ -224,7 +225,7 @@ class Coordinates:
             self.check_dimension(source.dimension, "the other set")
             return RowMap.trusted(source.index.lookup(self.distinct_rows), len(source), True)
 
-        return self.cached("rows", build, source)
+        return self.cached("_rows", build, source)
 
     def cells_in(self, coarse: Coordinates) -> RowMap | None:
         """For each of these rows, the row of ``coarse`` that contains it, or -1.
@@ -241,7 +242,7 @@ class Coordinates:
                 raise ValueError(f"the stride {coarse.stride} is not a multiple of {self.stride}")
             return RowMap.trusted(coarse.index.lookup(self.rows // (1, *steps)), len(coarse))
 
-        return self.cached("cells", build, coarse)
+        return self.cached("_cells", build, coarse)
 
     def check_dimension(self, dimension: int, what: str) -> None:
         """A ValueError that names ``what``, unless this set has that many spatial axes.
@@ -277,7 +278,7 @@ class Coordinates:
             inside = (column >= 0) & (column < count)
             return RowMap.trusted(int32(np.where(inside, column, -1)), count)
 
-        return self.cached(("batches", size), build)
+        return self.cached(("_batches", size), build)
 
     def by_batch(self, size: int) -> Segments:
         """The rows of each of the first ``size`` batches."""

@@ -32,7 +32,7 @@ def without_negatives(coordinates: Coordinates) -> Array:
 def highest_cell(coordinates: Coordinates) -> int:
     """The largest coordinate of ``without_negatives``."""
     return coordinates.cached(
-        "highest cell", lambda: int(without_negatives(coordinates)[:, 1:].max(initial=0))
+        "_highest cell", lambda: int(without_negatives(coordinates)[:, 1:].max(initial=0))
     )
 
 
@@ -90,6 +90,6 @@ def curve_order(
     coordinates, curve = coordinates_of(x), choice(curve, CURVES, "curve")
     bits = curve_depth(coordinates, depth)
     order = coordinates.cached(
-        ("curve", curve, bits), lambda: _along(geometry.curve_order, coordinates, curve, bits, 128)
+        ("_curve", curve, bits), lambda: _along(geometry.curve_order, coordinates, curve, bits, 128)
     )
     return mx.array(order)

@@ -55,7 +55,7 @@ def patch_groups(
         lengths = np.asarray(coordinates.by_batch(coordinates.batch_size()).lengths)
         size = int(lengths[lengths > 0].min(initial=size))
     return coordinates.cached(
-        ("patches", size, curve, depth),
+        ("_patches", size, curve, depth),
         lambda: _patches(coordinates, np.asarray(curve_order(x, curve, depth=depth)), size),
     )
 
@@ -83,7 +83,7 @@ def window_groups(
             index, windows = geometry.index_parents(coordinates.rows, sizes)
         return AttentionGroups.trusted(Segments.trusted_grouping(windows, len(index)))
 
-    return coordinates.cached(("windows", sizes, shifts), build)
+    return coordinates.cached(("_windows", sizes, shifts), build)
 
 
 def cloud_groups(
@@ -99,5 +99,7 @@ def cloud_groups(
     other = own if keys is None else coordinates_of(keys, "keys")
     count = max(own.batch_size(), other.batch_size())
     return own.cached(
-        "clouds", lambda: AttentionGroups.trusted(own.by_batch(count), other.by_batch(count)), other
+        "_clouds",
+        lambda: AttentionGroups.trusted(own.by_batch(count), other.by_batch(count)),
+        other,
     )

@@ -50,7 +50,7 @@ def join_coordinates(lhs: Coordinates, rhs: Coordinates, join: str) -> Joined:
     if matches is None or join == "left":
         return Joined(lhs, None, matches)
     # Only weakly: in a chain of joins, each result would keep the next one alive.
-    kept: list[weakref.ref[Coordinates] | None] = lhs.cached(join, list, rhs)
+    kept: list[weakref.ref[Coordinates] | None] = lhs.cached(f"_{join}", list, rhs)
     if kept == [None]:
         return Joined(lhs, None, matches)
     if not (kept and kept[0] and (out := kept[0]())):
@@ -63,9 +63,9 @@ def join_coordinates(lhs: Coordinates, rhs: Coordinates, join: str) -> Joined:
             RowMap.trusted(int32(left), len(lhs), True),
             RowMap.trusted(int32(right), len(rhs), True),
         )
-        out.cached("sides", lambda: sides)
+        out.cached("_sides", lambda: sides)
         kept[:] = [weakref.ref(out)]
-    return Joined(out, *out.cached("sides", lambda: (None, None)))
+    return Joined(out, *out.cached("_sides", lambda: (None, None)))
 
 
 def _inner(

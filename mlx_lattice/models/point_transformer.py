@@ -266,10 +266,10 @@ class PointTransformerV3(Module):
         """Each level's cells, the depth of its curves, and the stride from the level above."""
         given.check_dimension(3, "Point Transformer V3")
         cells = given
-        if given.cached("negative", lambda: given.rows.min(initial=0) < 0):
+        if given.cached("_negative", lambda: given.rows.min(initial=0) < 0):
             given.distinct_rows  # noqa: B018 (so that a repeat is reported as it was given)
             cells = given.cached(
-                "not negative", lambda: Coordinates.trusted(without_negatives(given), given.stride)
+                "_not negative", lambda: Coordinates.trusted(without_negatives(given), given.stride)
             )
         depth = (highest_cell(cells) + self.spare_cell).bit_length()
         levels = [(cells, depth, 1)]

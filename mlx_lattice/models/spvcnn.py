@@ -16,7 +16,7 @@ from .unet import MinkUNet
 def _centres(x: SparseTensor) -> PointTensor:
     """Kept with the coordinates, and so without features."""
     bare = x.with_values(np.zeros((len(x.coordinates), 0), np.float32))
-    return x.coordinates.cached("centres", lambda: PointTensor.at_centres(bare))
+    return x.coordinates.cached("_centres", lambda: PointTensor.at_centres(bare))
 
 
 @register_model(task="segmentation")

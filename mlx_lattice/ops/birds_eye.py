@@ -36,7 +36,7 @@ def collapse_height(
         raise ValueError("x needs at least two spatial axes, to have one left")
     if (mode == "stack") != (height is not None):
         raise ValueError("height goes with mode='stack', which needs it to fix the channels")
-    columns, rows = cells.cached("columns", lambda: _columns(cells))
+    columns, rows = cells.cached("_columns", lambda: _columns(cells))
     if height is None:
         return x.moved_to(columns, REDUCTIONS[mode](values_of(x), rows.readers))
     levels, z = (

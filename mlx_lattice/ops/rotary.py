@@ -47,7 +47,7 @@ def rotary_encoding(
     rows, count, size = heads.shape
     if isinstance(positions, SparseTensor | Coordinates):
         cells = coordinates_of(positions)
-        waves = cells.cached(("rotary", size, base), lambda: _waves(cells.rows[:, 1:], size, base))
+        waves = cells.cached(("_rotary", size, base), lambda: _waves(cells.rows[:, 1:], size, base))
     elif (given := host(positions, "positions")).ndim == 2 and given.shape[1]:
         waves = _waves(given, size, base)
     else:

@@ -176,9 +176,9 @@ def manager_of(coordinates: Coordinates) -> CoordinateManager:
 
 
 def key_of(coordinates: Coordinates) -> CoordinateMapKey:
-    kept: list[weakref.ref[CoordinateMapKey]] = coordinates.cached("key", list)
+    kept: list[weakref.ref[CoordinateMapKey]] = coordinates.cached("_key", list)
     if not kept or (key := kept[0]()) is None:
-        manager, number = manager_of(coordinates), coordinates.cached("id", lambda: next(_ids))
+        manager, number = manager_of(coordinates), coordinates.cached("_id", lambda: next(_ids))
         key = CoordinateMapKey(number, coordinates.stride, manager.id, coordinates)
         kept[:], manager._sets[number] = [weakref.ref(key)], coordinates
     return key
@@ -186,7 +186,7 @@ def key_of(coordinates: Coordinates) -> CoordinateMapKey:
 
 def _handles(coordinates: Coordinates) -> dict[str, tuple[mx.array, mx.array]]:
     """The arrays that callers were given, each beside a private handle on its first value."""
-    return coordinates.cached("handles", dict)
+    return coordinates.cached("_handles", dict)
 
 
 def _hand_out(coordinates: Coordinates, name: str, array: mx.array) -> None:

@@ -14,12 +14,12 @@ def without_padding(
     """The set of the first ``count`` rows of a copy of ``coords``."""
     rows = host_coords(coords, dimension=len(stride)).copy()
     coordinates = Coordinates.trusted(rows[: active(count, len(rows))], stride, lineage)
-    coordinates.cached("padded rows", lambda: rows)
+    coordinates.cached("_padded rows", lambda: rows)
     return coordinates
 
 
 def padded_rows(coordinates: Coordinates) -> Array:
-    return coordinates.cached("padded rows", lambda: coordinates.rows)
+    return coordinates.cached("_padded rows", lambda: coordinates.rows)
 
 
 def capacity(coordinates: Coordinates) -> int:

@@ -177,7 +177,7 @@ def relation(
         link = (link_up if transposed else link_down)(source, spec, target)
         return KernelRelation(source, link, tap_offsets(spec, "torch" if transposed else "lattice"))
 
-    return source.cached(("relation", spec, transposed), build, target)
+    return source.cached(("_relation", spec, transposed), build, target)
 
 
 def docstring_for(build: Callable[..., KernelRelation], *arguments: str) -> str:
@@ -241,7 +241,8 @@ def transposed_kernel_relation(
     spec, source = KernelSpec(kernel_size, stride, padding, dilation, dimension=x.dimension), x
     if any(t % s for t, s in zip(x.stride, spec.stride)):
         source = x.cached(
-            ("restrided", spec.stride), lambda: without_padding(padded_rows(x), spec.stride, len(x))
+            ("_restrided", spec.stride),
+            lambda: without_padding(padded_rows(x), spec.stride, len(x)),
         )
     return relation(source, spec, transposed=True)
 
