@@ -53,9 +53,10 @@ type Operand = SparseTensor | ArrayLike | float
 class SparseTensor(PublishedMembers):
     """A matrix of features whose rows lie at distinct integer coordinates.
 
-    ``+`` and ``-`` take an outer join, ``*``, ``&`` and ``/`` an inner one. The other operand of
-    ``+ - * /`` may also be a scalar or one value per channel. MLX cannot see inside a tensor: use
-    ``mlx_lattice.eval``, ``mlx_lattice.compile`` and ``nn.checkpoint`` in place of MLX's own.
+    ``+`` and ``-`` take an outer join, ``*`` and ``/`` an inner one; ``&`` multiplies too. The
+    other operand of ``+ - * /`` may also be a scalar or one value per channel. MLX cannot see
+    inside a tensor: use ``mlx_lattice.eval``, ``mlx_lattice.compile`` and ``nn.checkpoint`` in
+    place of MLX's own.
 
     Args:
         coords: ``(N, 1 + dimension)`` integers, each a batch index and then a position, or a
@@ -264,6 +265,8 @@ class SparseTensor(PublishedMembers):
         stride: AxesLike | None = None,
     ) -> SparseTensor:
         """New features alone keep the coordinate set; new coordinates or stride start afresh.
+
+        Every row then counts, any padding too.
 
         Args:
             coords: ``(N, 1 + D)`` integers: the batch, then the spatial axes.

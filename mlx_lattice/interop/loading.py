@@ -37,8 +37,8 @@ class LoadReport:
     """The model's parameters that the state dict lacks, and its keys that the model lacks.
 
     Args:
-        missing: Names.
-        unexpected: Names.
+        missing: The names of the parameters that got no value.
+        unexpected: The keys that were not used.
     """
 
     missing: tuple[str, ...]

@@ -103,42 +103,46 @@ class QuantizedLinear(nn.Module):
 
 
 class ReLU(nn.ReLU):
-    """``ops.relu`` as a layer."""
+    """``max(x, 0)``, on a tensor or a matrix."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.relu(x)
 
 
 class Sigmoid(nn.Sigmoid):
-    """``ops.sigmoid`` as a layer."""
+    """``1 / (1 + exp(-x))``, on a tensor or a matrix."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.sigmoid(x)
 
 
 class SiLU(nn.SiLU):
-    """``ops.silu`` as a layer."""
+    """``x * sigmoid(x)``, on a tensor or a matrix."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.silu(x)
 
 
 class Tanh(nn.Tanh):
-    """``ops.tanh`` as a layer."""
+    """The hyperbolic tangent, on a tensor or a matrix."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.tanh(x)
 
 
 class Softplus(nn.Softplus):
-    """``ops.softplus`` as a layer."""
+    """``log(1 + exp(x))``, on a tensor or a matrix."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.softplus(x)
 
 
 class GELU(nn.GELU):
-    """``ops.gelu`` as a layer."""
+    """``x`` times the normal distribution function of ``x``, on a tensor or a matrix.
+
+    Args:
+        approx: ``'none'``, ``'precise'`` or ``'tanh'``, or ``'fast'``.
+    """
 
     def __init__(self, approx: str = "none") -> None:
         super().__init__(approx)  # type: ignore[no-untyped-call]
@@ -149,7 +153,11 @@ class GELU(nn.GELU):
 
 
 class LeakyReLU(nn.LeakyReLU):
-    """``ops.leaky_relu`` as a layer."""
+    """``x`` where it is positive, and else ``negative_slope * x``, on a tensor or a matrix.
+
+    Args:
+        negative_slope: The slope below zero.
+    """
 
     def __init__(self, negative_slope: float = 1e-2) -> None:
         super().__init__(negative_slope)  # type: ignore[no-untyped-call]
@@ -160,7 +168,11 @@ class LeakyReLU(nn.LeakyReLU):
 
 
 class ELU(nn.ELU):
-    """``ops.elu`` as a layer."""
+    """``x`` where it is positive, and else ``alpha * (exp(x) - 1)``, on a tensor or a matrix.
+
+    Args:
+        alpha: How far below zero the result can go.
+    """
 
     def __init__(self, alpha: float = 1.0) -> None:
         super().__init__(alpha)  # type: ignore[no-untyped-call]
@@ -171,7 +183,7 @@ class ELU(nn.ELU):
 
 
 class SELU(nn.SELU):
-    """``ops.selu`` as a layer."""
+    """ELU with the two constants that keep a unit variance, on a tensor or a matrix."""
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.selu(x)
@@ -190,14 +202,22 @@ class PReLU(nn.PReLU):
 
 
 class BinaryStep(nn.Step):
-    """``ops.binary_step`` as a layer."""
+    """1 where ``x`` is above ``threshold``, and else 0, on a tensor or a matrix.
+
+    Args:
+        threshold: The highest value that gives 0.
+    """
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
         return ops.binary_step(x, threshold=self.threshold)
 
 
 class Dropout(nn.Dropout):
-    """``ops.dropout`` as a layer."""
+    """In training, zeroes features at random and scales the rest by ``1 / (1 - p)``.
+
+    Args:
+        p: The chance for each feature, at least 0 and below 1.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         super().__init__(p)

@@ -188,7 +188,11 @@ class PoolTranspose3d(nn.Module):
 
 
 class TrilinearUpsample3d(nn.Module):
-    """``ops.trilinear_upsample3d`` as a layer."""
+    """``layer(x, target)`` interpolates between the rows of ``x``, onto a finer grid.
+
+    Args:
+        stride: Input ``c`` sits on output ``c * stride``.
+    """
 
     def __init__(self, *, stride: AxesLike = 2) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -224,7 +228,7 @@ class GlobalMaxPool(_GlobalPool):
 
 
 class Pruning(nn.Module):
-    """``ops.prune_mask`` as a layer: ``layer(x, mask)``."""
+    """``layer(x, mask)`` keeps the rows of a tensor where the ``(N,)`` mask is true."""
 
     def __call__(self, x: SparseTensor, mask: ArrayLike) -> SparseTensor:
         return ops.prune_mask(x, mask)

@@ -193,7 +193,7 @@ def dropout[T: (SparseTensor, mx.array)](x: T, *, p: float = 0.5, training: bool
 
     Args:
         x: A sparse tensor or a matrix, of C channels.
-        p: From 0 to 1.
+        p: At least 0 and below 1.
         training: If false, ``x`` passes unchanged.
     """
     return _dropped(x, chance(p, "p"), training, whole_rows=False)

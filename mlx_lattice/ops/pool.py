@@ -287,8 +287,8 @@ def generalized_mean_pool(
 def broadcast(x: SparseTensor, values: ArrayLike, *, op: str = "add") -> SparseTensor:
     """Combine each row with its batch's row of ``values``, ``(B, C)``.
 
-    ``op`` is one of ``sparse_binary``'s, ``'cat'`` to append the channels, or ``'copy'`` to replace
-    the features.
+    ``op`` is arithmetic such as ``'add'`` or ``'mul'``, ``'cat'`` to append the channels, or
+    ``'copy'`` to replace the features.
 
     Args:
         x: A sparse tensor.

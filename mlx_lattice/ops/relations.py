@@ -14,7 +14,7 @@ from ..core.compat.padding import without_padding
 from ..core.compat.relations import KernelRelation, relation
 from ..core.neighbors import NeighborRelation, search
 from ..core.records import Form
-from ..core.tensor import SparseTensor, sparse
+from ..core.tensor import SparseTensor, coordinates_of, sparse
 from ..core.types import ArrayLike, Axes, AxesLike, Count, active, host, integer
 from ..extend import Coordinates, KernelSpec
 from .join import gather_aligned_features
@@ -29,8 +29,8 @@ def _of_tensor[**P, R](
     build: Callable[Concatenate[Coordinates, P], R],
 ) -> Callable[Concatenate[SparseTensor, P], R]:
     @wraps(build, ("__name__", "__qualname__", "__doc__"))
-    def of_tensor(x: SparseTensor, *args: Any, **kwargs: Any) -> R:
-        return build(sparse(x).coordinates, *args, **kwargs)
+    def of_tensor(x: SparseTensor | Coordinates, *args: Any, **kwargs: Any) -> R:
+        return build(coordinates_of(x), *args, **kwargs)
 
     return of_tensor  # type: ignore[return-value]
 
