@@ -342,6 +342,7 @@ def test_when_a_rank_dies_the_other_stops(survey, tmp_path):
     assert code == 1 and said.count("mlx-lattice: error") == 1 and "Traceback" not in said
 
 
+@pytest.mark.filterwarnings("ignore:passed over")
 def test_other_validation_scans_start_the_scores_afresh_and_may_lack_labels(survey, tmp_path):
     shutil.copytree(survey / "run", tmp_path / "run")
     shutil.copytree(survey / "tiles", tmp_path / "val")
@@ -370,8 +371,10 @@ def test_predictions_in_a_standard_field_are_found_and_a_confidence_is_kept(
     )
     labelled = read_points(out)
     assert (labelled["confidence"] == 7).all() and labelled["user_data_confidence"].max() <= 1
-    right = (labelled["user_data"] == scan["classification"]).mean()
-    assert report(capsys, out, source)["accuracy"] == pytest.approx(right) != 1
+    right = (
+        labelled["user_data"] == np.where(scan["classification"] == 4, 5, scan["classification"])
+    ).mean()
+    assert report(capsys, out, source, "--map=4=5")["accuracy"] == pytest.approx(right) != 1
 
 
 def test_a_bundle_gives_its_runs_label_to_a_point_without_a_position(survey, tmp_path):

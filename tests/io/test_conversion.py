@@ -123,7 +123,9 @@ def test_values_keep_their_meaning_between_any_two_formats(tmp_path, first, seed
 
 
 @pytest.mark.filterwarnings("ignore:.*(is written without|rounded to)")
-@pytest.mark.parametrize(("first", "second"), itertools.permutations([".bin", ".ptx", ".ply"], 2))
+@pytest.mark.parametrize(
+    ("first", "second"), list(itertools.permutations([".bin", ".ptx", ".ply"], 2))
+)
 def test_the_narrow_formats_keep_what_they_have_a_place_for(tmp_path, first, second):
     rng = np.random.default_rng(0)
     table = np.c_[rng.normal(size=(300, 3)), rng.random(300), rng.integers(0, 256, (300, 3))]
@@ -167,7 +169,7 @@ def las_of(path, crs=None):
     if crs:
         header.add_crs(pyproj.CRS(crs))
     data = laspy.LasData(header)
-    data.x = data.y = data.z = np.arange(3.0)
+    data.x = data.y = data.z = np.arange(1.0, 4)
     data.red = data.green = data.blue = data.amplitude = np.array([50, 120, 254])
     data.write(path)
     return read_points(path)

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice import extend
+from mlx_lattice import extend, ops
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -15,5 +15,5 @@ def test_a_maximum_passes_its_gradient_on_once(backend, seed):
     expected = np.zeros_like(x)
     for rows in indices:
         expected[rows[x[rows].argmax(axis=0)], [0, 1]] += 1
-    gradient = mx.grad(lambda x: extend.segment_reduce(x, segments, "max").sum())(mx.array(x))
+    gradient = mx.grad(lambda x: ops.segment_reduce(x, segments, "max").sum())(mx.array(x))
     np.testing.assert_array_equal(gradient, expected)

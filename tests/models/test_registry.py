@@ -137,7 +137,7 @@ def test_a_stored_model_of_version_1_gives_what_it_gave(name):
 
 
 def test_a_depth_of_a_users_model_need_not_count_layers(tmp_path):
-    @models.register_model
+    @models.register_model()
     class RangeLimited(mlx.nn.Module):
         def __init__(self, max_depth=80.0, depth_mode="log"):
             super().__init__()

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_lattice import PointTensor, ops
+from mlx_lattice import PointTensor, SparseTensor, ops
 from mlx_lattice.extend import Segments
 
 from support import assert_close, assert_gradient, f64, randn
