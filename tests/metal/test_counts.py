@@ -16,7 +16,10 @@ pytestmark = [pytest.mark.metal, on_linux, needs_clang]
 @needs_shared
 @pytest.mark.parametrize(
     ("scan", "dispatches", "share"),
-    [("ign_town.laz@0.5", 415, 0.737), ("indoor_office_rgbd.pcd@0.02", 415, 0.779)],
+    [
+        ("ign_town.laz@0.5", 415, 0.737),
+        pytest.param("indoor_office_rgbd.pcd@0.02", 415, 0.779, marks=pytest.mark.stress),
+    ],
 )
 def test_a_training_step(scan, dispatches, share):
     figures = metal.counted(Scan.read(str(SHARED / "data/scans" / scan)))
