@@ -18,7 +18,7 @@ SCANS = {"town": "ign_town.laz", "barth": "ign_st_barth.laz", "km": "ign_1km_thi
 FEATURES = ("height", "intensity", "return_number", "number_of_returns")
 NAMES = ("other", "ground", "low vegetation", "medium vegetation", "high vegetation", "building")
 SETTINGS = training.Settings(
-    (), classes=(1, 2, 3, 4, 5, 6), voxel_size=(0.6, 0.6, 0.15), widths=(24, 32, 48, 48, 48)
+    (), classes=(1, 2, 3, 4, 5, 6), voxel_size=(0.6, 0.6, 0.15), widths=(16, 32, 32, 48, 48)
 )
 MERGED = {3: 5, 4: 5}
 

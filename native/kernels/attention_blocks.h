@@ -70,7 +70,7 @@ LATTICE_INLINE void multiply_rows(int64_t rows, const float* a, int64_t a_row, i
   const auto tile = [&]<int R>() __attribute__((always_inline)) {
     Vec<> sum[R][V];
     LATTICE_UNROLL for (int i = 0; i < R * V; ++i) sum[i / V][i % V] = Vec<>{};
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
+    LATTICE_UNROLL_DEPTH for (int64_t k = 0; k < depth; ++k) {
       Vec<> right[V];
       LATTICE_UNROLL for (int v = 0; v < V; ++v) right[v] = load(b + k * b_step + v * kLanes);
       LATTICE_UNROLL for (int r = 0; r < R; ++r) {

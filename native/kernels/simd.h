@@ -12,6 +12,12 @@
 
 #define LATTICE_INLINE inline __attribute__((always_inline))
 #define LATTICE_UNROLL _Pragma("GCC unroll 24")
+// For the loop around a register tile. On NEON clang would load ahead, and spill sums to make room.
+#if defined(__aarch64__)
+#define LATTICE_UNROLL_DEPTH _Pragma("GCC unroll 1")
+#else
+#define LATTICE_UNROLL_DEPTH _Pragma("GCC unroll 2")
+#endif
 
 namespace lattice {
 namespace {

@@ -21,10 +21,7 @@ LATTICE_INLINE void multiply_tile(const float* const* a, int64_t a_step, const f
                                   int64_t b_step, int64_t depth, float* const* c, int64_t column) {
   Vec<> sum[R][V];
   LATTICE_UNROLL for (int i = 0; i < R * V; ++i) sum[i / V][i % V] = Vec<>{};
-#if !defined(__aarch64__)  // where clang would load ahead, and spill the sums to make room
-#pragma GCC unroll 2
-#endif
-  for (int64_t k = 0; k < depth; ++k, b += b_step) {
+  LATTICE_UNROLL_DEPTH for (int64_t k = 0; k < depth; ++k, b += b_step) {
     Vec<> right[V];
     LATTICE_UNROLL for (int v = 0; v < V; ++v) right[v] = load(b + v * kLanes);
     LATTICE_UNROLL for (int r = 0; r < R; ++r) {
