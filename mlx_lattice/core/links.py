@@ -22,6 +22,17 @@ def _checked(target: Coordinates, stride: Axes) -> Coordinates:
     return target
 
 
+def _check_arguments(source: Coordinates, spec: KernelSpec, target: Coordinates | None) -> None:
+    for rows in (source, source if target is None else target):
+        if not isinstance(rows, Coordinates):
+            raise ValueError(
+                f"expected Coordinates, as in x.coordinates, got {type(rows).__name__}"
+            )
+    if not isinstance(spec, KernelSpec):
+        raise ValueError(f"spec must be a KernelSpec, got {type(spec).__name__}")
+    source.check_dimension(spec.dimension, "the kernel")
+
+
 def rows_below(source: Coordinates, spec: KernelSpec, convention: str) -> Coordinates:
     """A forward kernel's own output rows."""
     window = spec.window(convention)
@@ -39,13 +50,13 @@ def link_down(
     """The geometry of a forward kernel. It is cached on the coordinates.
 
     Args:
-        source: The input rows.
+        source: The input rows, such as ``x.coordinates``.
         spec: The kernel. With an odd size and the defaults, the output rows are ``source``.
         target: The output rows, if not the convention's own.
         convention: ``'lattice'`` centres odd axes and gives the rows ``floor(c / stride)``.
             ``'torch'`` starts the window at the site and gives every site that it reaches.
     """
-    source.check_dimension(spec.dimension, "the kernel")
+    _check_arguments(source, spec, target)
     window = spec.window(convention)
     if target is None:
         out = rows_below(source, spec, convention)
@@ -58,11 +69,12 @@ def link_up(source: Coordinates, spec: KernelSpec, target: Coordinates | None = 
     """The geometry of a transposed kernel. It is cached on the coordinates.
 
     Args:
-        source: The input rows, whose stride must be divisible by the kernel's.
+        source: The input rows, such as ``x.coordinates``. Their stride must be divisible by the
+            kernel's.
         spec: The kernel.
         target: The output rows, if not every site that the kernel reaches.
     """
-    source.check_dimension(spec.dimension, "the kernel")
+    _check_arguments(source, spec, target)
     window = spec.window("torch")
     if target is None:
         out = source.reach(window, to_fine=True)

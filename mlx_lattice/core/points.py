@@ -1,8 +1,10 @@
 """The geometry between points and voxels."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -74,6 +76,15 @@ def float_triple(value: Vector, name: str) -> tuple[float, float, float]:
     return x, y, z
 
 
+def _warn_if_rounded(point: Any, size: tuple[float, ...]) -> None:
+    if any(edge < 2.0**-24 * abs(value) < math.inf for value, edge in zip(point.tolist(), size)):
+        warnings.warn(
+            "this far from the origin, float32 positions are coarser than the voxels; pass "
+            "NumPy's float64, or subtract an origin before making an MLX array",
+            skip_file_prefixes=(str(Path(__file__).parents[1]),),
+        )
+
+
 class Points:
     """Checked points on a grid.
 
@@ -101,6 +112,8 @@ class Points:
         with np.errstate(over="ignore"):
             if not all(0 < dtype(size) < math.inf for size in self.size):
                 raise ValueError(f"voxel_size must be positive, got {voxel_size!r}")
+        if dtype is np.float32 and len(self.xyz):
+            _warn_if_rounded(self.xyz[len(self.xyz) // 2], self.size)
         self.batches = None
         if batch_indices is not None:
             batches = host(batch_indices, "batch_indices")

@@ -147,3 +147,8 @@ def test_compile_works_from_a_prebuilt_map_and_otherwise_says_why():
     ]
     with pytest.raises(ValueError, match="points must be concrete"):
         mx.compile(lambda p: ops.voxelize(p, feats).feats)(points)
+
+
+def test_map_coordinates_in_float32_get_a_warning():
+    with pytest.warns(UserWarning, match="coarser than the voxels"):
+        ops.sparse_quantize(mx.array([[6.5e5, 6.86e6, 40.0]]), 0.1)
