@@ -116,7 +116,8 @@ def _convert(arguments: argparse.Namespace) -> None:
     def chosen() -> Iterator[PointCloud]:
         for chunk in chunks:
             if arguments.fields:
-                chunk.fields = {name.lower(): chunk[name] for name in arguments.fields if name}
+                names = [name.lower() for name in arguments.fields]
+                chunk.fields = {name: chunk[name] for name in names if name not in ("", *"xyz")}
             yield chunk
 
     # The source is not lost, unless it is the file that is replaced.

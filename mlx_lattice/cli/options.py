@@ -25,7 +25,9 @@ def listed[T](item: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
     def comma_separated_list(text: str) -> tuple[T, ...]:
         return tuple(item(part.strip()) for part in text.split(","))
 
-    comma_separated_list.__name__ = "comma-separated"  # argparse puts it in its complaint
+    comma_separated_list.__name__ = (
+        f"comma-separated {item.__name__}"  # argparse puts it in its complaint
+    )
     return comma_separated_list
 
 

@@ -23,7 +23,7 @@ from .overview import Calibration, Overview, overview_for, usable
 from .schema import Schema
 from .sensors import Curve, within
 from .tiling import Model, row_scores, tiles
-from .units import check_positions, check_values
+from .units import check_fit, check_positions, check_values
 
 VIEWS, MEMORY = 8, 1.25
 
@@ -70,6 +70,8 @@ class Intake:
     ) -> "Intake":
         """Raises or warns of whatever in the scan does not suit the schema."""
         check_positions(overview, schema.voxel_size, 0 if schema.any_density else schema.spacing)
+        if schema.any_density:
+            check_fit(overview, schema.voxel_size)
         curves = (
             (calibration or Calibration(schema.features)).curves(overview)
             if schema.version > 1

@@ -112,7 +112,11 @@ class Labeller:
             best: For a run, whether to take the weights that scored best on ``val``.
             options: The other arguments of the class.
         """
-        if (Path(source) / "graph.mlir").exists() and not best:
+        if (Path(source) / "graph.mlir").exists():
+            if best:
+                raise ValueError(
+                    f"{source} is a bundle, which has one set of weights; --best is for runs"
+                )
             program, schema, missing = _open_bundle(Path(source))
             options.setdefault("missing", missing)
             return cls(program, schema, **options)

@@ -10,6 +10,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from ..io import find_scans
+from ..io.problems import warn
 from .checkpoints import CHECKPOINT, WEIGHTS
 from .dataset import ScanDataset
 from .networks import build_network, inherit, segmenter_name
@@ -147,6 +148,8 @@ def prepare(settings: Settings, folder: Path, earlier: Run | None, ranks: Ranks)
     if earlier:
         _check_same_scans(earlier, dataset)
     schema = earlier.schema if earlier else dataset.schema
+    if start and not settings.classes and (new := set(schema.classes) - set(start.schema.classes)):
+        warn(f"the labels {sorted(new)} become new classes; --classes names those to learn")
     if not earlier:
         names = named_classes(settings.class_names, schema.classes)
         schema = replace(

@@ -80,7 +80,11 @@ class Run:
         if str(folder).startswith(BUILTIN):
             folder = _builtin(str(folder).removeprefix(BUILTIN))
         if not (path := Path(folder) / CONFIG).is_file():
-            raise FileNotFoundError(f"{folder} is not a run folder: it has no {CONFIG}")
+            hint = (
+                f"; did you mean {BUILTIN}{folder}?"
+                * (_PRETRAINED / Path(folder).name / CONFIG).exists()
+            )
+            raise FileNotFoundError(f"{folder} is not a run folder: it has no {CONFIG}{hint}")
         with read_json(path) as (record, version):
             return cls(
                 path.parent, Settings(**record["settings"]), schema_from(record["schema"]), version

@@ -112,6 +112,18 @@ def check_positions(overview: Any, size: VoxelSize, usual: float) -> None:
         warn_of_scan(f"{apart}; check its units, and those of the training scans")
 
 
+def check_fit(overview: Any, size: VoxelSize) -> None:
+    """For a model of any density: warn if its voxels cannot show the scan at all."""
+    if overview.points < _ENOUGH:
+        return
+    width = overview.in_metres(overview.high - overview.low)[:2].max()
+    if overview.spacing > 10 * size[0] or width < 10 * size[0]:
+        warn_of_scan(
+            f"a scan is {width:.3g} wide and its points lie {overview.spacing:.2g} apart, which "
+            f"voxels of {size[0]} m do not suit; check its units and its density"
+        )
+
+
 def check_values(name: str, column: Array, mean: float, deviation: float) -> None:
     """Warn of a feature on another scale than in training, such as 0 to 1 for 0 to 65535."""
     values = column[:: max(1, len(column) // 10_000)].astype(np.float64)
