@@ -59,6 +59,8 @@ def updated(
 ) -> mx.array:
     """The weights after the ``spikes`` of the segments, or else of the rows that they name."""
     fired, gains = BinaryArray(spikes).value, as_array(_in(unit, trace), "the trace")
+    if gains.dtype == mx.bool_ and fired.dtype != mx.bool_:
+        raise ValueError("the trace is boolean and the spikes are not; are they swapped?")
     sizes = (segments.count, segments.sources)[:: 1 if by_segment else -1]
     if (fired.shape, gains.shape) != ((sizes[0],), (sizes[1],)) or gains.dtype == mx.complex64:
         raise ValueError(

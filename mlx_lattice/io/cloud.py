@@ -58,6 +58,10 @@ class PointCloud:
         return self.field_name(name) is not None
 
     def __getitem__(self, name: str) -> Array:
+        if not isinstance(name, str):
+            raise ValueError(
+                "a cloud is no array: positions are cloud.xyz, and rows cloud.select()"
+            )
         if (known := self.field_name(name)) is not None:
             return self.fields[known]
         raise ValueError(

@@ -232,3 +232,9 @@ def test_a_small_current_in_half_precision_still_adds_up_to_a_spike():
         spikes, state = cell(mx.array([0.028], mx.bfloat16), state)
         count += int(spikes.item())
     assert count == 1 and spikes.dtype == mx.bfloat16
+
+
+def test_swapped_spikes_and_trace_are_refused():
+    matrix = CSR((mx.ones(1), mx.array([0]), mx.array([0, 1])), shape=(1, 1))
+    with pytest.raises(ValueError, match="swapped"):
+        matrix.update_on_post(mx.array([True]), mx.array([0.01]))
