@@ -31,7 +31,7 @@ class Brainevent:
     def prepare_plastic(self, path: str) -> None:
         """One jitted step, to which the weights are donated."""
         pre, post, pre_trace, post_trace = map(jax.numpy.asarray, np.load(path).values())
-        self.matrix @ brainevent.BinaryArray(post)
+        self.matrix = self.matrix.build_weight_indices()  # or its updates are not event-driven
         state = [self.matrix.data + 0]
 
         def step(data: Any, matrix: Any, *vectors: Any) -> Any:
