@@ -116,6 +116,7 @@ class OuterPlan {
       Vec<> right[V];
       LATTICE_UNROLL for (int v = 0; v < V; ++v) right[v] = load(x[p] + at(v));
       const float* from = grad[p] + output;
+      asm("" : "+r"(from));  // or GCC keeps each row's offset apart, and runs out of registers
       LATTICE_UNROLL for (int r = 0; r < R; ++r) {
         const Vec<> left = splat(from[r]);
         LATTICE_UNROLL for (int v = 0; v < V; ++v) total[r][v] += left * right[v];
