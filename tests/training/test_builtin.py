@@ -1,0 +1,34 @@
+"""The model that comes with the package."""
+
+from dataclasses import replace
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+from mlx_lattice import training
+
+
+def test_it_is_under_two_megabytes():
+    folder = files("mlx_lattice") / "pretrained/airborne"
+    assert sum(len(path.read_bytes()) for path in folder.iterdir()) < 2_000_000
+
+
+@pytest.mark.filterwarnings("ignore:.*(intensity|return)")
+@pytest.mark.parametrize("density", [2, 12])
+def test_it_labels_a_scene_unlike_its_own_from_positions_alone(density):
+    town, labeller = (
+        training.synthetic_town(60, density),
+        training.Labeller.open("builtin:airborne"),
+    )
+    labels = training.predict(labeller.model, labeller.schema, replace(town, fields={}), views=1)
+    for codes in ([2], [3, 4, 5], [6]):
+        assert np.isin(labels[np.isin(town["classification"], codes)], codes).mean() > 0.8
+
+
+@pytest.mark.filterwarnings("ignore:.*(intensity|return)")
+@pytest.mark.parametrize("scale", [0.01, 100])
+def test_it_warns_of_a_scan_at_another_scale(scale):
+    town, labeller = training.synthetic_town(30, 2), training.Labeller.open("builtin:airborne")
+    with pytest.warns(UserWarning, match="check its units"):
+        training.network_input(labeller.schema, replace(town, xyz=town.xyz * scale))
