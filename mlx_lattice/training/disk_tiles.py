@@ -15,7 +15,8 @@ from .store import Place, Store
 CONTEXT = -1
 """The number of a point that a tile holds only for its neighbours' sake."""
 
-_BRANCHES = 16
+_BRANCHES = 32  # each is an open file
+_FILL = 0.95
 _SAMPLE = 2**16
 
 
@@ -85,6 +86,14 @@ def _boxes(xy: Array, box: Array, parts: int, margin: Array) -> list[Array]:
     )
 
 
+def _parts(xy: Array, owned: int, most: int, margin: Array) -> int:
+    """How many to cut into, so that few come out too large with their context, or half empty."""
+    area = float(np.prod(np.ptp(xy, axis=1) + margin / 100)) if xy.size else 0
+    side = max(math.sqrt(_FILL * most * area / owned) - margin.sum(), margin.mean())
+    needed = max(2, math.ceil(area / side**2))
+    return needed if needed <= _BRANCHES else min(math.ceil(needed / 16), _BRANCHES)
+
+
 def split_to_fit(tile: Tile, most: int, margin: Array, folder: Path | None) -> Iterator[Tile]:
     """Tiles of ``most`` points at most, but where the points are too dense for any cut to help."""
     if not tile.owned:
@@ -93,7 +102,7 @@ def split_to_fit(tile: Tile, most: int, margin: Array, folder: Path | None) -> I
     if tile.points > most:
         sample = tile.thinned(_SAMPLE)
         xy = sample["xyz"][sample["number"] != CONTEXT, :2].T
-        parts = min(math.ceil(1.4 * tile.points / most), _BRANCHES)
+        parts = _parts(xy, tile.owned, most, margin)
         boxes = _boxes(xy, np.array([[-np.inf] * 2, [np.inf] * 2]), parts, margin)
     if len(boxes) < 2:
         yield tile
