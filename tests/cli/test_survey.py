@@ -101,7 +101,7 @@ def test_a_small_memory_changes_few_labels(survey, tmp_path, size, density, agre
     cloud = training.synthetic_town(size, density, 2)
     write_points(tmp_path / "a.ply", cloud.select(np.random.default_rng(0).permutation(len(cloud))))
     found = []
-    with pytest.warns(UserWarning, match="apart") if density > 1 else np.errstate():
+    with pytest.warns(UserWarning, match="apart|too dense") if density > 1 else np.errstate():
         for memory in (4, 0.025 if density > 1 else 0.04):
             labeller = training.Labeller.open(survey / "run", views=1, memory=memory)
             found.append(
