@@ -15,6 +15,7 @@ LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
   PYTHONSAFEPATH=1 exec "$env/bin/python" -c '
 import sys, mlx.core as mx, pytest
+import mlx_lattice  # the installed one, before pytest puts the checkout on the path
 mx.set_cache_limit(0)  # a recycled buffer may be larger than its array, which would hide an overrun
 sys.exit(pytest.main(sys.argv[1:]))
 ' -q --capture=sys -m 'not metal and not stress' -k 'not portable and not memory' "$@"
