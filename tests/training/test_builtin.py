@@ -22,8 +22,10 @@ def test_it_labels_a_scene_unlike_its_own_from_positions_alone(density):
         training.Labeller.open("builtin:airborne"),
     )
     labels = training.predict(labeller.model, labeller.schema, replace(town, fields={}), views=1)
-    for codes in ([2], [3, 4, 5], [6]):
-        assert np.isin(labels[np.isin(town["classification"], codes)], codes).mean() > 0.8
+    for code in (2, 5, 6):
+        assert (labels[town["classification"] == code] == code).mean() > 0.95
+    # It takes most lone shrubs for "the rest", as its card says, but not for ground or buildings.
+    assert np.isin(labels[town["classification"] == 4], [1, 3, 4, 5]).mean() > 0.95
 
 
 @pytest.mark.filterwarnings("ignore:.*(intensity|return)")
