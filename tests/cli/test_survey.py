@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import laspy
 import mlx.core as mx
@@ -101,7 +102,9 @@ def test_a_small_memory_changes_few_labels(survey, tmp_path, size, density, agre
     cloud = training.synthetic_town(size, density, 2)
     write_points(tmp_path / "a.ply", cloud.select(np.random.default_rng(0).permutation(len(cloud))))
     found = []
-    with pytest.warns(UserWarning, match="apart|too dense") if density > 1 else np.errstate():
+    with ExitStack() as expected:
+        for cause in ("too dense", "apart") if density > 1 else ():
+            expected.enter_context(pytest.warns(UserWarning, match=cause))
         for memory in (4, 0.025 if density > 1 else 0.04):
             labeller = training.Labeller.open(survey / "run", views=1, memory=memory)
             found.append(
