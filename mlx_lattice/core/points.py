@@ -1,10 +1,8 @@
 """The geometry between points and voxels."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +11,7 @@ import numpy as np
 from ..kernels import Array, Segments, geometry, int32, is_traced, segment_sum
 from .compat.padding import without_padding
 from .coordinates import Coordinates
+from .problems import warn
 from .setops import CoordinateSet, index_arrays
 from .types import (
     COUNTED,
@@ -78,10 +77,9 @@ def float_triple(value: Vector, name: str) -> tuple[float, float, float]:
 
 def _warn_if_rounded(point: Any, size: tuple[float, ...]) -> None:
     if any(edge < 2.0**-24 * abs(value) < math.inf for value, edge in zip(point.tolist(), size)):
-        warnings.warn(
+        warn(
             "this far from the origin, float32 positions are coarser than the voxels; pass "
-            "NumPy's float64, or subtract an origin before making an MLX array",
-            skip_file_prefixes=(str(Path(__file__).parents[1]),),
+            "NumPy's float64, or subtract an origin before making an MLX array"
         )
 
 

@@ -1,17 +1,9 @@
 """How readers and writers complain."""
 
-import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
-
-
-def warn(message: str) -> None:
-    """A warning that points at the caller's own line."""
-    warnings.warn(message, skip_file_prefixes=(_PACKAGE,))
+from ..core.problems import warn as warn
 
 
 def check_size(promised: int, available: int, what: str) -> None:
