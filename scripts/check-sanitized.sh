@@ -13,7 +13,7 @@ CXX=g++ CXXFLAGS='-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sani
 # The sanitizer holds on to freed blocks, so tests of memory use are left out.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-  PYTHONSAFEPATH=1 exec "$env/bin/python" -c '
+  exec "$env/bin/python" -P -c '
 import sys, mlx.core as mx, pytest
 import mlx_lattice  # the installed one, before pytest puts the checkout on the path
 mx.set_cache_limit(0)  # a recycled buffer may be larger than its array, which would hide an overrun
