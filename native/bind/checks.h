@@ -39,7 +39,7 @@ inline int segment_count(const array& offsets, const array& indices) {
 }
 
 inline Segments segments_of(const View& offsets, const View& indices) {
-  return {offsets, indices, offsets.rows - 1, indices.rows};
+  return {.offsets = offsets, .indices = indices, .count = offsets.rows - 1, .edges = indices.rows};
 }
 
 using DroppingFields = std::optional<std::tuple<array, uint32_t, float>>;  // seed, threshold, gain

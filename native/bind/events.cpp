@@ -9,9 +9,13 @@ namespace {
 Events describe_events(const array& x, bool binary, bool batch_major) {
   require(x.ndim() == 1 || x.ndim() == 2, "expected a vector or a matrix of events");
   require(x.dtype() == mx::bool_ || x.dtype() == mx::float32, "expected bool or float32 events");
-  const bool bytes = x.dtype() == mx::bool_;
-  if (x.ndim() == 1) return {nullptr, bytes, binary, false, x.shape(0), 1};
-  return {nullptr, bytes, binary, batch_major, x.shape(batch_major), x.shape(!batch_major)};
+  const bool vector = x.ndim() == 1;
+  return {.data = nullptr,
+          .bytes = x.dtype() == mx::bool_,
+          .binary = binary,
+          .batch_major = !vector && batch_major,
+          .sources = x.shape(!vector && batch_major),
+          .columns = vector ? 1 : x.shape(!batch_major)};
 }
 
 mx::Shape product_shape(const array& x, const Events& events, int targets) {
@@ -37,7 +41,10 @@ WeightedSegments side_at(const Views& v, int first) {
           .order = v[first + 3]};
 }
 
-Events bound(Events events, const View& data) { return events.data = data, events; }
+Events bound(Events events, const View& data) {
+  events.data = data;
+  return events;
+}
 
 array event_product(const array& x, bool binary, bool batch_major,
                     const std::optional<Weighted>& by_source,

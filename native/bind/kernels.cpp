@@ -10,10 +10,11 @@ namespace {
 
 array gather_rows(const array& x, const array& rows, float fill) {
   const Type type = matrix_type(x);
-  return launch("GatherRows", {x, rows}, {{length(rows), x.shape(1)}}, {x.dtype()},
-                [=](const KernelSet& k, const Views& v) {
-                  k.gather_rows({type, {v[0], v[1], fill}, v[2]});
-                })[0];
+  return launch(
+      "GatherRows", {x, rows}, {{length(rows), x.shape(1)}}, {x.dtype()},
+      [=](const KernelSet& k, const Views& v) {
+        k.gather_rows({.type = type, .side = {.x = v[0], .rows = v[1], .fill = fill}, .out = v[2]});
+      })[0];
 }
 
 array join_rows(const array& lhs, const array& rhs, const Optional& lhs_rows,
@@ -29,7 +30,11 @@ array join_rows(const array& lhs, const array& rhs, const Optional& lhs_rows,
   return launch(
       "JoinRows", {lhs, lhs_rows, rhs, rhs_rows}, {{rows, cols}}, {lhs.dtype()},
       [=](const KernelSet& k, const Views& v) {
-        k.join_rows({type, op, {v[0], v[1], lhs_fill}, {v[2], v[3], rhs_fill}, v[4]});
+        k.join_rows({.type = type,
+                     .op = op,
+                     .lhs = {.x = v[0], .rows = v[1], .fill = lhs_fill},
+                     .rhs = {.x = v[2], .rows = v[3], .fill = rhs_fill},
+                     .out = v[4]});
       },
       lhs_rows || rhs_rows ? 0 : 2)[0];
 }
@@ -41,7 +46,12 @@ array segment_sum(const array& x, const array& offsets, const array& indices,
   return launch("SegmentSum", {x, offsets, indices, weights},
                 {{segment_count(offsets, indices), x.shape(1)}}, {x.dtype()},
                 [=](const KernelSet& k, const Views& v) {
-                  k.segment_sum({type, v[0], segments_of(v[1], v[2]), v[3], mean, v[4]});
+                  k.segment_sum({.type = type,
+                                 .x = v[0],
+                                 .segments = segments_of(v[1], v[2]),
+                                 .weights = v[3],
+                                 .mean = mean,
+                                 .out = v[4]});
                 })[0];
 }
 
@@ -50,7 +60,11 @@ Arrays segment_max(const array& x, const array& offsets, const array& indices) {
   const mx::Shape shape{segment_count(offsets, indices), x.shape(1)};
   return launch("SegmentMax", {x, offsets, indices}, {shape, shape}, {x.dtype(), mx::int32},
                 [=](const KernelSet& k, const Views& v) {
-                  k.segment_max({type, v[0], segments_of(v[1], v[2]), v[4], v[3]});
+                  k.segment_max({.type = type,
+                                 .x = v[0],
+                                 .segments = segments_of(v[1], v[2]),
+                                 .winners = v[4],
+                                 .out = v[3]});
                 });
 }
 
@@ -61,17 +75,23 @@ array segment_route(const array& x, const array& winners, const array& offsets,
   return launch("SegmentRoute", {x, offsets, indices, winners},
                 {{segment_count(offsets, indices), x.shape(1)}}, {x.dtype()},
                 [=](const KernelSet& k, const Views& v) {
-                  k.segment_route({type, v[0], segments_of(v[1], v[2]), v[3], v[4]});
+                  k.segment_route({.type = type,
+                                   .x = v[0],
+                                   .segments = segments_of(v[1], v[2]),
+                                   .winners = v[3],
+                                   .out = v[4]});
                 })[0];
 }
 
 array sampled_dot(const array& a, const array& b, const array& offsets, const array& indices) {
   const Type type = matrix_type(b);
   expect(a, {segment_count(offsets, indices), b.shape(1)}, b.dtype());
-  return launch("SampledDot", {a, b, offsets, indices}, {indices.shape()}, {mx::float32},
-                [=](const KernelSet& k, const Views& v) {
-                  k.sampled_dot({type, v[0], v[1], segments_of(v[2], v[3]), v[4]});
-                })[0];
+  return launch(
+      "SampledDot", {a, b, offsets, indices}, {indices.shape()}, {mx::float32},
+      [=](const KernelSet& k, const Views& v) {
+        k.sampled_dot(
+            {.type = type, .a = v[0], .b = v[1], .segments = segments_of(v[2], v[3]), .out = v[4]});
+      })[0];
 }
 
 // The taps and output rows of a table, where none is the identity on x.
@@ -105,7 +125,14 @@ std::vector<Optional> with_epilogue(std::vector<Optional> inputs, const Optional
 }
 
 Epilogue epilogue_of(const View* v, float eps, bool relu) {
-  return {v[0], v[1], v[2], v[3], v[4], v[5], eps, relu};
+  return {.bias = v[0],
+          .mean = v[1],
+          .var = v[2],
+          .scale = v[3],
+          .shift = v[4],
+          .residual = v[5],
+          .eps = eps,
+          .relu = relu};
 }
 
 array gather_gemm(const array& x, const array& weight, const Optional& bias, const Optional& table,
@@ -123,7 +150,7 @@ array gather_gemm(const array& x, const array& weight, const Optional& bias, con
     const int64_t* s = v[0].strides;
     k.gather_gemm({.type = type,
                    .x = v[1],
-                   .table = {v[2], shape[0]},
+                   .table = {.neighbours = v[2], .taps = shape[0]},
                    .groups = groups,
                    .weight = v[0],
                    .weight_strides = {s[0], s[1], s[2]},
@@ -154,7 +181,12 @@ array gather_outer(const array& x, const array& grad, const Optional& table, int
   expect_groups(groups, x.shape(1), grad.shape(1));
   return launch("GatherOuter", {x, grad, table}, {{grad.shape(1), shape[0], x.shape(1) / groups}},
                 {mx::float32}, [=](const KernelSet& k, const Views& v) {
-                  k.gather_outer({type, v[0], v[1], {v[2], shape[0]}, groups, v[3]});
+                  k.gather_outer({.type = type,
+                                  .x = v[0],
+                                  .grad = v[1],
+                                  .table = {.neighbours = v[2], .taps = shape[0]},
+                                  .groups = groups,
+                                  .out = v[3]});
                 })[0];
 }
 
@@ -164,7 +196,12 @@ array affine(const array& x, const array& coefficients, const Optional& residual
   expect(residual, x.shape(), x.dtype());
   return launch("Affine", {x, residual, coefficients}, {x.shape()}, {x.dtype()},
                 [=](const KernelSet& k, const Views& v) {
-                  k.affine({type, v[0], v[1], v[2], relu, v[3]});
+                  k.affine({.type = type,
+                            .x = v[0],
+                            .residual = v[1],
+                            .coefficients = v[2],
+                            .relu = relu,
+                            .out = v[3]});
                 })[0];
 }
 
@@ -172,10 +209,11 @@ array channel_sums(const array& a, const array& b, const array& centres) {
   const Type type = matrix_type(a);
   expect(b, a.shape(), a.dtype());
   expect(centres, {2, a.shape(1)}, mx::float32);
-  return launch("ChannelSums", {a, b, centres}, {centres.shape()}, {mx::float32},
-                [=](const KernelSet& k, const Views& v) {
-                  k.channel_sums({type, v[0], v[1], v[2], v[3]});
-                })[0];
+  return launch(
+      "ChannelSums", {a, b, centres}, {centres.shape()}, {mx::float32},
+      [=](const KernelSet& k, const Views& v) {
+        k.channel_sums({.type = type, .a = v[0], .b = v[1], .centres = v[2], .out = v[3]});
+      })[0];
 }
 
 Arrays normalize(const array& x, const array& scale, const array& shift, const Optional& residual,

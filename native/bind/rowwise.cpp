@@ -37,7 +37,7 @@ array dropout(const array& x, const DroppingFields& fields, bool whole_rows) {
   return launch_like("Dropout", {x, seed}, [=](const KernelSet& k, const Views& v) {
     k.dropout({.type = type,
                .x = v[0],
-               .dropping = {v[1], by.threshold, by.gain},
+               .dropping = {.seed = v[1], .threshold = by.threshold, .gain = by.gain},
                .whole_rows = whole_rows,
                .out = v[2]});
   });
