@@ -64,9 +64,9 @@ def _serial_share(work: Work) -> float:
     """The share of one thread's time that is spent outside work that eight threads could share."""
     shares = []
     for _ in range(3):
-        geometry.shared_seconds(True)
+        geometry.start_timing_tasks()
         seconds = _on("native", work, 1, least=1e-9)()
-        shares.append(1 - geometry.shared_seconds(False) / seconds)
+        shares.append(1 - geometry.stop_timing_tasks() / seconds)
     return float(np.median(shares))
 
 

@@ -216,7 +216,8 @@ NB_MODULE(_geometry, m) {
   static const LentPool pool{thread_count, run_tasks};
   m.attr("pool") = nb::capsule(&pool);
   m.def("thread_count", thread_count);
-  m.def("shared_seconds", shared_seconds);
+  m.def("start_timing_tasks", start_timing_tasks);
+  m.def("stop_timing_tasks", stop_timing_tasks);
   m.def("set_thread_count", set_thread_count);
   // The module's attribute keeps the function alive.
   m.def("set_allocator", [m = nb::handle(m)](nb::callable function) {

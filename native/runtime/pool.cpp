@@ -105,6 +105,13 @@ std::atomic<int> threads{1};
 std::atomic<bool> timing;
 std::atomic<int64_t> shared_nanoseconds;
 
+// The parallel share, in Amdahl's sense, that gives the gain of eight threads on equal tasks.
+double divisible_share(int64_t tasks) {
+  constexpr int kThreads = 8;
+  const int64_t rounds = (tasks + kThreads - 1) / kThreads;
+  return (1 - double(rounds) / tasks) * kThreads / (kThreads - 1);
+}
+
 // Never destroyed, since detached workers outlive static destructors. A forked child has none of
 // the workers and perhaps a held mutex, so it starts afresh.
 Pool* pool = [] {
@@ -118,7 +125,15 @@ int thread_count() { return threads; }
 
 void set_thread_count(int count) { threads = count < 1 ? 1 : count; }
 
-double shared_seconds(bool go_on) { return timing = go_on, 1e-9 * shared_nanoseconds.exchange(0); }
+void start_timing_tasks() {
+  shared_nanoseconds = 0;
+  timing = true;
+}
+
+double stop_timing_tasks() {
+  timing = false;
+  return 1e-9 * shared_nanoseconds;
+}
 
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
   using Clock = std::chrono::steady_clock;
@@ -126,7 +141,7 @@ void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
   Job job{count, task, context, threads - 1};
   if (count < 2 || job.helpers == 0 || !pool->try_run(job)) job.work();
   if (start != Clock::time_point{}) {
-    const double shared = (1 - double((count + 7) / 8) / count) * 8 / 7;
+    const double shared = divisible_share(count);
     shared_nanoseconds += int64_t(shared * std::chrono::nanoseconds(Clock::now() - start).count());
   }
   if (Interruptible::current && Interruptible::current->raised()) throw Interrupted();

@@ -13,9 +13,10 @@ void set_thread_count(int threads);
 // busy does its own work, so concurrent and nested calls never wait for each other.
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context);
 
-// The seconds that have been spent on tasks since the last call, less what eight threads could not
-// have shared for want of tasks. Timing begins with a call that has `go_on`.
-double shared_seconds(bool go_on);
+// For benchmarks. The second gives the seconds that tasks took since the first, less what eight
+// threads could not have shared for want of tasks.
+void start_timing_tasks();
+double stop_timing_tasks();
 
 // Throws if the running call is to be given up; see interrupt.h. The pool checks between tasks.
 void check_interrupt();
