@@ -151,7 +151,7 @@ from .relations import (
 )
 from .rotary import rotary_encoding
 from .search import (
-    Neighbours,
+    Neighbors,
     ball_query,
     ball_segments,
     estimate_normals,
@@ -165,7 +165,7 @@ __all__ = [
     "CoordinateOrdering",
     "CoordinateSet",
     "Matches",
-    "Neighbours",
+    "Neighbors",
     "OccupancyExpansion",
     "SparseAlignment",
     "SparseOccupancy",

@@ -12,7 +12,7 @@ from ..core.tensor import SparseTensor
 from ..core.types import ArrayLike, host, integer
 from ..extend import Segments, Table
 from ..kernels import Array, int32
-from .search import Neighbours, batches_of
+from .search import Neighbors, batches_of
 
 type Features = SparseTensor | PointTensor | ArrayLike
 
@@ -126,7 +126,7 @@ def nearest_features(
     *,
     batch_indices: ArrayLike | None = None,
     query_batch_indices: ArrayLike | None = None,
-) -> Neighbours:
+) -> Neighbors:
     """Like ``nearest_points`` for any number of channels: rows and distances, each ``(Q, k)``.
 
     Every pair is compared, by the matrix-product kernel, in about 30 MB of working memory. Nothing
@@ -146,7 +146,7 @@ def nearest_features(
     ):
         raise ValueError("the features have batches, so the queries need query_batch_indices")
     asked = sources if same else _checked(queries, query_batch_indices, "queries")
-    return Neighbours(*map(mx.array, _nearest(sources, asked, integer(k, "k", 1))))
+    return Neighbors(*map(mx.array, _nearest(sources, asked, integer(k, "k", 1))))
 
 
 def match_features(

@@ -23,7 +23,7 @@ type PointsLike = PointTensor | ArrayLike
 _LARGEST = 1e18  # whose square a float32 distance still holds
 
 
-class Neighbours(NamedTuple):
+class Neighbors(NamedTuple):
     """For each query, int32 ``rows`` and float32 Euclidean ``distances``, nearest first.
 
     Both are ``(queries, k)``. Where there are fewer than k, the rest is -1 and infinity.
@@ -111,12 +111,10 @@ def _reach(radius: Any) -> float:
     return reach
 
 
-def nearest_in(sources: Cloud, queries: Cloud, k: int, radius: float = math.inf) -> Neighbours:
+def nearest_in(sources: Cloud, queries: Cloud, k: int, radius: float = math.inf) -> Neighbors:
     if len(queries.table) * integer(k, "k", 1) > MAX_NEIGHBOR_EDGES:
         raise ValueError(f"{len(queries.table)} queries times k={k} is over the limit of 2^29")
-    return Neighbours(
-        *geometry.nearest_points(sources.table, queries.table, int(k), _reach(radius))
-    )
+    return Neighbors(*geometry.nearest_points(sources.table, queries.table, int(k), _reach(radius)))
 
 
 def _within(
@@ -136,7 +134,7 @@ def nearest_points(
     *,
     batch_indices: ArrayLike | None = None,
     query_batch_indices: ArrayLike | None = None,
-) -> Neighbours:
+) -> Neighbors:
     """The rows of each query's ``k`` nearest points and their distances, each ``(queries, k)``.
 
     They come nearest first, ties to the lower row. A batch of fewer than ``k`` points leaves -1 and
@@ -160,7 +158,7 @@ def ball_query(
     *,
     batch_indices: ArrayLike | None = None,
     query_batch_indices: ArrayLike | None = None,
-) -> Neighbours:
+) -> Neighbors:
     """Like ``nearest_points``, the points within a radius of each query, filled with -1.
 
     Args:
@@ -177,7 +175,7 @@ def ball_query(
         return nearest_in(*clouds, integer(max_neighbors, "max_neighbors", 1), radius)
     widest = int(np.asarray(_within(*clouds, None, radius)[0].lengths).max(initial=0))
     found = nearest_in(*clouds, max(widest, 1), radius)
-    return found if widest else Neighbours(found.rows[:, :0], found.distances[:, :0])
+    return found if widest else Neighbors(found.rows[:, :0], found.distances[:, :0])
 
 
 def nearest_segments(
