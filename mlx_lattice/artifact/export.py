@@ -27,14 +27,14 @@ from .program import compile_lattice_artifact
 from .tracing import Tracer, UntracedValue, check_three_dimensions
 from .writer import dtype_name, tensor_type
 
-type Value = SparseTensor | mx.array
+type SparseOrDense = SparseTensor | mx.array
 
 
-def _features(value: Value) -> mx.array:
+def _features(value: SparseOrDense) -> mx.array:
     return value.values if isinstance(value, SparseTensor) else value
 
 
-def _named_inputs(model: nn.Module, example: Any) -> dict[str, Value]:
+def _named_inputs(model: nn.Module, example: Any) -> dict[str, SparseOrDense]:
     if not isinstance(example, Mapping):
         values = example if isinstance(example, tuple | list) else [example]
         parameters = inspect.signature(model.__call__).parameters.values()
@@ -44,7 +44,7 @@ def _named_inputs(model: nn.Module, example: Any) -> dict[str, Value]:
         example = {
             names[i] if i < len(names) else f"input{i}": value for i, value in enumerate(values)
         }
-    inputs: dict[str, Value] = {}
+    inputs: dict[str, SparseOrDense] = {}
     for name, value in example.items():
         require(
             name.isidentifier() and name.isascii(),
@@ -60,7 +60,7 @@ def _named_inputs(model: nn.Module, example: Any) -> dict[str, Value]:
     return inputs
 
 
-def _declare(tracer: Tracer, name: str, value: Value) -> None:
+def _declare(tracer: Tracer, name: str, value: SparseOrDense) -> None:
     builder = tracer.writer.builder
     if not isinstance(value, SparseTensor):
         is_count = value.shape == (1,) and value.dtype == mx.int32
@@ -83,7 +83,7 @@ def _declare(tracer: Tracer, name: str, value: Value) -> None:
     tracer.define(value_of(value), made)
 
 
-def _named_outputs(result: Any) -> dict[str, Value]:
+def _named_outputs(result: Any) -> dict[str, SparseOrDense]:
     if isinstance(result, tuple | list):
         result = {f"output{i}": value for i, value in enumerate(result)}
     outputs = dict(result) if isinstance(result, Mapping) else {"output": result}
@@ -106,7 +106,7 @@ def _needs_torch(record: records.Record) -> bool:
     return not rows or padding_under(record.form, "lattice") is None
 
 
-def _trace(model: nn.Module, inputs: dict[str, Value], by_keyword: bool) -> Tracer:
+def _trace(model: nn.Module, inputs: dict[str, SparseOrDense], by_keyword: bool) -> Tracer:
     layers = LayerNames(model)
     calls: list[tuple[str, records.Record]] = []
     makers: dict[Identity, str] = {}
@@ -144,7 +144,7 @@ def _trace(model: nn.Module, inputs: dict[str, Value], by_keyword: bool) -> Trac
 def _check_replay(
     model: nn.Module,
     artifact: LatticeArtifact,
-    inputs: dict[str, Value],
+    inputs: dict[str, SparseOrDense],
     by_keyword: bool,
     convention: str,
 ) -> None:

@@ -11,7 +11,7 @@ from ..core.window import coarser, finer
 from ..ops.conv import kernel_spec
 from .plan import DTYPES, PlanOperation, RuntimePlan, ValueType, located, require
 from .rules import kernel_of
-from .weights import BoundWeight, PackedWeight, fitted
+from .weights import BoundWeight, UnfittedWeight, fitted
 
 _RANKS = {"conv3d": (5, 3, 2), "linear": (2,), "embedding": (2,), "channel": (1,), "bias": (1,)}
 
@@ -62,7 +62,7 @@ def _stride(op: PlanOperation, inputs: dict[str, Known]) -> Axes | None:
 
 def _through_weight(op: PlanOperation, channels: int | None, weight: BoundWeight) -> int:
     spec, types = kernel_of(op), op.by_operand(op.operand_types)
-    if isinstance(weight, PackedWeight):
+    if isinstance(weight, UnfittedWeight):
         channels = weight.most_inputs if channels is None else channels
     elif "kernel_size" in op.attrs:
         require(

@@ -15,7 +15,7 @@ PACKED_PARTS = ("weight", "scales", "biases")
 
 
 @dataclass(frozen=True)
-class PackedWeight:
+class UnfittedWeight:
     """Packed storage, whose input channels and kernel shape come from the op that uses it."""
 
     parts: tuple[mx.array, mx.array, mx.array]
@@ -34,14 +34,14 @@ class PackedWeight:
         )
 
 
-type BoundWeight = mx.array | PackedWeight
+type BoundWeight = mx.array | UnfittedWeight
 
 
 def fitted(
     weight: BoundWeight, inputs: int, kernel_size: Axes = (1, 1, 1)
 ) -> mx.array | QuantizedWeight:
     """A bound weight as the public ops take it."""
-    return weight.fit(inputs, kernel_size) if isinstance(weight, PackedWeight) else weight
+    return weight.fit(inputs, kernel_size) if isinstance(weight, UnfittedWeight) else weight
 
 
 def bind(weights: Mapping[str, mx.array], storage_key: str, packing: Packing) -> BoundWeight:
@@ -64,4 +64,4 @@ def bind(weights: Mapping[str, mx.array], storage_key: str, packing: Packing) ->
         f"the scales of {storage_key!r} must be scale_dtype {packing.scale_dtype}, got "
         f"{scales.dtype}",
     )
-    return PackedWeight((words, scales, biases), packing)
+    return UnfittedWeight((words, scales, biases), packing)

@@ -197,12 +197,12 @@ def normalize(
 
 def _normalize_gradient(
     x: mx.array, scale: mx.array, saved: mx.array, grad: mx.array, gate: mx.array | None, eps: float
-) -> norm.Triple:
+) -> norm.ThreeArrays:
     def composed(x: mx.array, scale: mx.array, _saved: Any, grad: mx.array, gate: Any) -> Any:
         grad = grad if gate is None else _gate(grad, gate)
         return norm.normalize_gradient(_channel_sums, _affine, x, scale, *moments(x), grad, eps)
 
-    result: norm.Triple = define(
+    result: norm.ThreeArrays = define(
         lambda x, scale, saved, grad, gate: backend().normalize_gradient(
             x, scale, saved, grad, gate, eps
         ),

@@ -7,7 +7,7 @@ import mlx.core as mx
 from ..groups import AttentionGroups
 from ..operands import AdamLaw, AttentionOptions, Epilogue, Filters, Running, Update
 from ..tables import RandomStreams, RowMap, Segments, Table
-from .norm import Normalized, Triple
+from .norm import Normalized, ThreeArrays
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 
@@ -83,7 +83,7 @@ class Backend(Protocol):
         grad: mx.array,
         gate: mx.array | None,
         eps: float,
-    ) -> Triple:
+    ) -> ThreeArrays:
         """``grad`` counts only where ``gate``, a ReLU's result, is positive."""
 
     def attention(
@@ -136,7 +136,7 @@ class Backend(Protocol):
         square: mx.array,
         rates: mx.array,
         law: AdamLaw,
-    ) -> Triple:
+    ) -> ThreeArrays:
         """The values and both means after a step; ``portable.adam_step`` explains ``rates``."""
 
 

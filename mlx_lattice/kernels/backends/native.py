@@ -9,7 +9,7 @@ from ..groups import AttentionGroups
 from ..operands import AdamLaw, AttentionOptions, Epilogue, Filters, Running, Update, dense
 from ..tables import RandomStreams, RowMap, Segments, Table
 from . import JOIN_OPS, JoinMaps, Weighted, portable, turned
-from .norm import Normalized, Triple
+from .norm import Normalized, ThreeArrays
 
 
 def gather_rows(x: mx.array, rows: RowMap, fill: float) -> mx.array:
@@ -89,7 +89,7 @@ def normalize_gradient(
     grad: mx.array,
     gate: mx.array | None,
     eps: float,
-) -> Triple:
+) -> ThreeArrays:
     grad = grad if gate is None else join_rows(grad, gate, "gate", (None, None), (0, 0))
     return tuple(native.normalize_gradient(x, scale, moments, grad, eps))
 
@@ -149,6 +149,6 @@ def adam_step(
     square: mx.array,
     rates: mx.array,
     law: AdamLaw,
-) -> Triple:
+) -> ThreeArrays:
     values, mean, square = native.adam_step(values, grad, mean, square, rates, *law)
     return values, mean, square

@@ -12,7 +12,7 @@ import mlx.core as mx
 from ..operands import Running
 
 type Pass = Callable[..., mx.array]
-type Triple = tuple[mx.array, mx.array, mx.array]
+type ThreeArrays = tuple[mx.array, mx.array, mx.array]
 type Normalized = tuple[mx.array, mx.array, mx.array, mx.array]
 """The result, its ``(2, C)`` mean and variance, and the running ones moved towards them."""
 
@@ -61,7 +61,7 @@ def normalize_gradient(
     var: mx.array,
     grad: mx.array,
     eps: float,
-) -> Triple:
+) -> ThreeArrays:
     """The gradients of x, scale and shift, from that of the result before any ReLU."""
     rows = max(x.shape[0], 1)
     by_shift, product = channel_sums(grad, x, mx.stack([mx.zeros_like(mean), mean]))

@@ -11,7 +11,7 @@ from ..tables import RandomStreams, RowMap, Segments, Table, int32
 from ..values import start_evaluating
 from . import JoinMaps, Weighted, norm, plans, turned
 from .draws import draw, level_draws
-from .norm import Triple
+from .norm import ThreeArrays
 from .tiled_attention import attention as attention
 from .tiled_attention import attention_gradient as attention_gradient
 
@@ -191,7 +191,7 @@ def normalize_gradient(
     grad: mx.array,
     gate: mx.array | None,
     eps: float,
-) -> Triple:
+) -> ThreeArrays:
     grad = grad if gate is None else join_rows(grad, gate, "gate", (None, None), (0, 0))
     return norm.normalize_gradient(
         channel_sums, affine, x, scale, moments[0], moments[1], grad, eps
@@ -274,7 +274,7 @@ def adam_step(
     square: mx.array,
     rates: mx.array,
     law: AdamLaw,
-) -> Triple:
+) -> ThreeArrays:
     """``rates`` are what weight decay keeps, the step's length, and the factor of the root."""
     mean = law.first_decay * mean + (1 - law.first_decay) * grad
     square = law.second_decay * square + (1 - law.second_decay) * mx.square(grad)

@@ -7,7 +7,7 @@ from functools import lru_cache
 import mlx.core as mx
 
 from ...operands import AdamLaw, Epilogue, Running
-from ..norm import Normalized, Triple
+from ..norm import Normalized, ThreeArrays
 from .launch import UNUSED_FLOATS, Grid, blocks, float_bits, launch, per_four
 
 _GIVEN_CENTRES, _TYPICAL_CENTRE, _MEAN_CENTRE = range(3)  # as in channel_sums.metal
@@ -106,7 +106,7 @@ def normalize_gradient(
     grad: mx.array,
     gate: mx.array | None,
     eps: float,
-) -> Triple:
+) -> ThreeArrays:
     inputs = {
         "x": x,
         "grad": grad,
@@ -130,7 +130,7 @@ def adam_step(
     square: mx.array,
     rates: mx.array,
     law: AdamLaw,
-) -> Triple:
+) -> ThreeArrays:
     inputs = {"values": values, "grad": grad, "mean": mean, "square": square, "rates": rates}
     numbers = (*law, 1 - law.first_decay, 1 - law.second_decay)
     names = (*law._fields, "first_gain", "second_gain")
