@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from lattice_contract import ARTIFACT_GRAPH_FILE
 
 from .. import training
 from ..io import find_scans
@@ -159,7 +160,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     """
     source, merging = arguments.source, pairs(arguments.class_map or (), int, "--map")
     runs = str(source).startswith(BUILTIN) or any(
-        (source / n).exists() for n in (CONFIG, "graph.mlir")
+        (source / n).exists() for n in (CONFIG, ARTIFACT_GRAPH_FILE)
     )
     if arguments.picture:
         check_picture(arguments.picture)

@@ -10,6 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from lattice_contract import ARTIFACT_GRAPH_FILE
 from mlx.nn import Module
 from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten, tree_unflatten
@@ -166,7 +167,7 @@ def holding(folder: Path) -> Iterator[None]:
     """Make the folder, and keep other processes from training into it."""
     import filelock
 
-    if folder.is_file() or (folder / "graph.mlir").exists():
+    if folder.is_file() or (folder / ARTIFACT_GRAPH_FILE).exists():
         raise FileExistsError(f"{folder} is a file or an artifact, not a run folder")
     folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from lattice_contract import ARTIFACT_GRAPH_FILE
 from tqdm import tqdm
 
 from .. import artifact, ops
@@ -112,7 +113,7 @@ class Labeller:
             best: For a run, whether to take the weights that scored best on ``val``.
             options: The other arguments of the class.
         """
-        if (Path(source) / "graph.mlir").exists():
+        if (Path(source) / ARTIFACT_GRAPH_FILE).exists():
             if best:
                 raise ValueError(
                     f"{source} is a bundle, which has one set of weights; --best is for runs"
