@@ -39,7 +39,7 @@ from .operands import (
 )
 from .rowwise import activate, cross_entropy, dropout, prelu, row_norm, softmax
 from .segment import gather_rows, sampled_dot, segment_max, segment_mean, segment_sum
-from .tables import Array, RandomStreams, RowMap, Segments, Table, int32
+from .tables import Array, RandomStreams, RowMap, Segments, Table, check_offsets, int32
 from .threads import refuse_if_forked, set_num_threads
 from .values import (
     Identity,
@@ -82,6 +82,7 @@ __all__ = [
     "backend_info",
     "backend_name",
     "candidates",
+    "check_offsets",
     "concatenate",
     "constant",
     "cross_entropy",

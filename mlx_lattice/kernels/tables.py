@@ -49,6 +49,15 @@ def _count(value: Any, name: str) -> int:
     return int(value)
 
 
+def check_offsets(offsets: Array, total: int, name: str, counted: str, hint: str = "") -> None:
+    """Refuse offsets that do not cut ``total`` entries into consecutive runs."""
+    if not len(offsets) or offsets[0] or offsets[-1] != total or (np.diff(offsets) < 0).any():
+        raise ValueError(
+            f"{name} must rise from 0 to the number of {counted}, {total}, got "
+            f"{np.array2string(offsets, threshold=8, separator=', ')}{hint}"
+        )
+
+
 def _repeats(rows: Array) -> bool:
     """Whether any line names a row twice."""
     ordered = np.sort(rows, axis=-1)
@@ -86,8 +95,7 @@ class Segments(Frozen):
     def __init__(self, offsets: Any, indices: Any, sources: int) -> None:
         rows = _checked(indices, "indices", 1, 0, _count(sources, "sources") - 1)
         ends = _checked(offsets, "offsets", 1, 0, len(rows))
-        if not len(ends) or ends[0] or ends[-1] != len(rows) or (np.diff(ends) < 0).any():
-            raise ValueError(f"offsets must rise from 0 to the number of indices, {len(rows)}")
+        check_offsets(ends, len(rows), "offsets", "indices")
         vars(self).update(vars(self.trusted(int32(ends), int32(rows), int(sources))))
 
     @classmethod

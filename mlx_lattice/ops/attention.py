@@ -29,11 +29,7 @@ def _segments(offsets: ArrayLike, rows: ArrayLike | None, sources: int, prefix: 
     if rows is not None:
         listed = host_integers(rows, f"{prefix}rows", 0, sources - 1)
     ends = host_integers(offsets, f"{prefix}offsets", 0, INT32_MAX)
-    if not len(ends) or ends[0] or ends[-1] != len(listed) or (np.diff(ends) < 0).any():
-        raise ValueError(
-            f"{prefix}offsets must rise from 0 to the number of {prefix}rows, {len(listed)}, got "
-            f"{np.array2string(ends, threshold=8, separator=', ')}"
-        )
+    kernels.check_offsets(ends, len(listed), f"{prefix}offsets", f"{prefix}rows")
     return Segments.trusted(int32(ends), int32(listed), sources)
 
 

@@ -18,7 +18,7 @@ from ..extend import (
     segment_mean,
     segment_sum,
 )
-from ..kernels import int32
+from ..kernels import check_offsets, int32
 from .search import Cloud, PointsLike, cloud_of, clouds_of, nearest_in
 
 
@@ -65,16 +65,8 @@ def segment_reduce(
         raise ValueError("x must have shape (N, ...), got a scalar")
     if not isinstance(segments, Segments):
         offsets = host_integers(segments, "offsets", 0, INT32_MAX)
-        if (
-            not len(offsets)
-            or offsets[0]
-            or offsets[-1] != len(values)
-            or (np.diff(offsets) < 0).any()
-        ):
-            raise ValueError(
-                f"offsets must rise from 0 to the number of rows, {len(values)}; for each row's "
-                "segment number, pass Segments.grouping(numbers, count)"
-            )
+        hint = "; for each row's segment number, pass Segments.grouping(numbers, count)"
+        check_offsets(offsets, len(values), "offsets", "rows", hint)
         segments = _runs(int32(offsets), len(values))
     result: mx.array = reduce(as_floats(values[..., None].flatten(1), "x"), segments)
     return result.reshape(result.shape[0], *values.shape[1:])
