@@ -18,6 +18,7 @@ from ..training.presets import PRESETS
 from ..training.ranks import Ranks, launched_group
 from ..training.run import BUILTIN, CONFIG
 from ..training.settings import DTYPES
+from ..training.watchdog import ending_with_neighbours
 from .options import OneLabel, add_class_options, add_reading_options, add_units, command, listed
 
 # Narrower and longer than the defaults of Settings, which scores higher in the same time. Those
@@ -169,7 +170,7 @@ def _train(arguments: argparse.Namespace) -> None:
         given["init"] = os.path.abspath(given["init"])
     ranks, stored = Ranks(group := launched_group()), dict[str, Any]()
     if arguments.resume:
-        with ranks.watched():
+        with ending_with_neighbours(ranks):
             found = not ranks.rank and (not arguments.scans or (arguments.out / CONFIG).exists())
             stored = asdict(training.Run.open(arguments.out).settings) if found else {}
             stored = ranks.gather(stored)[0]

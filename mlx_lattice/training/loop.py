@@ -26,6 +26,7 @@ from .checkpoints import CHECKPOINT, Checkpoints, History, holding, state_of, ta
 from .ranks import Ranks
 from .step import Step, descend
 from .task import Task
+from .watchdog import ending_with_neighbours
 
 _CACHE_BYTES = 2**27
 
@@ -197,7 +198,7 @@ def fit(
         raise ValueError(f"task must be a training.Task, got {type(task).__name__}")
     ranks = Ranks(group)
     files = Checkpoints(Path(folder)) if folder and not ranks.rank else None
-    with ranks.watched(), holding(files.folder) if files else nullcontext():
+    with ending_with_neighbours(ranks), holding(files.folder) if files else nullcontext():
         if files and not resume and (files.folder / CHECKPOINT).exists():
             raise FileExistsError(
                 f"{folder} holds a checkpoint; resume it, or choose another folder"

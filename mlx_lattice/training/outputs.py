@@ -21,6 +21,7 @@ from .inference import Prediction
 from .labeller import Labeller
 from .neighbourhood import Neighbourhood
 from .ranks import Ranks
+from .watchdog import ending_with_neighbours
 
 CONFIDENCE = "confidence"
 
@@ -159,7 +160,7 @@ def label_files(
     own = list(plan.items())[ranks.rank :: ranks.size]
     todo = [(scan, target) for scan, target in own if overwrite or not target.exists()]
     counts = np.zeros(2, np.int64)
-    with ranks.watched():
+    with ending_with_neighbours(ranks):
         for scan, target in todo:
             writer.rehearse(scan, target, among, single)
             remove_partial_files(target.parent, target.name)

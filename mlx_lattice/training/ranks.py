@@ -2,12 +2,6 @@
 
 import json
 import os
-import socket
-import stat
-import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +9,10 @@ import mlx.core as mx
 import numpy as np
 
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MLX_WORLD_SIZE")
-_GRACE = 3.0  # seconds that a rank may still need after its neighbour has ended in good order
 
 
-def _ring_addresses() -> list[list[str]]:
+def ring_addresses() -> list[list[str]]:
+    """For each rank of MLX's ring, the addresses that it listens on."""
     text = Path(name).read_text() if (name := os.environ.get("MLX_HOSTFILE")) else ""
     return list(json.loads(text.strip() or "[]"))
 
@@ -27,31 +21,11 @@ def launched_group() -> Any:
     """The group that ``mlx.launch`` or ``mpirun`` started, or None if this process is alone."""
     sizes = [int(os.environ[name]) for name in _SIZES if name in os.environ]
     if "MLX_HOSTFILE" in os.environ:
-        sizes.append(len(_ring_addresses()))
+        sizes.append(len(ring_addresses()))
     if max(sizes, default=1 + ("MLX_RANK" in os.environ)) <= 1:
         return None
     group = mx.distributed.init(strict=bool(sizes))
     return group if group.size() > 1 else None
-
-
-def _ring_sockets() -> list[socket.socket]:
-    """Copies of this process's own connections to its neighbours in MLX's ring."""
-    ports, found = {int(a.rsplit(":", 1)[1]) for own in _ring_addresses() for a in own}, []
-    for number in map(int, os.listdir("/dev/fd") if ports else ()):
-        with suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(number).st_mode):
-                with socket.socket(fileno=os.dup(number)) as copy:
-                    ends = copy.getsockname(), copy.getpeername()
-                    if copy.family != socket.AF_UNIX and ports & {end[1] for end in ends}:
-                        found.append(socket.socket(fileno=copy.detach()))
-    return found
-
-
-def _is_closed(connection: socket.socket) -> bool:
-    try:
-        return not connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
 
 
 class Ranks:
@@ -104,33 +78,3 @@ class Ranks:
                         f"the ranks disagree on {key}: rank 0 has {first.get(key)}, and rank "
                         f"{rank} has {other.get(key)}"
                     )
-
-    @contextmanager
-    def watched(self) -> Iterator[None]:
-        """End this process with one line if a neighbour dies, since MLX's ring would wait for ever.
-
-        No exception can reach a thread that waits inside MLX. MPI and NCCL end a job themselves.
-        """
-        connections, done = _ring_sockets() if self.group else [], threading.Event()
-
-        def watch() -> None:
-            while not done.wait(0.25):
-                if any(map(_is_closed, connections)) and not done.wait(_GRACE):
-                    print(
-                        f"\nmlx-lattice: error: rank {self.rank} lost another rank, and stops",
-                        file=sys.stderr,
-                        flush=True,
-                    )
-                    os._exit(1)
-
-        watcher = threading.Thread(target=watch, daemon=True)
-        if connections:
-            watcher.start()
-        try:
-            yield
-        finally:
-            done.set()
-            if connections:
-                watcher.join()
-            for connection in connections:
-                connection.close()

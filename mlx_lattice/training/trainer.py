@@ -26,6 +26,7 @@ from .schema import schema_from
 from .scoring import Tally, score_scans
 from .segmentation import Segmentation
 from .settings import DTYPES, Settings
+from .watchdog import ending_with_neighbours
 
 
 def _from_rank_zero(earlier: Run | None, folder: Path, ranks: Ranks) -> Run | None:
@@ -145,7 +146,7 @@ def train(
     """
     started, ranks, folder, metrics = time.monotonic(), Ranks(group), Path(folder), None
     integer(checkpoint_every, "checkpoint_every", 1)
-    with ranks.watched(), ExitStack() as held:
+    with ending_with_neighbours(ranks), ExitStack() as held:
         earlier = None
         if not ranks.rank:
             held.enter_context(holding(folder))
