@@ -6,8 +6,9 @@ import mlx.core as mx
 from mlx import nn
 
 from .. import ops
+from ..core.records import Form
 from ..core.tensor import SparseTensor, sparse
-from ..core.types import ArrayLike, AxesLike, choice, positive
+from ..core.types import ArrayLike, Axes, AxesLike, choice, positive
 from ..core.window import CONVENTIONS, KernelSpec
 from ..ops.pool import POOLS
 from ..ops.targets import Target
@@ -33,13 +34,26 @@ class _Pool(nn.Module):
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
         convention: str = "lattice",
+        extent: AxesLike | None = None,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.spec = KernelSpec(kernel_size, stride, padding, dilation)
-        self.convention = choice(convention, CONVENTIONS, "convention")
+        self._hold(KernelSpec(kernel_size, stride, padding, dilation), convention, extent)
+
+    def _hold(self, spec: KernelSpec, convention: str, extent: AxesLike | None) -> None:
+        nn.Module.__init__(self)
+        self.spec, self.convention = spec, choice(convention, CONVENTIONS, "convention")
+        self.extent = Form("forward", spec, convention).within(extent).extent
+
+    @property
+    def out_extent(self) -> Axes | None:
+        """The result's cells along each axis, for the next layer; None without an ``extent``."""
+        return Form("forward", self.spec, self.convention, self.extent).out_extent
+
+    def _options(self) -> dict[str, Any]:
+        options = {"mode": self.mode, "convention": self.convention, "extent": self.extent}
+        return options | _window(self.spec)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
-        return ops.pool3d(x, mode=self.mode, convention=self.convention, **_window(self.spec))
+        return ops.pool3d(x, **self._options())
 
 
 class Pool3d(_Pool):
@@ -54,6 +68,8 @@ class Pool3d(_Pool):
         dilation: The distance between taps.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+        extent: The input's cells along each axis, from 0. Only rows that a dense result would have
+            are then made.
     """
 
     def __init__(
@@ -65,13 +81,13 @@ class Pool3d(_Pool):
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
         convention: str = "lattice",
+        extent: AxesLike | None = None,
     ) -> None:
-        spec = KernelSpec(kernel_size, stride, padding, dilation)
-        super().__init__(convention=convention, **_window(spec))
+        self._hold(KernelSpec(kernel_size, stride, padding, dilation), convention, extent)
         self.mode = choice(mode, POOLS, "mode")
 
 
-class Pool(nn.Module):
+class Pool(_Pool):
     """Reduces the rows in each window, by ``ops.pool``.
 
     Args:
@@ -98,17 +114,13 @@ class Pool(nn.Module):
         dimension: int = 3,
         extent: AxesLike | None = None,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=dimension)
+        spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=dimension)
+        self._hold(spec, convention, extent)
         self.mode = choice(mode, POOLS, "mode")
-        self.convention = choice(convention, CONVENTIONS, "convention")
-        self.extent = extent
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
         sparse(x).coordinates.check_dimension(self.spec.dimension, "the layer")
-        return ops.pool(
-            x, mode=self.mode, convention=self.convention, extent=self.extent, **_window(self.spec)
-        )
+        return ops.pool(x, **self._options())
 
 
 class SumPool3d(_Pool):
@@ -122,6 +134,8 @@ class SumPool3d(_Pool):
         dilation: The distance between taps.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+        extent: The input's cells along each axis, from 0. Only rows that a dense result would have
+            are then made.
     """
 
     mode = "sum"
@@ -138,6 +152,8 @@ class MaxPool3d(_Pool):
         dilation: The distance between taps.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+        extent: The input's cells along each axis, from 0. Only rows that a dense result would have
+            are then made.
     """
 
     mode = "max"
@@ -154,6 +170,8 @@ class AvgPool3d(_Pool):
         dilation: The distance between taps.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+        extent: The input's cells along each axis, from 0. Only rows that a dense result would have
+            are then made.
     """
 
     mode = "avg"

@@ -102,6 +102,7 @@ def _local(mode: str, summary: str) -> Callable[..., SparseTensor]:
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
         convention: str = "lattice",
+        extent: AxesLike | None = None,
     ) -> SparseTensor:
         """{summary} An empty window gives 0.
 
@@ -113,9 +114,11 @@ def _local(mode: str, summary: str) -> Callable[..., SparseTensor]:
             dilation: The distance between taps.
             convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
                 ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+            extent: The input's cells along each axis, from 0. Only rows that a dense result would
+                have are then made.
         """
         form = Form("forward", KernelSpec(kernel_size, stride, padding, dilation), convention)
-        return _pooled("pool3d", x, form, mode)
+        return _pooled("pool3d", x, form.within(extent), mode)
 
     local.__name__ = local.__qualname__ = f"{mode}_pool3d"
     local.__doc__ = local.__doc__ and local.__doc__.format(summary=summary)

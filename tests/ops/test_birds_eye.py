@@ -91,6 +91,25 @@ def test_what_an_extent_cannot_do_is_refused(tmp_path):
         )
 
 
+@pytest.mark.parametrize("mode", ["sum", "max", "avg"])
+def test_every_form_of_pooling_takes_an_extent(mode, tmp_path):
+    x = inside(np.random.default_rng(0), (5, 6, 7))
+    window = {"kernel_size": 3, "stride": 2, "padding": 1, "convention": "torch"}
+    free = as_dict(ops.pool(x, mode=mode, **window))
+    want = {site: row.tolist() for site, row in free.items() if np.all(site[1:] < np.r_[3, 3, 4])}
+    assert len(want) < len(free)
+    window["extent"] = 5, 6, 7
+    layers = [kind(mode=mode, **window) for kind in (nn.Pool, nn.Pool3d)]
+    layers.append(getattr(nn, f"{mode.title()}Pool3d")(**window))
+    for pool in (*layers, lambda x: getattr(ops, f"{mode}_pool3d")(x, **window)):
+        assert {site: row.tolist() for site, row in as_dict(pool(x)).items()} == want
+    assert [layer.out_extent for layer in layers] == [(3, 3, 4)] * 3
+    with pytest.raises(ValueError, match="extent"):
+        artifact.export_lattice_artifact(layers[-1], x, tmp_path / "a")
+    with pytest.raises(ValueError, match="too small"):
+        nn.Pool(kernel_size=3, convention="torch", extent=2)
+
+
 def test_generalised_mean_pooling(backend):
     rng = np.random.default_rng(0)
     x = random_tensor(rng, 40, 3)
