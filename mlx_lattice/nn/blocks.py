@@ -1,6 +1,6 @@
 """The blocks that networks are made of."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx import nn
@@ -9,10 +9,30 @@ from .. import kernels, ops
 from ..core.records import Form, current_listener
 from ..core.tensor import SparseTensor, sparse
 from ..core.window import KernelSpec
-from ..ops.fusion import Ready, convolve_and_normalize, two_readers
+from ..ops.fusion import FEW_ROWS, PreparedBlock, convolve_and_normalize, two_readers
 from ..ops.targets import Target, target_coordinates
 from .conv import Convolution, SubmConv, SubmConv3d
 from .norm import BatchNorm
+
+
+class _LastCall(NamedTuple):
+    settings: tuple[Any, ...]
+    prepared: PreparedBlock | None
+
+
+def _gains_from_preparing(x: SparseTensor) -> bool:
+    return (
+        isinstance(x, SparseTensor)
+        and len(x.coordinates) < FEW_ROWS
+        and not kernels.may_be_in_transform()
+        and x.dtype == mx.float32
+        and kernels.backend_name() == "native"
+    )
+
+
+def _is_plain(conv: Convolution) -> bool:
+    """Neither quantized, normalised nor changed by a subclass."""
+    return type(conv)._operator is Convolution._operator and conv.eps is None
 
 
 class ConvBlock(nn.Module):
@@ -27,33 +47,26 @@ class ConvBlock(nn.Module):
         super().__init__()  # type: ignore[no-untyped-call]
         self.conv, self.norm, self.relu = conv, BatchNorm(conv.out_channels), relu
 
-    def _ready(self, x: SparseTensor) -> Ready | None:
+    def _prepared_for(self, x: SparseTensor) -> PreparedBlock | None:
         """Made at the second call with the same parameters, since a first may be the only one."""
-        few = isinstance(x, SparseTensor) and len(x.coordinates) < Ready.MOST_ROWS
-        if (
-            not few
-            or kernels.may_be_in_transform()
-            or x.dtype != mx.float32
-            or kernels.backend_name() != "native"
-        ):
+        if not _gains_from_preparing(x):
             return None
         conv, norm = self["conv"], self["norm"]
         arrays = [
             value for value in (*conv.values(), *norm.values()) if isinstance(value, mx.array)
         ]
-        key = conv.form, conv.groups, conv.eps, norm.eps, self.relu, id(conv.get("weight"))
-        earlier, ready = vars(self).get("_kept", (None, None))
-        if earlier == key and ready and ready.is_of(arrays):
-            return ready  # type: ignore[no-any-return]
-        plain = type(conv)._operator is Convolution._operator and conv.eps is None
-        again = earlier == key and not ready and plain and (stored := norm.stored())
-        ready = (
-            Ready(conv._operator(), stored, self.relu, x.channels, arrays)
-            if again and stored
-            else None
-        )
-        vars(self)["_kept"] = key, ready
-        return ready
+        settings = conv.form, conv.groups, conv.eps, norm.eps, self.relu, id(conv.get("weight"))
+        last: _LastCall | None = vars(self).get("_last_call")
+        prepared = None
+        if last and last.settings == settings:
+            if last.prepared:
+                if last.prepared.was_made_from(arrays):
+                    return last.prepared
+            elif _is_plain(conv) and (stored := norm.stored()):
+                prepared = PreparedBlock(conv._operator(), stored, self.relu, x.channels, arrays)
+        # Not by assignment, which would put a tuple among the module's state.
+        vars(self)["_last_call"] = _LastCall(settings, prepared)
+        return prepared
 
     def __call__(
         self,
@@ -71,8 +84,8 @@ class ConvBlock(nn.Module):
         )
         if (
             fuses
-            and (ready := self._ready(x))
-            and (done := ready(x, coordinates, residual)) is not None
+            and (prepared := self._prepared_for(x))
+            and (done := prepared(x, coordinates, residual)) is not None
         ):
             return done
         if fuses and (stored := norm.stored()):

@@ -10,6 +10,8 @@ from .conv import Operator
 from .norm import StoredNorm, rides_along
 from .targets import Target, link_of, tensors_among
 
+FEW_ROWS = 4096  # below this, a call costs more in Python and in packing than in its kernel
+
 
 def convolve_and_normalize(
     x: SparseTensor,
@@ -30,13 +32,11 @@ def convolve_and_normalize(
     return x.moved_to(out, result, *tensors_among(target, residual))
 
 
-class Ready:
+class PreparedBlock:
     """A block's checked operands, for the CPU and few rows, where checks and packing would rule.
 
     It holds a second copy of the weight, in the order in which the kernel reads it.
     """
-
-    MOST_ROWS = 4096
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Ready:
         self._epilogue = norm.epilogue(filters.shape[0], None, relu)._replace(bias=bias)
         mx.eval(self._filters, self._epilogue.arrays)
 
-    def is_of(self, arrays: list[mx.array]) -> bool:
+    def was_made_from(self, arrays: list[mx.array]) -> bool:
         return len(arrays) == len(self._arrays) and all(
             map(kernels.known_same, arrays, self._arrays)
         )
@@ -78,11 +78,7 @@ class Ready:
 
 def two_readers(x: SparseTensor) -> tuple[SparseTensor, SparseTensor]:
     """``x`` twice, for a skip connection. See ``kernels.forked``."""
-    if (
-        not kernels.may_be_in_transform()
-        or current_listener()
-        or len(x.coordinates) < Ready.MOST_ROWS
-    ):
+    if not kernels.may_be_in_transform() or current_listener() or len(x.coordinates) < FEW_ROWS:
         return x, x
     first, second = kernels.forked(x.values)
     return x.with_values(first), x.with_values(second)
