@@ -106,8 +106,9 @@ def _validation(settings: Settings, scans: list[Path], schema: Schema) -> ScanDa
 
 
 def _check_same_scans(earlier: Run, dataset: ScanDataset) -> None:
+    mean = earlier.scans_mean if earlier.settings.init else earlier.schema.mean
     same = earlier.schema.classes == dataset.schema.classes and (
-        earlier.settings.init or np.allclose(earlier.schema.mean, dataset.measured_mean, rtol=1e-6)
+        not mean or np.allclose(mean, dataset.measured_mean, rtol=1e-6)
     )
     if not same:
         raise ValueError(
@@ -159,6 +160,8 @@ def prepare(settings: Settings, folder: Path, earlier: Run | None, ranks: Ranks)
         )
     dataset.schema = schema = _agreed(schema, ranks)
     run = replace(earlier, settings=settings) if earlier else Run(folder, settings, schema)
+    if start:
+        run = replace(run, scans_mean=tuple(dataset.measured_mean.tolist()))
     mx.random.seed(settings.seed)
     model = run.new_model()
     if start:

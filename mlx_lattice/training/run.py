@@ -67,12 +67,15 @@ class Run:
         settings: What it was asked to do.
         schema: How a scan becomes its network's input.
         version: The format of its files.
+        scans_mean: If the schema is inherited from another run, each input channel's mean over this
+            run's own scans, by which a resumed run knows them.
     """
 
     folder: Path
     settings: Settings
     schema: Schema
     version: int = FORMAT_VERSION
+    scans_mean: tuple[float, ...] = ()
 
     @classmethod
     def open(cls, folder: PathLike) -> "Run":
@@ -86,17 +89,18 @@ class Run:
             )
             raise FileNotFoundError(f"{folder} is not a run folder: it has no {CONFIG}{hint}")
         with read_json(path) as (record, version):
-            return cls(
-                path.parent, Settings(**record["settings"]), schema_from(record["schema"]), version
-            )
+            settings, schema = Settings(**record["settings"]), schema_from(record["schema"])
+            return cls(path.parent, settings, schema, version, tuple(record.get("scans_mean", ())))
 
     def save(self) -> None:
         """Write ``run.json``."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        record = {
+        record: dict[str, Any] = {
             "settings": settings_record(self.settings, self.version),
             "schema": schema_record(self.schema, self.version),
         }
+        if self.scans_mean:
+            record["scans_mean"] = self.scans_mean
         write_json(self.folder / CONFIG, record, self.version)
 
     def record_kernels(self, variants: dict[str, str]) -> None:

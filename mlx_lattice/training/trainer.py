@@ -30,10 +30,11 @@ from .watchdog import ending_with_neighbours
 
 
 def _from_rank_zero(earlier: Run | None, folder: Path, ranks: Ranks) -> Run | None:
-    record = ranks.gather(
-        earlier and [asdict(earlier.settings), asdict(earlier.schema), earlier.version]
-    )[0]
-    return record and Run(folder, Settings(**record[0]), schema_from(record[1]), record[2])
+    record = ranks.gather(earlier and asdict(earlier) | {"folder": None})[0]
+    if record is None:
+        return None
+    settings, schema = Settings(**record["settings"]), schema_from(record["schema"])
+    return Run(folder, settings, schema, record["version"], tuple(record["scans_mean"]))
 
 
 def _announce(ready: Prepared) -> None:

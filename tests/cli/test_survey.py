@@ -186,6 +186,8 @@ def test_a_run_is_extended_and_fine_tuned(survey, tmp_path, capsys):
     assert mx.allclose(new.head.weight[mx.array([2, 3, 0])], old.head.weight, atol=1e-6)
     assert mx.allclose(new.stem.conv.weight, old.stem.conv.weight, atol=1e-6)
     assert not run("train", "--resume", "--steps", 2, "-o", tmp_path / "b")
+    assert run("train", survey / "town.laz", "--resume", "--steps", 3, "-o", tmp_path / "b") == 1
+    assert "not the scans" in capsys.readouterr().err
     assert (
         run("train", survey / "other.laz", *options, "--widths", "8,16", "-o", tmp_path / "c") == 1
     )
