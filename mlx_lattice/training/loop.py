@@ -151,7 +151,7 @@ def run_steps(
                 ranks.wait()  # a launcher ends every rank as soon as one has gone
             if stop:
                 where = (
-                    f"saved step {len(losses)} in {files.folder}; continue with --resume"
+                    f"saved step {len(losses)} in {files.folder}; continue with --resume, or resume=True"
                     if files
                     else ""
                 )
