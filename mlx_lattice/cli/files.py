@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..io import PointCloud, read_chunks, write_chunks
+from ..io import PointCloud, find_scans, read_chunks, write_chunks
 from ..io.chunks import Repeatable
 from ..io.formats import known_suffix
 from ..kernels import Array
@@ -21,8 +21,10 @@ from .options import add_reading_options, check_output, command, listed, reading
 
 def register(commands: Any) -> None:
     parser = command(commands, "info", _info)
-    parser.add_argument("scan", type=Path, metavar="SCAN", help="a point-cloud file")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "scan", type=Path, metavar="SCAN", help="a point-cloud file, or a folder of them"
+    )
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each scan")
     add_reading_options(parser)
 
     parser = command(commands, "convert", _convert)
@@ -88,12 +90,7 @@ def _describe(chunks: Iterable[PointCloud]) -> dict[str, Any]:
     return record
 
 
-def _info(arguments: argparse.Namespace) -> None:
-    """Describe a scan: its points, bounds, units, fields and classes."""
-    record = _describe(read_chunks(arguments.scan, **reading_options(arguments)))
-    if arguments.json:
-        print(json.dumps(record))
-        return
+def _show(record: dict[str, Any]) -> None:
     for key, value in record.items():
         lines = (
             [f"\n  {k}: {v}" for k, v in value.items()]
@@ -101,6 +98,18 @@ def _info(arguments: argparse.Namespace) -> None:
             else [f" {value}"]
         )
         print(f"{key.replace('_', ' ')}:{''.join(lines)}")
+
+
+def _info(arguments: argparse.Namespace) -> None:
+    """Describe a scan, or each in a folder: its points, bounds, units, fields and classes."""
+    for number, scan in enumerate(find_scans(arguments.scan)):
+        record = {} if scan == arguments.scan else {"scan": str(scan)}
+        record |= _describe(read_chunks(scan, **reading_options(arguments)))
+        if arguments.json:
+            print(json.dumps(record))
+        else:
+            print(end="\n" if number else "")
+            _show(record)
 
 
 def _convert(arguments: argparse.Namespace) -> None:

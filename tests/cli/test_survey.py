@@ -394,3 +394,12 @@ def test_a_bundle_gives_its_runs_label_to_a_point_without_a_position(survey, tmp
     )
     assert not run("export", tmp_path / "run", "-o", tmp_path / "bundle")
     assert training.Labeller.open(tmp_path / "bundle").missing == 4
+
+
+def test_info_describes_each_scan_of_a_folder(survey, capsys):
+    assert not run("info", survey / "tiles", "--json")
+    found = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    tiles = sorted((survey / "tiles").glob("*.laz"))
+    assert [(row["scan"], row["points"]) for row in found] == [
+        (str(tile), len(laspy.read(tile).points)) for tile in tiles
+    ]
