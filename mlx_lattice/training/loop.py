@@ -150,12 +150,12 @@ def run_steps(
             if stop or last:
                 ranks.wait()  # a launcher ends every rank as soon as one has gone
             if stop:
-                where = (
-                    f"saved step {len(losses)} in {files.folder}; continue with --resume, or resume=True"
-                    if files
-                    else ""
+                if not files:
+                    raise KeyboardInterrupt(f"stopped after step {len(losses)}")
+                raise KeyboardInterrupt(
+                    f"saved step {len(losses)} in {files.folder}; "
+                    "continue with --resume, or resume=True"
                 )
-                raise KeyboardInterrupt(where or f"stopped after step {len(losses)}")
 
 
 def fit(
