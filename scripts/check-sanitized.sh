@@ -6,8 +6,12 @@ cd "$(dirname "$0")/.."
 
 env=build/sanitized
 .venv/bin/python -m venv "$env"
-CXX=g++ CXXFLAGS='-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all' \
-  "$env/bin/pip" install --quiet '.[dev]' -Cbuild-dir="$env/objects" -Cinstall.strip=false
+# With the build tools in the environment, a second run compiles only what has changed.
+"$env/bin/pip" install --quiet $(.venv/bin/python scripts/requirements.py build) cmake ninja
+PATH=$PWD/$env/bin:$PATH CXX=g++ \
+  CXXFLAGS='-g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all' \
+  pip install --quiet --no-build-isolation '.[dev]' -Cbuild-dir="$env/objects" \
+  -Cinstall.strip=false -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE='-O1 -DNDEBUG'
 
 # Python is built without the sanitizer and without C++, so both runtimes have to be loaded first.
 # The sanitizer holds on to freed blocks, so tests of memory use are left out.
