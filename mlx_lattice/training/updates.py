@@ -1,6 +1,6 @@
 """Finds a model's arrays, and has an optimizer update them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -19,25 +19,31 @@ _ELEMENTWISE = {FusedAdamW, *(getattr(optimizers, name) for name in _PLAIN.split
 _VECTOR = "all"
 
 
+def _is_learned(key: Any, array: mx.array) -> bool:
+    """``unfreeze`` on a parent also thaws running statistics, packed weights and indices."""
+    return key not in _STATISTICS and mx.issubdtype(array.dtype, mx.inexact)
+
+
 class Places:
     """Where some of a model's arrays are kept. MLX's tree functions would walk it for every use."""
 
-    def __init__(self, model: nn.Module, tree: Any, without: Sequence[str] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, tree: Any, wanted: Callable[[Any, mx.array], bool] | None = None
+    ) -> None:
         self._places: list[tuple[Any, Any]] = []
-        self._without = without
+        self._wanted = wanted
         self.names: list[str] = []
         self._find(model, tree, "")
 
     @classmethod
     def trainable(cls, model: nn.Module) -> "Places":
-        """``unfreeze`` on a parent thaws a norm's running statistics too, which are not learned."""
-        return cls(model, model.trainable_parameters(), _STATISTICS)
+        return cls(model, model.trainable_parameters(), _is_learned)
 
     def _find(self, holder: Any, tree: Any, prefix: str) -> None:
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
             if isinstance(child, dict | list):
                 self._find(holder[key], child, f"{prefix}{key}.")
-            elif isinstance(child, mx.array) and key not in self._without:
+            elif isinstance(child, mx.array) and (not self._wanted or self._wanted(key, child)):
                 self._places.append((holder, key))
                 self.names.append(f"{prefix}{key}")
 

@@ -8,7 +8,7 @@ import pytest
 from mlx import optimizers
 from mlx.utils import tree_flatten
 
-from mlx_lattice import PointTensor, models, training
+from mlx_lattice import PointTensor, models, nn, training
 
 
 class Line(training.Task):
@@ -130,3 +130,12 @@ def test_thawing_does_not_make_running_statistics_parameters():
     for model in (plain, thawed.freeze().unfreeze()):
         training.train_step(model, optimizers.AdamW(0.01), batch, mx.ones(2))
     np.testing.assert_equal(arrays(thawed), arrays(plain))
+
+
+def test_integers_are_never_trained():
+    model = mlx.nn.Sequential(mlx.nn.Linear(2, 32), nn.Linear(32, 1).to_quantized(), nn.ReLU())
+    model.layers[2].numbers = mx.array([1, 5, 2**24 + 1])
+    before = arrays(model.unfreeze())
+    training.fit(model, optimizers.AdamW(0.1), Line(), 3)
+    for name in ("layers.1.weight", "layers.2.numbers"):
+        np.testing.assert_array_equal(arrays(model)[name], before[name])
