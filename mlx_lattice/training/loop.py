@@ -5,7 +5,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from .checkpoints import CHECKPOINT, Checkpoints, History, holding, state_of, ta
 from .ranks import Ranks
 from .step import Step, descend
 from .task import Task
+from .updates import spread_state
 from .watchdog import ending_with_neighbours
 
 _CACHE_BYTES = 2**27
@@ -198,11 +199,16 @@ def fit(
         raise ValueError(f"task must be a training.Task, got {type(task).__name__}")
     ranks = Ranks(group)
     files = Checkpoints(Path(folder)) if folder and not ranks.rank else None
-    with ending_with_neighbours(ranks), holding(files.folder) if files else nullcontext():
+    with (
+        ending_with_neighbours(ranks),
+        holding(files.folder) if files else nullcontext(),
+        ExitStack() as ending,
+    ):
         if files and not resume and (files.folder / CHECKPOINT).exists():
             raise FileExistsError(
                 f"{folder} holds a checkpoint; resume it, or choose another folder"
             )
+        ending.callback(spread_state, optimizer, model)
         history = files.restore(model, optimizer) if files else History()
         run_steps(
             model,

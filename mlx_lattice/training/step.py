@@ -14,7 +14,7 @@ from ..kernels import alias, concatenate
 from .batches import Batch
 from .losses import segmentation_share
 from .ranks import Ranks
-from .updates import Layout, Places, layout_of, set_layout, updated
+from .updates import Layout, Places, layout_of, set_layout, update
 
 _FLOAT16_LOSS_SCALE = 256.0  # keeps small gradients above float16's smallest numbers
 
@@ -130,9 +130,9 @@ def descend(
         # The graph stays, since other ranks may wait on its shared statistics.
         flat = ranks.total(flat if counts else mx.where(mx.array(False), flat, 0))
         flat = flat if scale == 1 else flat / scale
-        after = updated(
-            optimizer, trainable.names, [p.astype(mx.float32) for p in parameters], flat[1:]
-        )
+        trainable.write([p.astype(mx.float32) for p in parameters])
+        update(optimizer, model, trainable, flat[1:])
+        after = trainable.read()
         trainable.write([new.astype(old.dtype) for new, old in zip(after, parameters)])
     except BaseException:
         earlier.restore()

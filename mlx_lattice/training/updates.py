@@ -80,27 +80,37 @@ def _recut(vector: mx.array, old: Layout, new: Layout) -> mx.array:
     return mx.concatenate([parts.get(entry, mx.zeros(entry[1], vector.dtype)) for entry in new])
 
 
-def updated(
-    optimizer: optimizers.Optimizer,
-    names: list[str],
-    parameters: list[mx.array],
-    gradient: mx.array,
-) -> list[mx.array]:
-    """The parameters after one step. ``gradient`` is all of theirs as one vector."""
-    earlier, layout = layout_of(optimizer), [(n, p.size) for n, p in zip(names, parameters)]
+def update(
+    optimizer: optimizers.Optimizer, model: nn.Module, places: Places, gradient: mx.array
+) -> None:
+    """One step on the arrays at ``places``. ``gradient`` is all of theirs as one vector."""
+    parameters, earlier = places.read(), layout_of(optimizer)
+    layout = [(name, p.size) for name, p in zip(places.names, parameters)]
     set_layout(optimizer, layout)
     if _takes_one_vector(optimizer):  # MLX's cost per op would otherwise exceed the arithmetic
         if earlier and earlier != layout and (state := optimizer.state.get(_VECTOR)):
             state |= {key: _recut(vector, earlier, layout) for key, vector in state.items()}
         after = optimizer.apply_gradients({_VECTOR: gradient}, {_VECTOR: concatenate(parameters)})
-        return cut_like(after[_VECTOR], parameters)
-    grads, values = (
-        tree_unflatten(list(zip(names, a))) for a in (cut_like(gradient, parameters), parameters)
-    )
+        places.write(cut_like(after[_VECTOR], parameters))
+        return
+    grads = tree_unflatten(list(zip(places.names, cut_like(gradient, parameters))))
     if earlier != layout:
         _make_room(optimizer, grads)
-    found = dict(tree_flatten(optimizer.apply_gradients(grads, values)))
-    return [found.get(name, parameter) for name, parameter in zip(names, parameters)]
+    optimizer.update(model, grads)
+
+
+def spread_state(optimizer: optimizers.Optimizer, model: nn.Module) -> None:
+    """Turn a state of one vector into the tree that ``optimizer.update`` needs."""
+    layout, shaped = layout_of(optimizer), dict(tree_flatten(model.parameters()))
+    if not (layout and _takes_one_vector(optimizer) and _VECTOR in optimizer.state):
+        return
+    state, names = dict(optimizer.state), [name for name, _ in layout]
+    parts = [
+        (f"{name}.{key}", part)
+        for key, vector in state.pop(_VECTOR).items()
+        for name, part in zip(names, cut_like(vector, [shaped[name] for name in names]))
+    ]
+    optimizer.state = state | dict(tree_unflatten(parts))
 
 
 def _make_room(optimizer: optimizers.Optimizer, grads: Any) -> None:

@@ -139,3 +139,38 @@ def test_integers_are_never_trained():
     training.fit(model, optimizers.AdamW(0.1), Line(), 3)
     for name in ("layers.1.weight", "layers.2.numbers"):
         np.testing.assert_array_equal(arrays(model)[name], before[name])
+
+
+def plain_steps(model, optimizer, task, steps):
+    for step in steps:
+        grads = mlx.nn.value_and_grad(model, task.loss)(model, task.batch(step, 0))[1]
+        optimizer.update(model, grads)
+
+
+class Thawed(Line):
+    def before_step(self, step, model, optimizer):
+        pass
+
+
+class Clipping(optimizers.SGD):
+    def update(self, model, gradients):
+        super().update(model, optimizers.clip_grad_norm(gradients, 0.01)[0])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *OPTIMIZERS.values(),
+        lambda: optimizers.SGD(0.1),
+        lambda: training.FusedAdamW(0.05),
+        lambda: Clipping(0.1),
+    ],
+)
+def test_an_optimizer_goes_from_the_loop_to_a_plain_one_and_back(make):
+    model, plain, optimizer = network(), network(), make()
+    training.fit(model, optimizer, Thawed(), 3)
+    plain_steps(model, optimizer, Thawed(), [3, 4])
+    training.fit(model, optimizer, Thawed(), 2)
+    plain_steps(plain, make(), Thawed(), [0, 1, 2, 3, 4, 0, 1])
+    for key, want in arrays(plain).items():
+        np.testing.assert_allclose(arrays(model)[key], want, 1e-4, 1e-6)
