@@ -16,7 +16,7 @@ from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..io.storage import encode_tensors, load_tensors, remove_partial_files, write_bytes
-from .updates import layout_of, set_layout
+from .updates import kind_of, layout_of, set_layout
 
 FORMAT_VERSION = 2
 CHECKPOINT, WEIGHTS, BEST = (f"{name}.safetensors" for name in ("checkpoint", "weights", "best"))
@@ -85,7 +85,8 @@ def state_of(
 ) -> tuple[Any, dict[str, str]]:
     """The arrays and the metadata of a checkpoint."""
     tree = {"model": model.parameters(), "optimizer": optimizer.state, "losses": mx.array(losses)}
-    return tree, {"step": str(len(losses)), "layout": json.dumps(layout_of(optimizer))}
+    layout = json.dumps(layout_of(optimizer))
+    return tree, {"step": str(len(losses)), "layout": layout, "optimizer": kind_of(optimizer)}
 
 
 def take_state(
@@ -99,6 +100,10 @@ def take_state(
     tree: Any = tree_unflatten(list(tensors.items()))
     if not (isinstance(tree, dict) and tree.keys() == {"model", "optimizer", "losses"}):
         raise ValueError(f"{path} is not a checkpoint: it lacks the model, optimizer or losses")
+    if (stored := metadata.get("optimizer", kind_of(optimizer))) != kind_of(optimizer):
+        raise ValueError(
+            f"{path} holds the state of {stored}, which {kind_of(optimizer)} cannot use"
+        )
     load_into(model, dict(tree_flatten(tree["model"])), path)
     optimizer.state = tree["optimizer"]
     layout = json.loads(metadata.get("layout", "null"))

@@ -186,7 +186,8 @@ def fit(
         steps: In all, those before a resumption included.
         folder: Where to keep ``checkpoint.safetensors``, and with metrics ``best.safetensors`` and
             ``validation.json``. By default nothing is written.
-        resume: Whether to go on from the folder's checkpoint, if it has one.
+        resume: Whether to go on from the folder's checkpoint, if it has one. The optimizer must be
+            of the same kind, and takes the stored learning rate; ``before_step`` can change that.
         dtype: Of the inputs. With float16 the loss is scaled.
         group: An ``mx.distributed`` group. All ranks start from the state of rank 0, which alone
             reads and writes the folder. If one dies, the others end their process with one line.

@@ -55,6 +55,13 @@ class Places:
             holder[key] = array
 
 
+def kind_of(optimizer: optimizers.Optimizer) -> str:
+    """The class of MLX's that gives an optimizer's state its meaning, or those of its groups."""
+    if isinstance(optimizer, optimizers.MultiOptimizer):
+        return " + ".join(map(kind_of, optimizer.optimizers))
+    return next(c.__name__ for c in type(optimizer).__mro__ if c.__module__.startswith("mlx."))
+
+
 def layout_of(optimizer: optimizers.Optimizer) -> Layout | None:
     layout: Layout | None = getattr(optimizer, "lattice_layout", None)
     return layout

@@ -174,3 +174,11 @@ def test_an_optimizer_goes_from_the_loop_to_a_plain_one_and_back(make):
     plain_steps(plain, make(), Thawed(), [0, 1, 2, 3, 4, 0, 1])
     for key, want in arrays(plain).items():
         np.testing.assert_allclose(arrays(model)[key], want, 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("kinds", [("SGD", "Adam"), ("Adam", "SGD")])
+def test_another_optimizer_cannot_resume(tmp_path, kinds):
+    first, second = (getattr(optimizers, kind)(0.01) for kind in kinds)
+    training.fit(network(), first, Line(), 1, folder=tmp_path)
+    with pytest.raises(ValueError, match="state of {}, which {} cannot".format(*kinds)):
+        training.fit(network(), second, Line(), 2, folder=tmp_path, resume=True)
