@@ -14,6 +14,7 @@ from ..kernels import alias, concatenate
 from .batches import Batch
 from .losses import segmentation_share
 from .ranks import Ranks
+from .task import scalar_loss
 from .updates import Layout, Places, layout_of, set_layout, update
 
 _FLOAT16_LOSS_SCALE = 256.0  # keeps small gradients above float16's smallest numbers
@@ -120,9 +121,7 @@ def descend(
 
     def scaled_loss(arrays: list[mx.array]) -> mx.array:
         trainable.write(arrays)
-        if not isinstance(loss := share(), mx.array) or loss.ndim:
-            raise ValueError(f"the loss must be a scalar array, got {getattr(loss, 'shape', loss)}")
-        return loss.astype(mx.float32) * scale
+        return scalar_loss(share()).astype(mx.float32) * scale
 
     try:
         loss, grads = mx.value_and_grad(scaled_loss)(parameters)

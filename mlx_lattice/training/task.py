@@ -1,26 +1,30 @@
 """What the training loop needs to know of a problem."""
 
 from abc import ABC, abstractmethod
-from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn import Module
 from mlx.optimizers import Optimizer
-from mlx.utils import tree_map
 
 from ..core.point_tensor import PointTensor
 from ..core.tensor import SparseTensor
+from ..core.trees import map_leaves
+from ..kernels import FLOATS
 from .ranks import Ranks
 
 
 def _cast(value: Any, dtype: mx.Dtype) -> Any:
-    if isinstance(value, SparseTensor | PointTensor):
+    if isinstance(value, SparseTensor | PointTensor) and value.values.dtype in FLOATS:
         return value.with_values(value.values.astype(dtype))
-    if is_dataclass(value) and not isinstance(value, type):
-        given = {f.name: getattr(value, f.name) for f in fields(value) if f.init}
-        return replace(value, **tree_map(lambda leaf: _cast(leaf, dtype), given))
     return value
+
+
+def scalar_loss(loss: Any) -> mx.array:
+    if not isinstance(loss, mx.array) or loss.ndim:
+        got = f"shape {loss.shape}" if isinstance(loss, mx.array) else f"a {type(loss).__name__}"
+        raise ValueError(f"the loss must be a scalar array, got {got}")
+    return loss
 
 
 class Task[B](ABC):
@@ -57,11 +61,11 @@ class Task[B](ABC):
             ranks: The processes of the run.
         """
         own = mx.array(self.weight(batch), mx.float32)
-        return self.loss(model, batch) * (own / mx.maximum(ranks.total(own), 1e-12))
+        return scalar_loss(self.loss(model, batch)) * (own / mx.maximum(ranks.total(own), 1e-12))
 
     def cast(self, batch: B, dtype: mx.Dtype) -> B:
-        """``batch`` with its inputs in ``dtype``: by default, its sparse and point tensors."""
-        cast: B = tree_map(lambda leaf: _cast(leaf, dtype), batch)
+        """``batch`` with its inputs in ``dtype``: by default, its tensors of float features."""
+        cast: B = map_leaves(lambda leaf: _cast(leaf, dtype), batch, whole=PointTensor)
         return cast
 
     def before_step(self, step: int, model: Module, optimizer: Optimizer) -> None:

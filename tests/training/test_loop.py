@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 
 import mlx.core as mx
@@ -182,3 +183,17 @@ def test_another_optimizer_cannot_resume(tmp_path, kinds):
     training.fit(network(), first, Line(), 1, folder=tmp_path)
     with pytest.raises(ValueError, match="state of {}, which {} cannot".format(*kinds)):
         training.fit(network(), second, Line(), 2, folder=tmp_path, resume=True)
+
+
+def test_casting_changes_only_float_features():
+    @dataclasses.dataclass
+    class Scaled:
+        x: SparseTensor
+        labels: SparseTensor
+
+        def __post_init__(self):
+            self.x = self.x / 255
+
+    given = Scaled(*(SparseTensor([[0, 0, 0, 0]], [[value]]) for value in (255.0, 301)))
+    cast = Line().cast(given, mx.bfloat16)
+    assert (cast.x.dtype, cast.x.values.item(), cast.labels.values.item()) == (mx.bfloat16, 1, 301)
