@@ -30,6 +30,7 @@ from .updates import spread_state
 from .watchdog import ending_with_neighbours
 
 _CACHE_BYTES = 2**27
+_LOADER = 1  # keeps the loader's draws apart from those of the step
 
 
 @contextmanager
@@ -77,6 +78,37 @@ def _follow_rank_zero(model: Module, optimizer: Optimizer, history: History, ran
         history.losses = take_state(model, optimizer, state[0], state[1], "rank 0's state")
 
 
+def _seed_thread(*numbers: int) -> None:
+    """Each thread has an MLX generator of its own."""
+    mx.random.seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+
+
+def _loaded(task: Task[Any], seed: int, rank: int, step: int) -> Any:
+    _seed_thread(seed, step, rank, _LOADER)
+    try:
+        transforms.eval(batch := task.batch(step, rank))  # MLX ties a lazy array to its thread
+    except RuntimeError as error:
+        if "in current thread" not in str(error):
+            raise
+        raise ValueError(
+            "Task.batch runs on a loader thread, which cannot use another thread's unevaluated "
+            "arrays; call mlx_lattice.eval on the data before fit"
+        ) from error
+    return batch
+
+
+def _scores(task: Task[Any], model: Module) -> dict[str, float]:
+    with evaluating(model):
+        given = task.metrics(model)
+    try:
+        scores = {name: float(value) for name, value in given.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError(f"Task.metrics must give a dict of numbers, got {given!r:.200}") from None
+    if "step" in scores:
+        raise ValueError("Task.metrics cannot name a score 'step', which the history keeps")
+    return scores
+
+
 def run_steps(
     model: Module,
     optimizer: Optimizer,
@@ -110,18 +142,10 @@ def run_steps(
         disable=not shown,
     )
 
-    def loaded(step: int) -> Any:
-        transforms.eval(
-            batch := task.batch(step, ranks.rank)
-        )  # MLX ties a lazy array to its thread
-        return batch
-
-    batches = prefetch(loaded, todo)
+    batches = prefetch(partial(_loaded, task, seed, ranks.rank), todo)
     with bar, _deferred_interrupt() as interrupt, bounded_cache(), closing(batches):  # type: ignore[type-var]
         for step, batch in zip(todo, batches):
-            mx.random.seed(
-                int(np.random.SeedSequence([seed, step, ranks.rank]).generate_state(1)[0])
-            )
+            _seed_thread(seed, step, ranks.rank)
             task.before_step(step, model, optimizer)
             mx.async_eval(asked := ranks.total(mx.array(int(interrupt.is_set()))))
             cast = batch if dtype == mx.float32 else task.cast(batch, dtype)
@@ -141,11 +165,9 @@ def run_steps(
                 if files and len(losses) == todo[0] + 1:
                     files.begin()
             if scoring and not ranks.rank:
-                with evaluating(model):
-                    scores = {name: float(value) for name, value in task.metrics(model).items()}
-                history.scores += (
-                    [{"step": step + 1, **scores}] if (scoring := bool(scores)) else []
-                )
+                scores = _scores(task, model)
+                history.scores += [{"step": step + 1, **scores}] if scores else []
+                scoring = bool(scores)
             if files and due:
                 files.save(model, optimizer, history, scoring)
             if stop or last:
@@ -191,7 +213,8 @@ def fit(
         dtype: Of the inputs. With float16 the loss is scaled.
         group: An ``mx.distributed`` group. All ranks start from the state of rank 0, which alone
             reads and writes the folder. If one dies, the others end their process with one line.
-        seed: Together with the step and the rank, it seeds MLX's generator before each step.
+        seed: Together with the step and the rank, it seeds MLX's generator before each step,
+            and the loader's before each batch.
         checkpoint_every: The steps between two checkpoints.
         score_every: The steps between two calls of ``task.metrics``, or 0 for none.
         progress: Whether to show a bar.

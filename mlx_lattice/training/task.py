@@ -34,8 +34,9 @@ class Task[B](ABC):
     def batch(self, step: int, rank: int) -> B:
         """The samples of one step on one rank.
 
-        It runs ahead, on a loader thread. Draw from a generator seeded by both arguments, and a
-        resumed run sees the same samples.
+        It runs ahead, on a loader thread, so tensors and arrays that were made beforehand need
+        ``mlx_lattice.eval`` first. Draw from ``mx.random``, or from a generator seeded by both
+        arguments, and a resumed run sees the same samples.
 
         Args:
             step: The number of steps done before this one.

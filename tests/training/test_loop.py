@@ -197,3 +197,30 @@ def test_casting_changes_only_float_features():
     given = Scaled(*(SparseTensor([[0, 0, 0, 0]], [[value]]) for value in (255.0, 301)))
     cast = Line().cast(given, mx.bfloat16)
     assert (cast.x.dtype, cast.x.values.item(), cast.labels.values.item()) == (mx.bfloat16, 1, 301)
+
+
+def test_the_seed_covers_the_loaders_draws():
+    class Drawn(Line):
+        def batch(self, step, rank):
+            return mx.random.normal((16, 2)), mx.random.normal((16, 1))
+
+    runs = [training.fit(network(), optimizers.SGD(0.0), Drawn(), 3, seed=s) for s in (1, 1, 2)]
+    assert runs[0].losses == runs[1].losses != runs[2].losses
+    assert len(set(runs[0].losses)) == 3
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "cause"),
+    [
+        ("batch", lambda: (mx.ones((1, 2)) * 2, mx.ones((1, 1))), "mlx_lattice.eval on the data"),
+        ("loss", lambda: (mx.array(1.0), "more"), "scalar array, got a tuple"),
+        ("metrics", lambda: {"iou": [0.5, 0.7]}, "dict of numbers"),
+        ("metrics", lambda: None, "dict of numbers"),
+        ("metrics", lambda: {"step": 1}, "cannot name a score 'step'"),
+    ],
+)
+def test_a_mistake_in_a_task_is_named(method, result, cause):
+    task, value = Line(), result()
+    setattr(task, method, lambda *_: value)
+    with pytest.raises(ValueError, match=cause):
+        training.fit(network(), optimizers.SGD(0.1), task, 1, score_every=1)
