@@ -6,11 +6,13 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import mlx.core as mx
+from mlx.nn import Module
 
 from .core.coordinates import Coordinates
 from .core.point_tensor import PointGeometry
 from .core.records import current_listener
 from .core.trees import Skeleton, Slot, take_arrays
+from .core.wrappers import Wrapper, modules_in
 
 __all__ = ["compile", "eval"]
 
@@ -33,7 +35,8 @@ def _signature(tree: Any) -> Any:
     if isinstance(tree, list | tuple):
         return type(tree), *map(_signature, tree)
     if isinstance(tree, dict):
-        return type(tree), *((key, _signature(value)) for key, value in tree.items())
+        mode = isinstance(tree, Module) and tree.training
+        return type(tree), mode, *((key, _signature(value)) for key, value in tree.items())
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         return type(tree), *(_signature(getattr(tree, f.name)) for f in dataclasses.fields(tree))
     if tree is None or isinstance(
@@ -58,16 +61,30 @@ def compile[**P, R](fun: Callable[P, R], inputs: Any = None, outputs: Any = None
 
     A trace belongs to the coordinate sets that it was made with, so this pays only where the same
     tensors' coordinates come back with new features. The four traces used last are kept, and keep
-    their coordinate sets alive.
+    their coordinate sets alive. A layer's change between training and evaluation mode makes a new
+    trace; as in MLX, a change to any other attribute does not.
 
     Args:
         fun: The function or module. Its output rows must not depend on the features.
         inputs: State that ``fun`` reads, such as ``model.state``, as for ``mx.compile``.
         outputs: State that ``fun`` changes, likewise.
     """
-    traces: dict[Hashable, Any] = {}
+    return _Compiled(fun, inputs, outputs)
 
-    def trace(skeleton: Skeleton) -> Any:
+
+class _Compiled(Wrapper):
+    def __init__(self, fun: Callable[..., Any], inputs: Any, outputs: Any) -> None:
+        super().__init__(fun, (fun, inputs, outputs))
+        self._traces: dict[Hashable, Any] = {}
+
+    @functools.cached_property
+    def _layers(self) -> list[Module]:
+        """Looked for at the first call, when all that the function names exists."""
+        return [layer for module in modules_in(self._parts, set()) for layer in module.modules()]
+
+    def _trace(self, skeleton: Skeleton) -> Any:
+        fun, inputs, outputs = self._parts
+
         def on_arrays(arrays: list[mx.array]) -> tuple[list[mx.array], _Opaque]:
             args, kwargs = skeleton.filled(arrays)
             results, returned = take_arrays(fun(*args, **kwargs))
@@ -75,17 +92,13 @@ def compile[**P, R](fun: Callable[P, R], inputs: Any = None, outputs: Any = None
 
         return mx.compile(on_arrays, inputs=inputs, outputs=outputs)
 
-    @functools.wraps(fun, updated=())
-    def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current_listener():  # summary and export must see each op run
-            return fun(*args, **kwargs)
-        arrays, skeleton = take_arrays((args, kwargs))
-        key = _signature(skeleton.tree)
-        traces[key] = function = traces.pop(key, None) or trace(skeleton)
+            return self._function(*args, **kwargs)
+        (arrays, skeleton), traces = take_arrays((args, kwargs)), self._traces
+        key = _signature(skeleton.tree), tuple(layer.training for layer in self._layers)
+        traces[key] = function = traces.pop(key, None) or self._trace(skeleton)
         for stale in list(traces)[:-KEPT_TRACES]:
             traces.pop(stale, None)
         results, returned = function(arrays)
-        result: R = returned.skeleton.filled(results)
-        return result
-
-    return compiled
+        return returned.skeleton.filled(results)

@@ -1,5 +1,6 @@
-"""Looking at a model while it runs, for export and ``summary``."""
+"""Runs a model without changing it, for export, ``summary`` and prediction."""
 
+import copy
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -7,6 +8,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from mlx import nn
+
+from ..core.trees import map_leaves
+from ..core.wrappers import Wrapper
 
 _patching = threading.RLock()
 
@@ -21,6 +25,33 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:  # parents come first
             module.train(training)
+
+
+def _with_new_layers(value: Any, copies: dict[int, Any]) -> Any:
+    if isinstance(value, list):
+        return [_with_new_layers(item, copies) for item in value]
+    if not isinstance(value, dict):
+        return value
+    made = copies[id(value)] = copy.copy(value)
+    dict.update(made, {key: _with_new_layers(child, copies) for key, child in value.items()})
+    return made
+
+
+def in_evaluation_mode(model: Any) -> Any:
+    """The model, or new layers around the same arrays: another thread may be training it."""
+    if not (isinstance(model, nn.Module) and any(module.training for module in model.modules())):
+        return model
+    copies: dict[int, Any] = {}
+    made = _with_new_layers(model, copies)
+
+    def redirected(leaf: Any) -> Any:
+        return copy.deepcopy(leaf, copies) if isinstance(leaf, Wrapper) else leaf
+
+    for layer in made.modules():
+        for held in (layer, vars(layer)):
+            found = {key: map_leaves(redirected, v, whole=nn.Module) for key, v in held.items()}
+            dict.update(held, found)
+    return made.eval()
 
 
 class LayerNames:

@@ -1,8 +1,6 @@
 """Gradient checkpointing for modules that take and return sparse tensors."""
 
-import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +8,7 @@ from mlx import nn
 
 from ..core.records import current_listener
 from ..core.trees import Skeleton, take_arrays
+from ..core.wrappers import Wrapper, modules_in
 
 
 def _random_key() -> mx.array:
@@ -17,32 +16,9 @@ def _random_key() -> mx.array:
     return key
 
 
-def _modules_in(thing: Any, seen: set[int]) -> Iterator[nn.Module]:
-    if id(thing) in seen:
-        return
-    seen.add(id(thing))
-    parts: Iterable[Any] = ()
-    if isinstance(thing, nn.Module):
-        yield thing
-    elif isinstance(thing, list | tuple | dict):
-        parts = thing.values() if isinstance(thing, dict) else thing
-    elif isinstance(thing, functools.partial):
-        parts = thing.func, thing.args, thing.keywords
-    elif inspect.ismethod(thing):
-        parts = thing.__self__, thing.__func__
-    elif inspect.isfunction(thing):
-        named = inspect.getclosurevars(thing)
-        defaults = thing.__defaults__, thing.__kwdefaults__
-        parts = *named.nonlocals.values(), *named.globals.values(), *defaults
-    elif hasattr(thing, "__dict__") and not (inspect.ismodule(thing) or inspect.isclass(thing)):
-        parts = [part for part in vars(thing).values() if isinstance(part, list | tuple | dict)]
-    for part in parts:
-        yield from _modules_in(part, seen)
-
-
 def _holding_modules_of(*things: Any) -> nn.Module:
     """One module over those that the things reach, none of them inside another."""
-    found = list(_modules_in(things, set()))
+    found = list(modules_in(things, set()))
     inner = {id(part) for module in found for part in module.modules() if part is not module}
     holder = nn.Module()
     holder.parts = [module for module in found if id(module) not in inner]
@@ -63,10 +39,15 @@ def checkpoint(module: Any, fn: Callable[..., Any] | None = None) -> Callable[..
             must be an argument.
         fn: What to call, if not ``module`` itself.
     """
-    function = module if fn is None else fn
+    return _Checkpointed(module, fn)
 
-    @functools.wraps(function, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+
+class _Checkpointed(Wrapper):
+    def __init__(self, module: Any, fn: Callable[..., Any] | None) -> None:
+        super().__init__(module if fn is None else fn, (module, fn))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function, module = self._function, self._parts[0]
         if current_listener():  # summary and export follow values, which MLX would hide
             return function(*args, **kwargs)
         holder = _holding_modules_of(module, args, kwargs)
@@ -99,8 +80,6 @@ def checkpoint(module: Any, fn: Callable[..., Any] | None = None) -> Callable[..
 
         results = mx.checkpoint(once_or_again)(trainable, arrays)
         return returned[0].filled(results)
-
-    return checkpointed
 
 
 def _restore(

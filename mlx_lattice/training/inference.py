@@ -1,6 +1,5 @@
 """A label for every point of a scan in memory, in overlapping tiles if it is large."""
 
-import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx.nn import Module
 
 from .. import ops
 from ..core.tensor import SparseTensor
@@ -16,6 +14,7 @@ from ..core.types import integer, positive
 from ..io import PointCloud
 from ..io.chunks import pieces
 from ..kernels import Array
+from ..nn.inspection import in_evaluation_mode
 from .draws import GOLDEN
 from .features import column_names, feature_fields, grid_origin, point_features, standardize
 from .footprint import bytes_per_voxel, reach_of
@@ -37,23 +36,6 @@ class Prediction(NamedTuple):
 
     labels: Array
     confidence: Array
-
-
-def _with_new_layers(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_with_new_layers, value))
-    if not isinstance(value, dict):
-        return value
-    made = copy.copy(value)
-    dict.update(made, {key: _with_new_layers(child) for key, child in value.items()})
-    return made
-
-
-def in_evaluation_mode(model: Any) -> Any:
-    """The model, or new layers around the same arrays: another thread may be training it."""
-    if isinstance(model, Module) and any(module.training for module in model.modules()):
-        return _with_new_layers(model).eval()
-    return model
 
 
 @dataclass(frozen=True)

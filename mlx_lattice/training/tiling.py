@@ -10,6 +10,7 @@ from .. import ops
 from ..core.tensor import SparseTensor, sparse
 from ..core.types import integer
 from ..kernels import Array
+from ..nn.inspection import in_evaluation_mode
 
 type Model = Callable[[SparseTensor], SparseTensor]
 
@@ -64,12 +65,13 @@ def tiled_scores(model: Model, x: SparseTensor, max_voxels: int, overlap: int) -
     line up, and an overlap that covers the model's reach gives exactly the untiled result.
 
     Args:
-        model: The network.
+        model: The network. It runs as in evaluation mode.
         x: A sparse tensor.
         max_voxels: In a tile, its margin included.
         overlap: The margin's width.
     """
     most, overlap = integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap")
+    model = in_evaluation_mode(model)
     xyz, scores = sparse(x).coordinates.rows[:, 1:], None
     for rows, own in tiles(xyz, np.ones(len(xyz), bool), most, overlap):
         tile = row_scores(model, ops.prune(x, rows))

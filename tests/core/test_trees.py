@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import io
+import pickle
 import weakref
 from collections import namedtuple
 
@@ -164,3 +165,60 @@ def test_summary_and_export_see_through_a_wrapper(wrap, tmp_path):
 def test_a_norm_may_be_an_argument(wrap):
     norm, x = nn.BatchNorm(1).eval(), mx.ones((3, 1))
     assert_close(wrap(lambda layer, x: layer(x))(norm, x), np.array(norm(x)))
+
+
+class Wrapping(mlx.nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.norm = nn.BatchNorm(1)
+        self.first, self.rest = wrap(self.norm), [wrap(self.doubled)]
+
+    def doubled(self, x):
+        return self.norm(x) * 2
+
+    def __call__(self, x):
+        return self.first(x) + self.rest[0](x)
+
+
+WRAPS = [nn.checkpoint, mlx_lattice.compile]
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_the_copy_of_a_model_wraps_its_own_layers(wrap, copied):
+    model, x = Wrapping(wrap).eval(), line({0: 1})
+    model(x)
+    twin = copied(model)
+    twin.norm.weight = mx.array([5.0])
+    assert [m(x).values.item() for m in (model, twin)] == pytest.approx([3, 15], 1e-4)
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_prediction_runs_wrapped_layers_in_evaluation_mode(wrap):
+    model = Wrapping(wrap)
+    assert_close(training.tiled_scores(model, line({0: 1, 1: 2}), 9, 0), [[3], [6]])
+    assert model.norm.training and model.norm.running_mean.item() == 0
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_method_can_be_wrapped(wrap):
+    class Tripling(mlx.nn.Module):
+        @wrap
+        def __call__(self, x):
+            """Triples."""
+            return x * 3
+
+    assert Tripling()(line({0: 2})).values.item() == 6
+    assert Tripling.__call__.__doc__ == "Triples."
+
+
+@pytest.mark.parametrize("way", ["module", "closure", "argument"])
+def test_a_compiled_function_follows_the_mode_of_its_layers(way):
+    layer, x = nn.Dropout(0.5), line(dict.fromkeys(range(64), 1))
+    state = {"inputs": [mx.random.state], "outputs": [mx.random.state]}
+    function = {"module": layer, "closure": lambda x: layer(x), "argument": lambda x, f: f(x)}[way]
+    compiled = copy.deepcopy(mlx_lattice.compile(function, **state), {id(layer): layer})
+    for training_mode in (True, False, True):
+        layer.train(training_mode)
+        y = compiled(x, layer) if way == "argument" else compiled(x)
+        assert (y.values == 0).any() == training_mode
