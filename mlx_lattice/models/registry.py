@@ -11,7 +11,10 @@ import numpy as np
 from mlx.nn import Module
 from mlx.utils import tree_flatten
 
+from ..core.problems import warn
+from ..core.window import KernelSpec
 from ..io.storage import PathLike, encode_tensors, load_tensors, write_bytes
+from ..nn import BatchNorm, SyncBatchNorm
 
 FORMAT_VERSION = 1
 
@@ -27,6 +30,15 @@ def _json_value(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray | mx.array | range):
         return np.asarray(value).tolist()
     raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+
+
+def _check_keys(value: Any) -> None:
+    if isinstance(value, dict):
+        if odd := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"JSON would turn the key {odd[0]!r} into a string")
+        value = list(value.values())
+    for part in value if isinstance(value, list | tuple) else ():
+        _check_keys(part)
 
 
 def register_model[M: type[Module]](*aliases: str, task: str | None = None) -> Callable[[M], M]:
@@ -104,6 +116,7 @@ def model_config(model: Module) -> tuple[str, dict[str, Any]]:
     if type(model) not in _TASKS:
         raise ValueError(f"{type(model).__name__} is not in the registry; see register_model")
     try:
+        _check_keys(vars(model)["_model_config"])
         text = json.dumps(vars(model)["_model_config"], default=_json_value)
     except TypeError as error:
         raise ValueError(
@@ -133,20 +146,39 @@ def _rebuilt(name: str, config: Mapping[str, Any], weights: Mapping[str, mx.arra
     return model.load_weights(list(weights.items()))
 
 
+def _settings(model: Module) -> dict[str, Any]:
+    """Each layer's class, and its plain attributes if it is MLX's or ours, by their paths."""
+    found: dict[str, Any] = {}
+    for path, layer in model.named_modules():
+        kind = BatchNorm if isinstance(layer, SyncBatchNorm) else type(layer)
+        found[path] = kind.__name__
+        if kind.__module__.startswith(("mlx.", "mlx_lattice.")):
+            for name, value in vars(layer).items():
+                if not name.startswith("_") and isinstance(value, int | float | str | KernelSpec):
+                    found[f"{path}.{name}".lstrip(".")] = value
+    return found
+
+
 def save_model(model: Module, path: PathLike) -> None:
     """Write a registered model's name, configuration and weights as one safetensors file.
 
-    The file is replaced only once the new one is whole. A model whose layers were changed after it
-    was built, by quantizing for one, is a ValueError: export that as an artifact.
+    The file is replaced only once the new one is whole. Changes made after the model was built are
+    not stored. One that alters its weights' names or shapes, as quantizing does, is a ValueError:
+    export such a model as an artifact. Any other change to a layer gets a warning.
 
     Args:
         model: An instance of a registered class.
         path: The file to write.
     """
     (name, config), weights = model_config(model), dict(tree_flatten(model.parameters()))
-    _rebuilt(name, config, weights)
+    now, built = _settings(model), _settings(_rebuilt(name, config, weights))
     metadata = {"format_version": str(FORMAT_VERSION), "model": name, "config": json.dumps(config)}
     write_bytes(path, encode_tensors(weights, metadata))
+    if changed := sorted(key for key in now | built if now.get(key) != built.get(key)):
+        warn(
+            f"the weights are saved, but load_model will not repeat the change to {changed[0]}: it "
+            f"is {now.get(changed[0])}, and the configuration builds {built.get(changed[0])}"
+        )
 
 
 def load_model(path: PathLike) -> Any:

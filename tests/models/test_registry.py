@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import mlx.core as mx
 import mlx.nn
@@ -145,3 +146,31 @@ def test_a_depth_of_a_users_model_need_not_count_layers(tmp_path):
 
     models.save_model(RangeLimited(120.0, "linear"), tmp_path / "model.safetensors")
     assert models.load_model(tmp_path / "model.safetensors").max_depth == 120
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        ("stem", "conv", lambda: nn.SubmConv3d(2, 4, dilation=2, bias=False)),
+        ("stem", "relu", lambda: False),
+        ("head", "activation", nn.ReLU),
+    ],
+)
+def test_a_change_that_loading_would_undo_is_pointed_out(tmp_path, owner, name, value):
+    model = models.MinkUNet(2, 2, (4, 4))
+    with warnings.catch_warnings(action="error"):
+        models.save_model(nn.SyncBatchNorm.convert(model, None) or model, tmp_path / "a")
+    setattr(model[owner], name, value())
+    with pytest.warns(UserWarning, match=f"change to {owner}.{name}"):
+        models.save_model(model, tmp_path / "b")
+    assert (tmp_path / "b").exists()
+
+
+def test_keys_that_json_would_change_are_refused():
+    @models.register_model()
+    class Keyed(mlx.nn.Module):
+        def __init__(self, widths):
+            super().__init__()
+
+    with pytest.raises(ValueError, match="key 1 into a string"):
+        models.model_config(Keyed([{1: 2}]))
