@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from lattice_contract import SparseTensorType
 from mlx import nn
 from mlx.utils import tree_flatten
@@ -14,24 +13,17 @@ from mlx.utils import tree_flatten
 from ..core import records
 from ..core.coordinates import Coordinates
 from ..core.tensor import SparseTensor, value_of
-from ..core.types import as_array, host
+from ..core.types import as_array
 from ..io.storage import PathLike
 from ..kernels import Identity, alias
 from ..nn.inspection import LayerNames, evaluating
-from ..ops import prune_mask
 from .bundle import LatticeArtifact, save_lattice_artifact, verified_plan
 from .conventions import first_returning, lists_the_same_rows, padding_under
 from .emission import write
 from .plan import require
-from .program import compile_lattice_artifact
+from .replay import SparseOrDense, check_replay, features_of, named_outputs
 from .tracing import Tracer, UntracedValue, check_three_dimensions
 from .writer import dtype_name, tensor_type
-
-type SparseOrDense = SparseTensor | mx.array
-
-
-def _features(value: SparseOrDense) -> mx.array:
-    return value.values if isinstance(value, SparseTensor) else value
 
 
 def _named_inputs(model: nn.Module, example: Any) -> dict[str, SparseOrDense]:
@@ -83,19 +75,6 @@ def _declare(tracer: Tracer, name: str, value: SparseOrDense) -> None:
     tracer.define(value_of(value), made)
 
 
-def _named_outputs(result: Any) -> dict[str, SparseOrDense]:
-    if isinstance(result, tuple | list):
-        result = {f"output{i}": value for i, value in enumerate(result)}
-    outputs = dict(result) if isinstance(result, Mapping) else {"output": result}
-    for name, value in outputs.items():
-        require(
-            isinstance(value, SparseTensor | mx.array),
-            f"a model must return tensors, got {type(value).__name__}",
-        )
-        require(str(name).isidentifier(), f"an output's name must be an identifier, got {name!r}")
-    return outputs
-
-
 def _needs_torch(record: records.Record) -> bool:
     if (
         not isinstance(record, records.Convolution | records.Pooling)
@@ -114,14 +93,14 @@ def _trace(model: nn.Module, inputs: dict[str, SparseOrDense], by_keyword: bool)
     def note_maker(layer: str, returned: Any) -> None:
         """The innermost layer to return a value is the one to name if it cannot be followed."""
         if isinstance(returned, SparseTensor | mx.array):
-            makers.setdefault(Identity(_features(returned)), layer)
+            makers.setdefault(Identity(features_of(returned)), layer)
 
     def note(record: records.Record) -> None:
         calls.append((layers.current(), records.frozen(record)))
 
     given = {name: v if isinstance(v, SparseTensor) else alias(v) for name, v in inputs.items()}
     with layers.followed(note_maker), records.recording(note):
-        outputs = _named_outputs(model(**given) if by_keyword else model(*given.values()))
+        outputs = named_outputs(model(**given) if by_keyword else model(*given.values()))
     convention = "torch" if any(_needs_torch(record) for _, record in calls) else "lattice"
     tracer, layer = Tracer(dict(tree_flatten(model.parameters())), convention), layers.root
     try:
@@ -139,42 +118,6 @@ def _trace(model: nn.Module, inputs: dict[str, SparseOrDense], by_keyword: bool)
         raise ValueError(f"cannot export {layer}: {error}") from None
     tracer.writer.builder.return_(*results, names=list(outputs))
     return tracer
-
-
-def _check_replay(
-    model: nn.Module,
-    artifact: LatticeArtifact,
-    inputs: dict[str, SparseOrDense],
-    by_keyword: bool,
-    convention: str,
-) -> None:
-    """Replay on other rows and features, to expose anything frozen as a constant."""
-    rng, varied = np.random.default_rng(0), dict(inputs)
-    dense_rows = {value.shape[0] for value in inputs.values() if isinstance(value, mx.array)}
-    for name, value in inputs.items():
-        if isinstance(value, SparseTensor) and len(value.coordinates) not in dense_rows:
-            kept = np.arange(len(value.coordinates)) % 2 == 0
-            kept[np.unique(value.coordinates.rows[:, 0], return_index=True)[1]] = (
-                True  # in every batch
-            )
-            value = prune_mask(value, kept)
-            value = SparseTensor.on(value.coordinates, value.values)  # with no empty last batch
-        if mx.issubdtype((feats := _features(value)).dtype, mx.floating):
-            feats = feats * mx.array(rng.uniform(0.25, 0.75, feats.shape)).astype(feats.dtype)
-            varied[name] = value.with_values(feats) if isinstance(value, SparseTensor) else feats
-    wanted = _named_outputs(model(**varied) if by_keyword else model(*varied.values()))
-    replayed = compile_lattice_artifact(artifact, convention=convention)(*varied.values())
-    for (name, want), got in zip(wanted.items(), _named_outputs(replayed).values()):
-        a, b = (host(_features(side), name).astype(np.float64) for side in (got, want))
-        tolerance = (1e-2 if want.dtype == mx.float16 else 1e-4) * np.abs(b[np.isfinite(b)]).max(
-            initial=0
-        )
-        require(
-            a.shape == b.shape and np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True),
-            f"cannot export {type(model).__name__}: its {name} depends on the input in a way that "
-            "tracing cannot follow, such as a weight or a scalar computed from the features "
-            "or coordinates",
-        )
 
 
 def export_lattice_artifact(
@@ -206,7 +149,7 @@ def export_lattice_artifact(
                 "the graph is written for convention='torch'. This package and torch-lattice read "
                 "it so; a runtime that knows only the 'lattice' convention gives other results"
             )
-        _check_replay(model, artifact, inputs, by_keyword, tracer.convention)
+        check_replay(model, artifact, inputs, by_keyword, tracer.convention)
     for message in dict.fromkeys(tracer.warnings):
         warnings.warn(message, stacklevel=2)
     save_lattice_artifact(path, artifact.graph, artifact.weights, verify=False)

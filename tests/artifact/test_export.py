@@ -300,3 +300,17 @@ def test_a_program_runs_each_block_as_one_kernel(tmp_path, monkeypatch):
     monkeypatch.delattr(kernels, "finish")
     with use_backend("native"):
         assert_same(program(x), want)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda _, x: ops.global_avg_pool(x, batch_size=x.batch_size), lambda _, x: x * x.batch_size],
+)
+@pytest.mark.parametrize("batches", [(0,), (0, 1)])
+def test_the_number_of_batches_is_not_frozen_silently(tmp_path, function, batches):
+    x = random_tensor(np.random.default_rng(0), 20, 2, batches=batches)
+    with pytest.raises(ValueError, match="number of batches"):
+        artifact.export_lattice_artifact(Model(function), x, tmp_path / "a")
+    fixed = Model(lambda _, x: ops.global_avg_pool(x, batch_size=len(batches)))
+    artifact.export_lattice_artifact(fixed, x, tmp_path / "b")
+    assert_close(artifact.load_lattice_program(tmp_path / "b")(x), fixed(x))
