@@ -1,5 +1,6 @@
 """Running a verified graph."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Mapping
@@ -92,6 +93,10 @@ class LatticeProgram:
                 "was trained on CUDA, or convention='lattice' to keep this reading.",
                 stacklevel=3,
             )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LatticeProgram":
+        """The plan cannot change, and is shared."""
+        return type(self)(self.plan, copy.deepcopy(self.weights, memo), self.convention)
 
     @classmethod
     def from_artifact(cls, artifact: LatticeArtifact, *, convention: str | None = None) -> Self:

@@ -244,7 +244,8 @@ def devoxelize(
         point_active_rows: How many of the first points exist.
         origin: The lower corner of voxel 0.
         interpolation: ``'linear'`` or ``'nearest'``.
-        point_voxel_map: From ``build_point_voxel_map``, to spare the lookup.
+        point_voxel_map: From ``build_point_voxel_map``, to spare the lookup. It holds row numbers,
+            so it serves only voxels in the order that it was built for.
     """
     cells, lookup = sparse(voxels, "voxels").coordinates, point_voxel_map
     if lookup is None:

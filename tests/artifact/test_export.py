@@ -1,3 +1,4 @@
+import copy
 import gc
 import weakref
 
@@ -314,3 +315,10 @@ def test_the_number_of_batches_is_not_frozen_silently(tmp_path, function, batche
     fixed = Model(lambda _, x: ops.global_avg_pool(x, batch_size=len(batches)))
     artifact.export_lattice_artifact(fixed, x, tmp_path / "b")
     assert_close(artifact.load_lattice_program(tmp_path / "b")(x), fixed(x))
+
+
+def test_a_model_that_holds_a_program_can_be_copied(tmp_path):
+    x, layer = random_tensor(np.random.default_rng(0), 20, 2), nn.SubmConv3d(2, 3)
+    artifact.export_lattice_artifact(layer, x, tmp_path)
+    model = Model(lambda m, x: m.program(x), program=artifact.load_lattice_program(tmp_path))
+    assert_close(copy.deepcopy(model)(x).values, layer(x).values)
