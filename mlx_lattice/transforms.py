@@ -80,7 +80,7 @@ class _Compiled(Wrapper):
     @functools.cached_property
     def _layers(self) -> list[Module]:
         """Looked for at the first call, when all that the function names exists."""
-        return [layer for module in modules_in(self._parts, set()) for layer in module.modules()]
+        return [layer for module in modules_in(self._parts) for layer in module.modules()]
 
     def _trace(self, skeleton: Skeleton) -> Any:
         fun, inputs, outputs = self._parts

@@ -40,23 +40,28 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
     yield from map(function.__globals__.get, function.__code__.co_names)
 
 
-def modules_in(thing: Any, seen: set[int]) -> Iterator[nn.Module]:
-    """The modules that a function or a tree reaches, but for the ids in ``seen``."""
-    if id(thing) in seen:
-        return
-    seen.add(id(thing))
-    parts: Iterable[Any] = ()
-    if isinstance(thing, nn.Module):
-        yield thing
-    elif isinstance(thing, list | tuple | dict):
-        parts = thing.values() if isinstance(thing, dict) else thing
-    elif isinstance(thing, functools.partial):
-        parts = thing.func, thing.args, thing.keywords
-    elif inspect.ismethod(thing):
-        parts = thing.__self__, thing.__func__
-    elif inspect.isfunction(thing):
-        parts = [thing.__defaults__, thing.__kwdefaults__, *_named_by(thing)]
-    elif hasattr(thing, "__dict__") and not (inspect.ismodule(thing) or inspect.isclass(thing)):
-        parts = [part for part in vars(thing).values() if isinstance(part, list | tuple | dict)]
-    for part in parts:
-        yield from modules_in(part, seen)
+def _parts_of(thing: Any) -> Iterable[Any]:
+    if isinstance(thing, list | tuple | dict):
+        return thing.values() if isinstance(thing, dict) else thing
+    if isinstance(thing, functools.partial):
+        return thing.func, thing.args, thing.keywords
+    if inspect.ismethod(thing):
+        return thing.__self__, thing.__func__
+    if inspect.isfunction(thing):
+        return thing.__defaults__, thing.__kwdefaults__, *_named_by(thing)
+    if hasattr(thing, "__dict__") and not (inspect.ismodule(thing) or inspect.isclass(thing)):
+        return [part for part in vars(thing).values() if isinstance(part, list | tuple | dict)]
+    return ()
+
+
+def modules_in(things: Any) -> Iterator[nn.Module]:
+    """The modules that a function, or a tree of functions and modules, reaches."""
+    pending, seen = [things], set[int]()
+    while pending:
+        if id(thing := pending.pop()) in seen:
+            continue
+        seen.add(id(thing))
+        if isinstance(thing, nn.Module):
+            yield thing
+        else:
+            pending += _parts_of(thing)

@@ -18,7 +18,7 @@ def _random_key() -> mx.array:
 
 def _holding_modules_of(*things: Any) -> nn.Module:
     """One module over those that the things reach, none of them inside another."""
-    found = list(modules_in(things, set()))
+    found = list(modules_in(things))
     inner = {id(part) for module in found for part in module.modules() if part is not module}
     holder = nn.Module()
     holder.parts = [module for module in found if id(module) not in inner]
