@@ -16,7 +16,7 @@ from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..io.storage import encode_tensors, load_tensors, remove_partial_files, write_bytes
-from .updates import kind_of, layout_of, set_layout
+from .updates import Places, kind_of, layout_of, set_layout
 
 FORMAT_VERSION = 2
 CHECKPOINT, WEIGHTS, BEST = (f"{name}.safetensors" for name in ("checkpoint", "weights", "best"))
@@ -77,7 +77,8 @@ def load_into(model: Module, weights: Mapping[str, mx.array], path: Path | str) 
     shapes = [{name: a.shape for name, a in arrays.items()}.items() for arrays in (own, weights)]
     if odd := shapes[0] ^ shapes[1]:
         raise ValueError(f"{path} holds another model's weights: they differ at {min(odd)[0]}")
-    model.load_weights([(name, array.astype(own[name].dtype)) for name, array in weights.items()])
+    places = Places(model, model.parameters())  # load_weights takes numbered keys for a list's
+    places.write([weights[name].astype(own[name].dtype) for name in places.names])
 
 
 def state_of(

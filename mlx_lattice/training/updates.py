@@ -100,10 +100,18 @@ def update(
         after = optimizer.apply_gradients({_VECTOR: gradient}, {_VECTOR: concatenate(parameters)})
         places.write(cut_like(after[_VECTOR], parameters))
         return
-    grads = tree_unflatten(list(zip(places.names, cut_like(gradient, parameters))))
+    # Like a stored state, these trees have a list where the model has a dict with numbered keys.
+    grads, values = (
+        tree_unflatten(list(zip(places.names, arrays)))
+        for arrays in (cut_like(gradient, parameters), parameters)
+    )
     if earlier != layout:
         _make_room(optimizer, grads)
-    optimizer.update(model, grads)
+    if type(optimizer).update is not optimizers.Optimizer.update:
+        optimizer.update(model, grads)
+        return
+    found = dict(tree_flatten(optimizer.apply_gradients(grads, values)))
+    places.write([found.get(name, old) for name, old in zip(places.names, parameters)])
 
 
 def spread_state(optimizer: optimizers.Optimizer, model: nn.Module) -> None:

@@ -9,7 +9,7 @@ import pytest
 from mlx import optimizers
 from mlx.utils import tree_flatten
 
-from mlx_lattice import PointTensor, models, nn, training
+from mlx_lattice import PointTensor, SparseTensor, models, nn, training
 
 
 class Line(training.Task):
@@ -224,3 +224,20 @@ def test_a_mistake_in_a_task_is_named(method, result, cause):
     setattr(task, method, lambda *_: value)
     with pytest.raises(ValueError, match=cause):
         training.fit(network(), optimizers.SGD(0.1), task, 1, score_every=1)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_layers_in_a_dict_with_numbered_keys_train_and_resume(tmp_path, name):
+    class Numbered(mlx.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = {"0": mlx.nn.Linear(2, 1)}
+
+        def __call__(self, x):
+            return self.parts["0"](x)
+
+    model = Numbered()
+    losses = training.fit(model, OPTIMIZERS[name](), Thawed(), 20, folder=tmp_path).losses
+    assert losses[-1] < losses[0]
+    again = training.fit(Numbered(), OPTIMIZERS[name](), Thawed(), 21, folder=tmp_path, resume=True)
+    assert again.losses[-1] < losses[0]
