@@ -7,6 +7,13 @@ from pathlib import Path
 from .layouts import COMPOSITE, WITH_PARTS
 from .storage import PathLike
 
+PREDICTED = ".predicted.json"
+"""Marks a folder of predictions that lies among the true scans, so that it is not taken for more."""
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
+
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     """Files, and folders that are one scan. Links are followed, but not in a circle."""
@@ -17,7 +24,8 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             if path.name.startswith("."):
                 continue
             if path.is_dir():
-                yield from _walk(path, above | {real})
+                if not (path / PREDICTED).exists():
+                    yield from _walk(path, above | {real})
             elif path.is_file() and not any(layout.is_part(path) for layout in WITH_PARTS):
                 yield path
 

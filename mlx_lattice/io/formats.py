@@ -201,7 +201,8 @@ def find_scans(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     """The files named, and the scans in the folders named, at any depth and in sorted order.
 
     A room of S3DIS and a scene of Pointcept are folders, and each is one scan. Hidden files are
-    passed over. So is a ``.txt`` file, unless it has labels beside it or there is nothing else.
+    passed over, and so are subfolders that ``predict`` made for its results. A ``.txt`` file
+    counts only if it has labels beside it, or there is nothing else.
 
     Args:
         paths: One file or folder, or several.

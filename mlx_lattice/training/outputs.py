@@ -12,10 +12,12 @@ from tqdm import tqdm
 
 from ..io import PointCloud, find_scans, read_chunks, write_chunks, write_points
 from ..io.chunks import Repeatable
+from ..io.folders import PREDICTED, is_inside
 from ..io.formats import known_suffix
 from ..io.problems import warn
 from ..io.storage import PathLike, remove_partial_files
 from . import pictures
+from .checkpoints import write_json
 from .fields import is_withheld
 from .inference import Prediction
 from .labeller import Labeller
@@ -101,24 +103,31 @@ class _Writer:
 
 
 def _plan(source: Path, out: Path, suffix: str | None) -> dict[Path, Path]:
-    """For each scan of a folder, the file of the same name in ``out``."""
+    """For each scan of a folder, the file of the same name in ``out``. None may replace a scan."""
     if out.is_file() or out.resolve() == source.resolve():
         raise ValueError(f"for the folder {source}, the output must be another folder")
-    inner = out.resolve().is_relative_to(source.resolve())
-    scans = [
-        p for p in find_scans(source) if not (inner and p.resolve().is_relative_to(out.resolve()))
-    ]
-    plan: dict[Path, Path] = {}
+    scans, inner = find_scans(source), is_inside(out, source)
+    if inner and (taken := [scan for scan in scans if is_inside(scan, out)]):
+        raise ValueError(
+            f"the output {out} holds {taken[0]}, which is one of the scans; choose another folder"
+        )
+    by_target: dict[Path, Path] = {}
+    originals = {scan.resolve() for scan in scans}
     for scan in scans:
         target = out / scan.relative_to(source)
         if scan.is_dir():
             target = target.with_name(target.name + (suffix or ".ply"))
-        target = target.with_suffix(suffix or target.suffix)
-        known_suffix(target)
-        plan[scan] = target
-    if len(set(plan.values())) < len(plan):
-        raise ValueError(f"two scans of {source} would be written to the same name")
-    return plan
+        known_suffix(target := target.with_suffix(suffix or target.suffix))
+        if target.resolve() in originals or (not inner and is_inside(target, source)):
+            raise ValueError(
+                f"{scan} would be written to {target}, among the scans; choose another folder"
+            )
+        if (other := by_target.setdefault(target, scan)) != scan:
+            raise ValueError(f"{other} and {scan} would be written to the same name, {target}")
+    if inner:
+        out.mkdir(parents=True, exist_ok=True)
+        write_json(out / PREDICTED, {})
+    return {scan: target for target, scan in by_target.items()}
 
 
 def label_files(
