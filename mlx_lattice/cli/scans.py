@@ -13,13 +13,15 @@ from lattice_contract import ARTIFACT_GRAPH_FILE
 from .. import training
 from ..io import find_scans
 from ..io.formats import known_suffix
+from ..training.file_scores import score_files
 from ..training.inference import MEMORY, VIEWS
 from ..training.loop import bounded_cache
 from ..training.metrics import mapped
+from ..training.partners import partners
 from ..training.pictures import check_picture
 from ..training.ranks import launched_group
 from ..training.run import BUILTIN, CONFIG
-from ..training.scoring import Tally, score_file, score_scans
+from ..training.scoring import Tally, score_scans
 from ..training.settings import named_classes, pairs
 from .options import (
     OneLabel,
@@ -132,27 +134,6 @@ def _predict(arguments: argparse.Namespace) -> None:
         print(f"{done.unplaced:,} have no finite position, and got the label {labeller.missing}")
 
 
-def _partners(source: Path, names: list[str]) -> list[tuple[Path, Path]]:
-    """Each file that predict wrote, with the scan of the same name."""
-    if not source.is_dir():
-        if len(scans := find_scans(names)) > 1:
-            raise ValueError(f"expected one scan with the points of {source}, in their order")
-        return [(source, scans[0])]
-    written, found = {p.relative_to(source).with_suffix(""): p for p in find_scans(source)}, []
-    for root in map(Path, names):
-        for scan in find_scans(root):
-            if (
-                scan.resolve().is_relative_to(source.resolve())
-                and source.resolve() != root.resolve()
-            ):
-                continue
-            key = Path(scan.name) if scan == root else scan.relative_to(root)
-            if not (partner := written.get(key if scan.is_dir() else key.with_suffix(""))):
-                raise ValueError(f"{source} is not a run folder, and has no labels for {scan}")
-            found.append((partner, scan))
-    return found
-
-
 def _evaluate(arguments: argparse.Namespace) -> None:
     """Score a model, or the files that it labelled, against true labels.
 
@@ -177,8 +158,8 @@ def _evaluate(arguments: argparse.Namespace) -> None:
             Tally((), merging, bool(arguments.picture)),
             (arguments.label_field, arguments.predicted_field),
         )
-        for labelled, scan in _partners(source, arguments.scans):
-            field = score_file(labelled, scan, tally, *fields, reading_options(arguments))
+        files = partners(source, list(map(Path, arguments.scans)))
+        field = score_files(files, tally, *fields, reading_options(arguments))
         found, names = tally.found, ()
     classes = tuple(
         c for c in dict.fromkeys(arguments.classes or found) if c != arguments.ignore_label

@@ -1,30 +1,22 @@
-"""Scores a model, or the files that it labelled, against true labels."""
+"""Scores a model against true labels."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from ..io import PointCloud, read_chunks
-from ..io.colour import RGB
+from ..io import PointCloud
 from ..kernels import Array
 from . import pictures
-from .fields import default_label_field, label_fields, labels_of, plain
+from .fields import labels_of
 from .labeller import Labeller
 from .metrics import IGNORE, ConfusionMatrix, class_indices, mapped
-from .neighbourhood import CHUNK
 from .overview import usable
 from .problems import about_scan
 from .schema import Pairs, Schema
-from .sensors import RETURNS
 from .sources import SkippedScans
-
-_NO_PREDICTIONS = (*RETURNS, *RGB, "instance", "intensity", "confidence", "scan", "rgb", "rgba")
 
 
 class Tally:
@@ -124,81 +116,3 @@ def score_scans(
             with about_scan(path):
                 tally.add(chunk.xyz[rows], labels_of(chunk, field, quiet)[rows], found.labels[rows])
         tally.end_scan()
-
-
-def _check_same_points(labelled: PointCloud | None, cloud: PointCloud | None, path: Path) -> None:
-    if labelled is not None and cloud is not None and len(labelled) == len(cloud):
-        # Writing may round positions, but by far less than the bulk of the points spreads.
-        xyz = cloud.xyz[cloud.finite]
-        slack = (
-            1e-3 * np.ptp(np.quantile(xyz, [0.25, 0.75], axis=0), axis=0).max() if len(xyz) else 0
-        )
-        slack += 1e-6 + sum(np.max(getattr(c.header, "scales", 0)) for c in (labelled, cloud))
-        near = np.allclose(labelled.xyz[cloud.finite], xyz, rtol=0, atol=slack)
-        if near and (labelled.finite == cloud.finite).all():
-            return
-    raise ValueError(f"expected one scan with the points of {path}, in their order")
-
-
-def _candidates(labelled: PointCloud, cloud: PointCloud, field: str) -> list[str]:
-    """The fields that ``predict`` may have written, the likeliest first."""
-    integers = [
-        name
-        for name, values in labelled.fields.items()
-        if values.ndim == 1 and values.dtype.kind in "iu" and plain(name) not in _NO_PREDICTIONS
-    ]
-    added_first = sorted(integers, key=lambda name: name in cloud)
-    own = [field] * (field in labelled)
-    return list(
-        dict.fromkeys([*own, *(n for n in label_fields(labelled) if n not in cloud), *added_first])
-    )
-
-
-def _predicted_field(path: Path, truth: Path, field: str, reading: Mapping[str, Any]) -> str:
-    """One that is filled in, and is not simply the truth again."""
-    names, telling = None, set[str]()
-    for labelled, cloud in zip(read_chunks(path, CHUNK), read_chunks(truth, CHUNK, **reading)):
-        _check_same_points(labelled, cloud, path)
-        names = _candidates(labelled, cloud, field) if names is None else names
-        for name in names:
-            values = labels_of(labelled, name, quiet=True)
-            if name == field:
-                repeats = np.array_equal(values, labels_of(cloud, field, quiet=True))
-            else:
-                repeats = name in cloud and np.array_equal(values, cloud[name])
-            telling |= {name} if values.any() and not repeats else set()
-        if names[:1] and names[0] in telling:
-            break
-    if found := next((name for name in names or () if name in telling), None):
-        return found
-    warnings.warn(
-        f"{field!r} is the same in both files; if the predictions are in another field, name it "
-        "with --predicted-field",
-        stacklevel=1,
-    )
-    return field
-
-
-def score_file(
-    path: Path,
-    truth: Path,
-    tally: Tally,
-    label_field: str | None,
-    predicted_field: str | None,
-    reading: Mapping[str, Any],
-) -> str:
-    """Add the labels in ``path`` against those in ``truth``, and return the true labels' field."""
-    chunks = read_chunks(truth, CHUNK, **reading)
-    with about_scan(truth):
-        field = label_field or default_label_field(next(iter(chunks)))
-    predicted = predicted_field or _predicted_field(path, truth, field, reading)
-    for labelled, cloud in zip_longest(read_chunks(path, CHUNK), chunks):
-        _check_same_points(labelled, cloud, path)
-        if predicted_field:
-            labelled[predicted_field]  # no other field may stand in: it could be the truth
-        rows = usable(cloud, 2)
-        tally.add(
-            cloud.xyz[rows], labels_of(cloud, field)[rows], labels_of(labelled, predicted)[rows]
-        )
-    tally.end_scan()
-    return field

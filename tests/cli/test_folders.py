@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from mlx_lattice import training
@@ -68,3 +69,52 @@ def test_outputs_among_the_scans_are_not_taken_for_scans(scan, capsys, suffix):
     assert [path.name for path in find_scans("s")] == [f"a.{suffix}", f"b.{suffix}"]
     assert [path.name for path in find_scans("s/out")] == ["a.laz", "b.laz"]
     assert scores(capsys, "s/out s")[0] == scores(capsys, "s/again s")[0] < 1
+
+
+def wrong(labels, share):
+    """The labels, with the first ``share`` of them changed to another that occurs."""
+    first = np.arange(len(labels)) < share * len(labels)
+    return np.where(first, np.where(labels == 2, 6, 2), labels).astype(np.uint8)
+
+
+@pytest.mark.parametrize("old", ["corrected", "unclassified", "earlier model"])
+def test_the_field_that_predict_wrote_last_is_scored(scan, capsys, old):
+    labels = scan("truth.laz")["classification"]
+    fields = {
+        "corrected": {"classification": wrong(labels, 1e-3)},
+        "unclassified": {"classification": np.ones_like(labels)},
+        "earlier model": {"first": wrong(labels, 0.5)},
+    }[old]
+    scan("out.laz", **fields, second=wrong(labels, 0.25))
+    accuracy, warning = scores(capsys, "out.laz truth.laz")
+    assert accuracy == pytest.approx(0.75, abs=0.01)
+    assert f"scoring the field 'second', and not {next(iter(fields))!r}" in warning
+
+
+def test_a_scanners_flags_are_no_predictions(scan, capsys):
+    town = scan("town.laz")
+    labels = town["classification"]
+    write_points("truth.csv", PointCloud(town.xyz, {"classification": labels}))
+    scan("out.laz", classification=wrong(labels, 5e-3), point_source_id=wrong(labels, 0.5))
+    assert scores(capsys, "out.laz truth.csv") == (pytest.approx(0.995, abs=2e-3), "")
+
+
+def test_files_are_paired_by_their_whole_names(scan, capsys):
+    for seed, name in enumerate(["2023/t.laz", "2023/t.ply", "2024/t.laz", "t.laz"]):
+        labels = scan(f"y/raw/{name}", seed)["classification"]
+        scan(f"y/{name}", seed, classification=wrong(labels, 0.25))
+    for truth in ("y/raw", "y/raw/2023 y/raw/2024", "y/raw/2024/t.laz", "y/raw/2023/t.ply"):
+        assert scores(capsys, f"y {truth}")[0] == pytest.approx(0.75, abs=0.01)
+    scan("y/2024/t.las", 2)
+    assert main(["evaluate", "y", "y/raw"]) == 1
+    assert "both y/2024/t.las and y/2024/t.laz" in capsys.readouterr().err
+
+
+def test_a_scan_without_true_labels_is_passed_over(scan, capsys):
+    town = scan("s/a.ply")
+    write_points("s/b.ply", PointCloud(town.xyz))
+    for name in "ab":
+        scan(f"out/{name}.ply", classification=wrong(town["classification"], 0.25))
+    accuracy, note = scores(capsys, "out s")
+    assert accuracy == pytest.approx(0.75, abs=0.01) and "passed over s/b.ply" in note
+    assert main(["evaluate", "out", "s/b.ply"]) == 1
