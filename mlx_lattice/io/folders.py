@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 
 from .layouts import COMPOSITE, WITH_PARTS
+from .problems import warn
 from .storage import PathLike
+from .text import holds_no_points
 
 PREDICTED = ".predicted.json"
 """Marks a folder of predictions that lies among the true scans, so that it is not taken for more."""
@@ -30,6 +32,14 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
                 yield path
 
 
+def _without_side_tables(scans: list[Path]) -> list[Path]:
+    """If all are such tables, they may be scans whose columns the caller will name."""
+    others = [scan for scan in scans if not (scan.is_file() and holds_no_points(scan))]
+    for table in sorted(set(scans) - set(others)) if others else ():
+        warn(f"passed over {table}: none of its columns is named x, y and z")
+    return others or scans
+
+
 def scans_in(paths: PathLike | Iterable[PathLike], suffixes: Set[str]) -> list[Path]:
     found = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
@@ -46,5 +56,5 @@ def scans_in(paths: PathLike | Iterable[PathLike], suffixes: Set[str]) -> list[P
         ]
         if not (scans := scans or [p for p in inside if p.suffix.lower() == ".txt"]):
             raise ValueError(f"the folder {path} holds no point-cloud files")
-        found += scans
+        found += _without_side_tables(scans)
     return found

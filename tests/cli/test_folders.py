@@ -118,3 +118,17 @@ def test_a_scan_without_true_labels_is_passed_over(scan, capsys):
     accuracy, note = scores(capsys, "out s")
     assert accuracy == pytest.approx(0.75, abs=0.01) and "passed over s/b.ply" in note
     assert main(["evaluate", "out", "s/b.ply"]) == 1
+
+
+@pytest.mark.parametrize(
+    "text", ["tile,date,operator\na,2024-01-02,B\n", "tile;xmin;ymin;xmax;ymax\n1;0;0;20;20\n"]
+)
+def test_an_index_of_the_tiles_is_passed_over(scan, tmp_path, text):
+    (tmp_path / "index.csv").write_text(text)
+    assert [path.name for path in find_scans(".")] == ["index.csv"]
+    for name in ("a.laz", "b.csv"):
+        scan(name)
+    (tmp_path / "c.csv").write_text("1,2,3\n4,5,6\n")
+    (tmp_path / "damaged.csv").write_text("x,y,z\na,b,c\n")
+    with pytest.warns(UserWarning, match="passed over index.csv"):
+        assert [path.stem for path in find_scans(".")] == ["a", "b", "c", "damaged"]

@@ -4,11 +4,18 @@ from pathlib import Path
 
 from ..cloud import PointCloud
 from ..options import ReadOptions
+from .layout import is_other_table
+from .lines import blocks
 from .writer import write
 
-__all__ = ["SUFFIXES", "read", "write"]
+__all__ = ["SUFFIXES", "holds_no_points", "read", "write"]
 
 SUFFIXES = (".xyz", ".pts", ".csv", ".txt", ".tsv", ".asc")
+
+
+def holds_no_points(path: Path) -> bool:
+    """Whether a file is a spreadsheet's table of something else."""
+    return path.suffix.lower() in (".csv", ".tsv") and is_other_table(blocks(path, "utf-8"))
 
 
 def read(path: Path, options: ReadOptions) -> PointCloud:

@@ -254,3 +254,15 @@ def find_layout(texts: Iterator[str], suffix: str, options: ReadOptions) -> Layo
     if not (layout := Layout(_NEVER, None) if lines and not rest else _search(rest, options)):
         raise ValueError("no line holds a point: expected x, y and z as numbers")
     return replace(layout, counts=counts)
+
+
+def is_other_table(texts: Iterator[str]) -> bool:
+    """Whether these are rows under a header that names no positions, such as an index of tiles."""
+    lines = list(islice(_records(texts), 2 * _SEARCHED_LINES))
+    if len(lines) < 2 or any(_as_headers(line) for _, line in lines):
+        return False
+    for delimiter in _HEADER_DELIMITERS[:-1]:
+        names, *rows = (split(line, delimiter) for _, line in lines)
+        if len(names) > 1 and all(len(row) == len(names) for row in rows):
+            return not any(map(is_number, names))
+    return False
