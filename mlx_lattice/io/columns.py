@@ -47,6 +47,14 @@ def conventional_names(columns: list[Array], suffix: str) -> list[str]:
     return names + [f"column_{i}" for i in range(len(names) + 1, len(columns) + 1)]
 
 
+def numbers_its_points(columns: list[Array]) -> bool:
+    """Whether the first column counts the rows, as in a surveyor's number, east, north, height."""
+    first = columns[0]
+    if len(columns) < 4 or len(first) < 5 or not whole_within([first], 2**53):
+        return False
+    return bool((np.diff(first) > 0).all() and all((c != np.floor(c)).any() for c in columns[1:4]))
+
+
 def from_columns(columns: Iterable[tuple[str, Array]]) -> PointCloud:
     """A cloud from a file's named columns, among which are x, y and z in any case."""
     fields: dict[str, Array] = {}

@@ -181,3 +181,20 @@ def test_pcd_with_padding_and_a_field_of_several_values(tmp_path, kind, padding)
         cloud = read_points(path)
         np.testing.assert_equal((cloud.xyz, cloud.fields), (values[:, :3], {"h": values[:, 3:]}))
         write_points(path, cloud)
+
+
+def test_numbered_points_get_a_hint(tmp_path):
+    rows = [f"{100 + 2 * i},77057{i}.02,627754{i}.77,24.1{i}" for i in range(6)]
+    (path := tmp_path / "a.csv").write_text("\n".join(rows))
+    with pytest.warns(UserWarning, match="may number the points"):
+        read_points(path)
+    assert read_points(path, columns="id,x,y,z").xyz[0].tolist() == [770570.02, 6277540.77, 24.1]
+    path.write_text("".join(f"{row},GND\n" for row in rows))
+    with pytest.raises(ValueError, match="once it has a name"):
+        read_points(path)
+
+
+def test_a_column_with_the_other_decimal_mark_is_pointed_out(tmp_path):
+    (path := tmp_path / "a.csv").write_text("x;y;z;time\n1,5;2;3;1.23\n2,5;2;3;1.24\n")
+    with pytest.warns(UserWarning, match="'time' is read as text"):
+        assert read_points(path)["time"].tolist() == ["1.23", "1.24"]

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from ...kernels import Array
 from ..cloud import PointCloud
-from ..columns import conventional_names, from_columns, from_unnamed
+from ..columns import conventional_names, from_columns, from_unnamed, numbers_its_points
 from ..encoding import file_encoding
 from ..options import ReadOptions
 from ..problems import warn
@@ -22,6 +22,8 @@ from .numbers import decimal_mark, exact_integers, looks_numeric, parse
 
 type Cell = tuple[int, str]
 """A line's number, and what stands there."""
+
+_NAME_THE_COLUMNS = "; a column may hold words once it has a name, from columns= or --columns"
 
 
 @dataclass
@@ -44,17 +46,21 @@ class _Column:
     def is_text(self, name: str) -> bool:
         """A number with the wrong mark, among numbers, is a mistake and no word."""
         if 2 * self.unfit >= self.filled:
+            line, cell = self.first_unfit or (0, "")
+            if not self.first_word and re.fullmatch(r"[-+]?\d+[.,]\d+", cell):
+                warn(f"column {name!r} is read as text: {cell!r} in line {line} has the other mark")
             return bool(self.filled)
         if self.first_word:
             line, word = self.first_word
             warn(f"column {name!r} is read as text, because line {line} has {word!r}")
         return bool(self.first_word)
 
-    def numbers(self, mark: str) -> Array:
+    def numbers(self, mark: str, if_words: str) -> Array:
         if self.first_unfit:
             line, cell = self.first_unfit
             raise ValueError(
                 f"line {line}: {cell!r} is not a number with {mark!r} as its decimal mark"
+                + (if_words if self.first_word else "")
             )
         parts, self.parts = self.parts, []
         return np.concatenate([np.zeros(0), *parts])
@@ -140,7 +146,7 @@ class _Table:
                 words = pc.dictionary_encode(self._cells(index)).combine_chunks()
                 found.append(np.array(words.dictionary.to_pylist())[np.asarray(words.indices)])
                 continue
-            values = column.numbers(mark)
+            values = column.numbers(mark, "" if self.names or index in axes else _NAME_THE_COLUMNS)
             large = np.abs(values[np.abs(values) >= 2**53])
             exact = exact_integers(self._cells(index)) if (large <= 2**64).any() else None
             values = values if exact is None else exact
@@ -168,5 +174,10 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
     if table.names and not options.names:
         names = [name or f"column_{i}" for i, name in enumerate(table.names, 1)]
         return from_columns(zip(names, columns))
+    if not table.names and numbers_its_points(columns):
+        warn(
+            f"the first column of {path.name} is read as x, but it may number the points; if so, "
+            "name the columns with columns= or --columns, such as id,x,y,z"
+        )
     names = table.names or conventional_names(columns, path.suffix.lower())
     return from_unnamed(columns, names, options)
