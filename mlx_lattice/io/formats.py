@@ -151,6 +151,9 @@ class _Fitter:
             other_units = any(unit and unit.metres != 1 for unit in first.units)
             if self._lossy or other_units:  # a file without units is taken to be in metres
                 self._losses[f"the coordinate reference system, {crs.name}"] = None
+        if isinstance(first.header, text.Header):
+            names = dict.fromkeys(unit.name for unit in first.units if unit)
+            warn(f"{self._path.name} is written without its unit, the {' and the '.join(names)}")
         for loss in self._losses:
             warn(f"{self._path.name} is written without {loss}, which {self._suffix} cannot hold")
 

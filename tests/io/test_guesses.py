@@ -198,3 +198,23 @@ def test_a_column_with_the_other_decimal_mark_is_pointed_out(tmp_path):
     (path := tmp_path / "a.csv").write_text("x;y;z;time\n1,5;2;3;1.23\n2,5;2;3;1.24\n")
     with pytest.warns(UserWarning, match="'time' is read as text"):
         assert read_points(path)["time"].tolist() == ["1.23", "1.24"]
+
+
+@pytest.mark.parametrize(
+    ("heading", "metres"),
+    [
+        ("X [ft],Y [ft],Z [ft],max (mm)", [0.3048, 0.3048]),
+        ("Easting (US survey feet),Northing (US survey feet),Elevation (m),n", [1200 / 3937, 1]),
+        ("x_ft,y_ft,z,n", [0.3048, None]),
+        ("x,y,z,n\nmm,mm,[cm],", [0.001, 0.01]),
+        ("x [m],y [m],z [m],max [ft]", [None, None]),
+    ],
+)
+def test_a_text_header_tells_its_units(tmp_path, heading, metres):
+    (tmp_path / "a.csv").write_text(f"{heading}\n1.5,2,3,4\n")
+    cloud = read_points(tmp_path / "a.csv")
+    assert [unit and unit.metres for unit in cloud.units] == metres
+    assert cloud.xyz.tolist() == [[1.5, 2, 3]]
+    for suffix in (".laz", ".pcd", ".e57", ".csv") if any(metres) else ():
+        with pytest.warns(UserWarning, match="without its unit"):
+            write_points(tmp_path / f"b{suffix}", cloud)

@@ -6,9 +6,10 @@ from ..cloud import PointCloud
 from ..options import ReadOptions
 from .layout import is_other_table
 from .lines import blocks
+from .units import Header
 from .writer import write
 
-__all__ = ["SUFFIXES", "holds_no_points", "read", "write"]
+__all__ = ["SUFFIXES", "Header", "holds_no_points", "read", "write"]
 
 SUFFIXES = (".xyz", ".pts", ".csv", ".txt", ".tsv", ".asc")
 

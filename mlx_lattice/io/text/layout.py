@@ -26,7 +26,7 @@ _POINT_DELIMITERS: Tried = (";", "\t", "|", None, ",")
 _HEADER_DELIMITERS: Tried = (";", "\t", "|", ",", None)
 _SEARCHED_LINES = 1000
 _NEVER = 2**62
-_AXES = {
+AXES = {
     "x": "x_(m|ft)|east(ing)?",
     "y": "y_(m|ft)|north(ing)?",
     "z": "z_(m|ft)|up|elevation|height",
@@ -107,11 +107,11 @@ def _as_headers(line: str, tried: Tried = _HEADER_DELIMITERS) -> list[tuple[list
     bare, found = re.sub(r" *[(\[][^)\]]*[)\]]", "", line.lstrip("#/% ")), []
     for delimiter in tried:
         names = [re.sub(r"\s+", "_", cell.lower()) for cell in split(bare, delimiter)]
-        for axis, others in _AXES.items():
+        for axis, others in AXES.items():
             candidates = [name for name in names if re.fullmatch(others, name)]
             if axis not in names and len(candidates) == 1:
                 names[names.index(candidates[0])] = axis
-        if set(_AXES) <= set(names):
+        if set(AXES) <= set(names):
             found.append((names, delimiter))
     return found
 
@@ -143,7 +143,7 @@ def _heads(line: str, below: list[Line], given: Tried) -> tuple[list[str], Delim
 def _is_units(line: str, names: list[str], delimiter: Delimiter) -> bool:
     """Whether the line under the header names units, or describes the columns in other words."""
     cells = split(line, delimiter)
-    under = [cell for name, cell in zip(names, cells) if name in _AXES]
+    under = [cell for name, cell in zip(names, cells) if name in AXES]
     if len(cells) < len(names) and not delimiter:  # a column without a unit leaves no cell
         under = cells
     return (
@@ -204,7 +204,7 @@ def _told(lines: list[Line], names: list[str], tried: Tried) -> Layout | None:
     """Where the caller names the columns, whatever stands above the first point is passed over."""
 
     def is_point(line: str, delimiter: Delimiter, sound: bool) -> bool:
-        cells = [cell for name, cell in zip(names, split(line, delimiter)) if name in _AXES]
+        cells = [cell for name, cell in zip(names, split(line, delimiter)) if name in AXES]
         if sound:
             return len(cells) == 3 and all(map(is_number, cells))
         return len(cells) == 3 and (any(map(is_number, cells)) or all(map(is_missing, cells)))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from .cells import Block, Cells, check_widths, split_blocks
 from .layout import find_layout
 from .lines import blocks
 from .numbers import decimal_mark, exact_integers, looks_numeric, parse
+from .units import header_of
 
 type Cell = tuple[int, str]
 """A line's number, and what stands there."""
@@ -173,7 +174,7 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
         )
     if table.names and not options.names:
         names = [name or f"column_{i}" for i, name in enumerate(table.names, 1)]
-        return from_columns(zip(names, columns))
+        return replace(from_columns(zip(names, columns)), header=header_of(table.layout))
     if not table.names and numbers_its_points(columns):
         warn(
             f"the first column of {path.name} is read as x, but it may number the points; if so, "
