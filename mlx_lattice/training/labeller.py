@@ -14,6 +14,7 @@ from tqdm import tqdm
 from .. import artifact, ops
 from ..io import PointCloud
 from ..io.chunks import Repeatable
+from ..io.problems import warn
 from ..io.storage import PathLike
 from ..kernels import Array
 from .checkpoints import WEIGHTS, read_json
@@ -26,6 +27,7 @@ from .run import SCHEMA, Run, load_schema
 from .schema import Schema
 from .store import Place, Store
 from .tiling import Model
+from .units import parse_units
 
 type Labelled = Iterable[tuple[PointCloud, Prediction]]
 
@@ -89,6 +91,8 @@ class Labeller:
             are held whole besides.
         reading: Keywords for ``io.read_points``.
         progress: Whether to show a bar.
+        training_units: Those that the training scans were said to be in. Unless they are metres, a
+            scan of unknown units then gets a warning.
     """
 
     model: Model
@@ -100,6 +104,7 @@ class Labeller:
     units: str | None = None
     reading: Mapping[str, Any] = field(default_factory=dict)
     progress: bool = False
+    training_units: str | None = None
 
     def __post_init__(self) -> None:
         self._voter()
@@ -123,6 +128,7 @@ class Labeller:
             return cls(program, schema, **options)
         run = Run.open(source)
         options.setdefault("missing", run.settings.ignore_label or 0)
+        options.setdefault("training_units", run.settings.units)
         return cls(run.model(best=best), run.schema, **options)
 
     def _voter(self) -> Voter:
@@ -155,6 +161,9 @@ class Labeller:
         among, voter, path = among or self.neighbourhood([Path(path)]), self._voter(), Path(path)
         chunks = among.chunks(path)
         intake, root, start = among.intake(path, chunks), Tile(Store(scratch)), 0
+        told = self.training_units
+        if told and intake.overview.scale is None and (parse_units(told) != 1).any():
+            warn(f"a scan is taken to be in metres, but the run was trained with --units {told}")
         margin = (voter.overlap + REACH) * np.array(self.schema.voxel_size[:2])
         for chunk in chunks:
             ready, kept = intake(chunk)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ..io import PointCloud, find_scans, read_chunks, write_chunks, write_points
+from ..io import PointCloud, find_scans, read_chunks, read_points, write_chunks, write_points
 from ..io.chunks import Repeatable
 from ..io.folders import PREDICTED, is_inside
 from ..io.formats import known_suffix
@@ -43,6 +43,13 @@ class LabelledFiles:
     skipped: list[Path]
     points: int
     unplaced: int
+
+
+def _is_displaced(field: str, written: Path) -> bool:
+    """Whether a LAS file keeps a standard field's values in extra bytes."""
+    if written.suffix.lower() not in (".las", ".laz"):
+        return False
+    return f"extra_{field}" in read_points(written).header.point_format.extra_dimension_names
 
 
 @dataclass(frozen=True)
@@ -85,7 +92,13 @@ class _Writer:
             try:
                 write_points(trial := Path(folder) / out.name, self._filled(some, found))
             except ValueError as error:
-                raise ValueError(str(error).replace(str(trial), str(out))) from None
+                hint = ", or --label-field label" * (
+                    f"cannot hold {self.field};" in str(error) and out.suffix.lower() == ".bin"
+                )
+                raise ValueError(str(error).replace(str(trial), str(out)) + hint) from None
+            displaced = _is_displaced(self.field, trial)
+        if displaced:
+            warn(f"the labels do not fit LAS's {self.field}, so they go into extra_{self.field}")
 
     def write(self, scan: Path, out: Path, among: Neighbourhood, view: Any) -> tuple[int, int]:
         labelled, counts = self.labeller.label(scan, among, scratch=out.parent), [0, 0]

@@ -36,8 +36,9 @@ def earlier_run(folder: Path, resume: bool, overwrite: bool) -> Run | None:
     """The run to resume, if any. The folder is held."""
     finish_replacing(folder)
     earlier = Run.open(folder) if resume and (folder / CONFIG).exists() else None
-    if not (earlier or overwrite) and any((folder / name).exists() for name in RUN_FILES):
-        raise FileExistsError(f"{folder} holds a run; pass --resume, --overwrite or another --out")
+    if not (earlier or overwrite) and (held := [n for n in RUN_FILES if (folder / n).exists()]):
+        what = "a run" if CONFIG in held else f"a run's {held[0]}"
+        raise FileExistsError(f"{folder} holds {what}; pass --resume, --overwrite or another --out")
     if earlier and (folder / WEIGHTS).exists() and not (folder / CHECKPOINT).exists():
         raise ValueError(f"the run in {folder} is finished, and has no checkpoint to resume from")
     return earlier

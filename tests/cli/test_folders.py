@@ -7,7 +7,7 @@ import pytest
 
 from mlx_lattice import training
 from mlx_lattice.cli import main
-from mlx_lattice.io import PointCloud, find_scans, write_points
+from mlx_lattice.io import PointCloud, find_scans, read_points, write_points
 
 
 @pytest.fixture(autouse=True)
@@ -132,3 +132,23 @@ def test_an_index_of_the_tiles_is_passed_over(scan, tmp_path, text):
     (tmp_path / "damaged.csv").write_text("x,y,z\na,b,c\n")
     with pytest.warns(UserWarning, match="passed over index.csv"):
         assert [path.stem for path in find_scans(".")] == ["a", "b", "c", "damaged"]
+
+
+def test_what_a_run_cannot_know_of_a_new_file_is_pointed_out(scan, capsys):
+    labels = scan("a.ply")["classification"].astype(np.int32)
+    scan("a.ply", classification=labels + 300)
+    small = "--steps 1 --widths 8,8 --crops 1 --crop-voxels 200"
+    assert not main(f"train a.ply --units ft -o run {small}".split())
+    for flags, warned in (("-o a.las", True), ("-o b.las --units ft", False)):
+        capsys.readouterr()
+        assert not main(f"predict run a.ply --views 1 {flags}".split())
+        notes = capsys.readouterr().err
+        assert ("trained with --units ft" in notes) == warned
+        assert "go into extra_classification" in notes
+    assert read_points("a.las")["classification"].min() > 300
+
+
+def test_a_sweep_is_told_the_field_that_it_can_hold(scan, capsys):
+    write_points("a.bin", PointCloud(scan("a.ply").xyz))
+    assert predict("a.bin -o b.bin") == 1
+    assert "--label-field label" in capsys.readouterr().err
