@@ -10,7 +10,7 @@ from .storage import PathLike
 from .text import holds_no_points
 
 PREDICTED = ".predicted.json"
-"""Marks a folder of predictions that lies among the true scans, so that it is not taken for more."""
+"""Marks a folder of predictions among the true scans, so that it is not taken for more."""
 
 
 def is_inside(path: Path, folder: Path) -> bool:
@@ -33,10 +33,10 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 def _without_side_tables(scans: list[Path]) -> list[Path]:
-    """If all are such tables, they may be scans whose columns the caller will name."""
+    """If there is nothing else they stay, and reading them tells what is wrong."""
     others = [scan for scan in scans if not (scan.is_file() and holds_no_points(scan))]
     for table in sorted(set(scans) - set(others)) if others else ():
-        warn(f"passed over {table}: none of its columns is named x, y and z")
+        warn(f"passed over {table}: it is a table without positions")
     return others or scans
 
 

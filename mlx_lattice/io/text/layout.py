@@ -257,12 +257,16 @@ def find_layout(texts: Iterator[str], suffix: str, options: ReadOptions) -> Layo
 
 
 def is_other_table(texts: Iterator[str]) -> bool:
-    """Whether these are rows under a header that names no positions, such as an index of tiles."""
-    lines = list(islice(_records(texts), 2 * _SEARCHED_LINES))
-    if len(lines) < 2 or any(_as_headers(line) for _, line in lines):
-        return False
-    for delimiter in _HEADER_DELIMITERS[:-1]:
-        names, *rows = (split(line, delimiter) for _, line in lines)
-        if len(names) > 1 and all(len(row) == len(names) for row in rows):
-            return not any(map(is_number, names))
+    """Whether these are rows of words or of bounding boxes under a header, as in a tile index."""
+    lines = [line for _, line in islice(_records(texts), _SEARCHED_LINES)]
+    for delimiter in _HEADER_DELIMITERS[:-1] if len(lines) > 1 else ():
+        names = split(lines[0], delimiter)
+        if len(names) > 1 and all(names[1:]) and not any(map(is_number, names)):
+            boxes = sum(bool(re.search("(?i)min|max", name)) for name in names) >= 4
+            return all(
+                not _as_headers(line)
+                and len(split(line, delimiter)) == len(names)
+                and (boxes or not _as_point(line)[0])
+                for line in lines
+            )
     return False

@@ -48,8 +48,8 @@ class _Column:
         """A number with the wrong mark, among numbers, is a mistake and no word."""
         if 2 * self.unfit >= self.filled:
             line, cell = self.first_unfit or (0, "")
-            if not self.first_word and re.fullmatch(r"[-+]?\d+[.,]\d+", cell):
-                warn(f"column {name!r} is read as text: {cell!r} in line {line} has the other mark")
+            if not self.first_word and re.fullmatch(r"[-+]?\d+\.\d+", cell):
+                warn(f"column {name!r} is read as text: {cell!r} in line {line} has no comma")
             return bool(self.filled)
         if self.first_word:
             line, word = self.first_word
