@@ -59,9 +59,8 @@ def _candidates(labelled: PointCloud, cloud: PointCloud, field: str) -> list[str
         for name, values in labelled.fields.items()
         if values.ndim == 1 and values.dtype.kind in "iu" and plain(name) not in _NO_PREDICTIONS
     ]
-    added_first = sorted(
-        reversed(integers), key=lambda name: (name in cloud, plain(name) in _OF_THE_SCANNER)
-    )  # the newest is last
+    integers.reverse()  # the newest is last
+    added_first = sorted(integers, key=lambda name: (name in cloud, plain(name) in _OF_THE_SCANNER))
     own = [field] * (field in labelled)
     return list(
         dict.fromkeys([*own, *(n for n in label_fields(labelled) if n not in cloud), *added_first])
@@ -81,8 +80,8 @@ class _Evidence:
     def add(self, values: Array, before: Array | None, truth: Array) -> None:
         self.points += len(values)
         comparable = before is not None and before.shape == values.shape
-        self.changed += np.count_nonzero(values != before) if comparable else len(values)
-        self.labelled += np.count_nonzero(np.isin(values, np.unique(truth)))
+        self.changed += int((values != before).sum()) if comparable else len(values)
+        self.labelled += int(np.isin(values, np.unique(truth)).sum())
         self.filled |= bool(values.any())
         self.varies |= bool((values != values[:1]).any())
 
@@ -93,7 +92,7 @@ class _Evidence:
     @property
     def looks_predicted(self) -> bool:
         """Old labels differ from the truth by a few corrections, or were all one class."""
-        return self.varies and 100 * self.changed > self.points < 2 * self.labelled
+        return self.varies and self.changed > self.points / 100 and self.labelled > self.points / 2
 
 
 def _predicted_field(path: Path, chunks: Iterable[PointCloud], field: str) -> str:
@@ -104,7 +103,7 @@ def _predicted_field(path: Path, chunks: Iterable[PointCloud], field: str) -> st
         names = _candidates(labelled, cloud, field) if names is None else names
         truth = labels_of(cloud, field, quiet=True)
         for name in names:
-            before = truth if name == field else cloud[name] if name in cloud else None
+            before = truth if name == field else cloud.fields.get(cloud.field_name(name) or "")
             seen[name].add(labels_of(labelled, name, quiet=True), before, truth)
         if names and seen[names[0]].looks_predicted:
             break

@@ -92,10 +92,9 @@ class _Writer:
             try:
                 write_points(trial := Path(folder) / out.name, self._filled(some, found))
             except ValueError as error:
-                hint = ", or --label-field label" * (
-                    f"cannot hold {self.field};" in str(error) and out.suffix.lower() == ".bin"
-                )
-                raise ValueError(str(error).replace(str(trial), str(out)) + hint) from None
+                cause = str(error).replace(str(trial), str(out))
+                sweep = out.suffix.lower() == ".bin" and f"cannot hold {self.field};" in cause
+                raise ValueError(cause + (", or --label-field label" if sweep else "")) from None
             displaced = _is_displaced(self.field, trial)
         if displaced:
             warn(f"the labels do not fit LAS's {self.field}, so they go into extra_{self.field}")

@@ -11,13 +11,12 @@ def _fitting(scan: Path, root: Path, written: Mapping[Path, list[Path]]) -> list
     """``predict`` was given ``root`` or a folder above it, so a name ends with the scan's own."""
     below = Path(scan.name) if scan == root else scan.relative_to(root)
     above = root.absolute().parts[1 : -1 if scan == root else None]
-    for start in range(len(above) + 1):
-        name = Path(*above[start:], below)
-        if found := written.get(name if scan.is_dir() else name.with_suffix("")):
-            # A scan of the same stem in another format has its own labelled file.
-            own = [p for p in found if p.name == scan.name or not scan.with_name(p.name).exists()]
-            return own or found
-    return []
+    names = (Path(*above[start:], below) for start in range(len(above) + 1))
+    groups = [written.get(name if scan.is_dir() else name.with_suffix(""), []) for name in names]
+    exact = (group for group in groups if any(path.name == scan.name for path in group))
+    found = next(exact, None) or next(filter(None, groups), [])
+    # A scan of the same stem in another format has its own labelled file.
+    return [p for p in found if p.name == scan.name or not scan.with_name(p.name).exists()] or found
 
 
 def partners(source: Path, roots: Sequence[Path]) -> list[tuple[Path, Path]]:
@@ -44,6 +43,6 @@ def partners(source: Path, roots: Sequence[Path]) -> list[tuple[Path, Path]]:
                     pairs.append((partner, scan))
                 case [first, second, *_]:
                     raise ValueError(
-                        f"both {first} and {second} may hold the labels of {scan}; remove the old one"
+                        f"both {first} and {second} may hold the labels of {scan}; remove one"
                     )
     return pairs

@@ -1,6 +1,5 @@
 """The labelled scans that a dataset is made of, read with the caller's options."""
 
-import warnings
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from ..io import PointCloud, read_points
 from ..io.chunks import pieces
+from ..io.problems import warn
 from .fields import default_label_field, labels_of
 from .overview import Overview, usable
 from .problems import about_scan
@@ -38,7 +38,7 @@ class SkippedScans:
     def warn(self) -> None:
         for reason, (first, *more) in self._paths.items():
             others = f" and {len(more)} more" if more else ""
-            warnings.warn(f"passed over {first}{others}: {reason}", stacklevel=1)
+            warn(f"passed over {first}{others}: {reason}")
 
 
 class Scan(NamedTuple):

@@ -1,4 +1,4 @@
-"""Folders as people really keep them: outputs among the scans, side files, and names that repeat."""
+"""Folders as people really keep them: outputs among the scans, side files, repeated names."""
 
 import json
 
@@ -68,7 +68,7 @@ def test_outputs_among_the_scans_are_not_taken_for_scans(scan, capsys, suffix):
     assert not predict("s -o s/out --format laz") and not predict("s -o s/again")
     assert [path.name for path in find_scans("s")] == [f"a.{suffix}", f"b.{suffix}"]
     assert [path.name for path in find_scans("s/out")] == ["a.laz", "b.laz"]
-    assert scores(capsys, "s/out s")[0] == scores(capsys, "s/again s")[0] < 1
+    assert scores(capsys, "builtin:airborne s --views=1")[0] == scores(capsys, "s/again s")[0] < 1
 
 
 def wrong(labels, share):
@@ -129,9 +129,10 @@ def test_an_index_of_the_tiles_is_passed_over(scan, tmp_path, text):
     for name in ("a.laz", "b.csv"):
         scan(name)
     (tmp_path / "c.csv").write_text("1,2,3\n4,5,6\n")
+    (tmp_path / "coded.csv").write_text("E,N,H\n1,2,3\n")
     (tmp_path / "damaged.csv").write_text("x,y,z\na,b,c\n")
     with pytest.warns(UserWarning, match="passed over index.csv"):
-        assert [path.stem for path in find_scans(".")] == ["a", "b", "c", "damaged"]
+        assert [path.stem for path in find_scans(".")] == ["a", "b", "c", "coded", "damaged"]
 
 
 def test_what_a_run_cannot_know_of_a_new_file_is_pointed_out(scan, capsys):
