@@ -64,3 +64,11 @@ def test_a_checkpoint_of_version_2_is_extended_with_its_validation_scores(tmp_pa
 def test_a_seed_names_the_same_random_weights(name):
     matrix = getattr(events, name)(1.0, 3.0, 0.5, 7, shape=(3, 5))
     assert_close(matrix.todense(), EXPECTED_V2[name])
+
+
+def test_a_marked_folder_of_predictions_stays_apart(tmp_path):
+    (tmp_path / "out").mkdir()
+    for folder in (tmp_path, tmp_path / "out"):
+        shutil.copy(V1 / "scan.csv", folder)
+    shutil.copy(V1.with_name("predicted.json"), tmp_path / "out/.predicted.json")
+    assert io.find_scans(tmp_path) == [tmp_path / "scan.csv"]
