@@ -149,7 +149,7 @@ def export_lattice_artifact(
                 "the graph is written for convention='torch'. This package and torch-lattice read "
                 "it so; a runtime that knows only the 'lattice' convention gives other results"
             )
-        check_replay(model, artifact, inputs, by_keyword, tracer.convention)
+        tracer.warnings += check_replay(model, artifact, inputs, by_keyword, tracer.convention)
     for message in dict.fromkeys(tracer.warnings):
         warnings.warn(message, stacklevel=2)
     save_lattice_artifact(path, artifact.graph, artifact.weights, verify=False)

@@ -42,9 +42,8 @@ def _thinned(inputs: dict[str, SparseOrDense]) -> dict[str, SparseOrDense]:
     for name, value in inputs.items():
         if isinstance(value, SparseTensor) and len(value.coordinates) not in dense_rows:
             kept = np.arange(len(value.coordinates)) % 2 == 0
-            kept[np.unique(value.coordinates.rows[:, 0], return_index=True)[1]] = (
-                True  # in every batch
-            )
+            first_of_each_batch = np.unique(value.coordinates.rows[:, 0], return_index=True)[1]
+            kept[first_of_each_batch] = True
             value = prune_mask(value, kept)
             value = SparseTensor.on(value.coordinates, value.values)  # with no empty last batch
         if mx.issubdtype((feats := features_of(value)).dtype, mx.floating):
@@ -66,35 +65,39 @@ def check_replay(
     inputs: dict[str, SparseOrDense],
     by_keyword: bool,
     convention: str,
-) -> None:
-    """Replay on other rows, features and batches, to expose anything frozen as a constant."""
+) -> list[str]:
+    """Replay on other rows, features and batches, to expose anything frozen as a constant.
+
+    A frozen number of batches may be what the caller wants, so it is returned as a warning.
+    """
     program = compile_lattice_artifact(artifact, convention=convention)
 
-    def modelled(varied: Mapping[str, SparseOrDense]) -> dict[str, SparseOrDense]:
-        return named_outputs(model(**varied) if by_keyword else model(*varied.values()))
+    def differing(varied: Mapping[str, SparseOrDense]) -> list[str]:
+        wanted = named_outputs(model(**varied) if by_keyword else model(*varied.values()))
+        replayed = named_outputs(program(*varied.values())).values()
+        return [
+            name for (name, want), got in zip(wanted.items(), replayed) if not _agree(got, want)
+        ]
 
-    trials = [(thinned := _thinned(inputs), modelled(thinned))]
+    if names := differing(thinned := _thinned(inputs)):
+        raise ValueError(
+            f"cannot export {type(model).__name__}: its {names[0]} depends on the input in a way "
+            "that tracing cannot follow, such as a weight or a scalar computed from the features "
+            "or coordinates"
+        )
     tensors = {name: x for name, x in thinned.items() if isinstance(x, SparseTensor)}
     if tensors and len(tensors) == len(thinned):  # an array may have a row for each batch
         last = max(x.batch_size for x in tensors.values()) - 1
-        longer: dict[str, SparseOrDense] = {
-            name: _with_one_more_batch(x, last) for name, x in tensors.items()
-        }
-        with suppress(ValueError):  # the model itself takes a fixed number of batches
-            trials.append((longer, modelled(longer)))
-    for varied, wanted in trials:
-        replayed = named_outputs(program(*varied.values()))
-        for (name, want), got in zip(wanted.items(), replayed.values()):
-            require(
-                _agree(features_of(got), features_of(want)),
-                f"cannot export {type(model).__name__}: its {name} depends on the input in a way "
-                "that tracing cannot follow, such as a weight or a scalar computed from the "
-                "features, the coordinates or the number of batches",
-            )
+        with suppress(ValueError):  # it takes a fixed number of batches, and says so
+            names = differing({name: _with_one_more_batch(x, last) for name, x in tensors.items()})
+    return [
+        f"the program's {name} equals the model's only at the example's number of batches"
+        for name in names
+    ]
 
 
-def _agree(got: mx.array, want: mx.array) -> bool:
-    a, b = (host(side, "result").astype(np.float64) for side in (got, want))
+def _agree(got: SparseOrDense, want: SparseOrDense) -> bool:
+    a, b = (host(features_of(side), "result").astype(np.float64) for side in (got, want))
     largest = np.abs(b[np.isfinite(b)]).max(initial=0)
     tolerance = (1e-2 if want.dtype == mx.float16 else 1e-4) * largest
     return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)

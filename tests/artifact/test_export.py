@@ -1,5 +1,6 @@
 import copy
 import gc
+import warnings
 import weakref
 
 import mlx.core as mx
@@ -310,10 +311,11 @@ def test_a_program_runs_each_block_as_one_kernel(tmp_path, monkeypatch):
 @pytest.mark.parametrize("batches", [(0,), (0, 1)])
 def test_the_number_of_batches_is_not_frozen_silently(tmp_path, function, batches):
     x = random_tensor(np.random.default_rng(0), 20, 2, batches=batches)
-    with pytest.raises(ValueError, match="number of batches"):
+    with pytest.warns(UserWarning, match="number of batches"):
         artifact.export_lattice_artifact(Model(function), x, tmp_path / "a")
     fixed = Model(lambda _, x: ops.global_avg_pool(x, batch_size=len(batches)))
-    artifact.export_lattice_artifact(fixed, x, tmp_path / "b")
+    with warnings.catch_warnings(action="error"):
+        artifact.export_lattice_artifact(fixed, x, tmp_path / "b")
     assert_close(artifact.load_lattice_program(tmp_path / "b")(x), fixed(x))
 
 
