@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import artifact, interop, training
-from mlx_lattice.io import read_points, write_points
+from mlx_lattice.io import PointCloud, read_points, write_points
 from mlx_lattice.io.storage import encode_tensors
 
 from . import graphs, peak_resident, torch_files
@@ -44,13 +44,38 @@ def mutated(data, rng):
     return bytes(data)
 
 
+def companions(folder):
+    """Pairs of a file that a data set keeps beside its points, and what reads the whole scan."""
+    table, labels = np.random.default_rng(0).random((9, 7)), np.arange(9, dtype="u4")
+    for name in ("room/Annotations", "scene"):
+        (folder / name).mkdir(parents=True)
+    np.savetxt(folder / "room/Annotations/wall_1.txt", table[:, :6], "%.3f")
+    np.save(folder / "scene/coord.npy", table[:, :3])
+    np.save(folder / "scene/segment.npy", labels)
+    np.savetxt(folder / "street.txt", table, "%.3f")
+    np.savetxt(folder / "street.labels", labels, "%d")
+    table[:, :4].astype("f4").tofile(folder / "sweep.bin")
+    labels.tofile(folder / "sweep.label")
+    write_points(folder / "a_vh_clean_2.ply", PointCloud(table[:, :3]))
+    write_points(folder / "a_vh_clean_2.labels.ply", PointCloud(table[:, :3], {"label": labels}))
+    for file, scan in {
+        "room/Annotations/wall_1.txt": "room",
+        "scene/segment.npy": "scene",
+        "street.labels": "street.txt",
+        "sweep.label": "sweep.bin",
+        "a_vh_clean_2.labels.ply": "a_vh_clean_2.ply",
+    }.items():
+        assert len(read_points(folder / scan)["label"]) == 9
+        yield folder / file, lambda _, scan=scan: read_points(folder / scan)
+
+
 def targets(folder):
     """Pairs of a valid file and what reads it."""
     cloud = training.synthetic_town(3, 3)
     for suffix in (".las", ".laz", ".ply", ".pcd", ".npy", ".npz", ".csv", ".pts", ".bin"):
-        write_points(folder / f"a{suffix}", cloud if suffix != ".bin" else type(cloud)(cloud.xyz))
+        write_points(folder / f"a{suffix}", cloud if suffix != ".bin" else PointCloud(cloud.xyz))
     for suffix in (".e57", ".ptx"):
-        write_points(folder / f"a{suffix}", type(cloud)(cloud.xyz))
+        write_points(folder / f"a{suffix}", PointCloud(cloud.xyz))
     (folder / "c.ply").write_bytes(
         b"ply\nformat binary_big_endian 1.0\nelement vertex 2\nproperty list short int v\n"
         b"property char x\nproperty char y\nproperty char z\nend_header\n" + b"\0\1abcdxyz" * 2
@@ -64,6 +89,7 @@ def targets(folder):
         "FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nPOINTS 1\nDATA ascii\n1 2 3\n"
     )
     yield from ((path, read_points) for path in sorted(folder.iterdir()))
+    yield from companions(folder / "sets")
     weights = {
         "a.weight": torch_files.tensor(np.ones((3, 2), "f4")),
         "b": torch_files.tensor([1.0]),
