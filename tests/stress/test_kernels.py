@@ -9,7 +9,7 @@ import pytest
 import mlx_lattice
 from mlx_lattice import ops
 
-from support import assert_close, f64, python, randn
+from support import assert_close, assert_memory_is_flat, f64, randn
 from support.transformer import attention
 from support.workloads import WORKLOADS, result_bytes
 
@@ -41,7 +41,7 @@ def test_python_threads_do_not_disturb_each_other(rounds):
 @long
 @every_workload
 def test_memory_is_flat(name):
-    done = python(f"""
+    assert_memory_is_flat(f"""
 import gc, mlx.core as mx
 from support import peak_resident
 from support.workloads import result_bytes
@@ -51,32 +51,10 @@ for step in range(2000):
         gc.collect()
         print(peak_resident(), mx.get_active_memory())
 """)
-    assert done.returncode == 0, done.stderr[-2000:]
-    early, late = np.array(done.stdout.split(), float).reshape(2, 2)
-    assert late[0] - early[0] < 15e6
-    assert late[1] - early[1] < 1e6
 
 
 # At 128 channels, the long form has more than 2^31 elements.
 huge = pytest.mark.parametrize("repeats", [50, pytest.param(2_400_000, marks=long)])
-
-
-def assert_ends_like_its_tile(function, tile, repeats):
-    """The last rows of a repeated tile get the result and the gradient of the tile alone."""
-
-    def tail_and_gradient(x):
-        tail = function(x)[-7:].astype(mx.float32)
-        return (tail * mx.cos(mx.arange(tail.size)).reshape(tail.shape)).sum(), tail
-
-    def ends(x):
-        mx.eval(x)
-        (_, tail), grad = mx.value_and_grad(tail_and_gradient)(x)
-        return f64(tail), f64(grad[-7:])
-
-    for got, want in zip(ends(mx.tile(tile, (repeats, 1))), ends(tile)):
-        assert np.abs(want).max() > 0.01
-        assert_close(got, want, mx.float16)
-    mx.clear_cache()
 
 
 def attend_to_the_last_keys(x):
@@ -98,8 +76,22 @@ def attend_to_the_last_keys(x):
     ids=["gelu", "layer_norm", "softmax", "cross_entropy", "attention"],
 )
 def test_the_last_rows_of_a_huge_array_are_right(function, repeats):
+    """The last rows of a repeated tile get the result and the gradient of the tile alone."""
     tile = randn(np.random.default_rng(0), 7, 128, dtype=mx.float16)
-    assert_ends_like_its_tile(function, tile, repeats)
+
+    def tail_and_gradient(x):
+        tail = function(x)[-7:].astype(mx.float32)
+        return (tail * mx.cos(mx.arange(tail.size)).reshape(tail.shape)).sum(), tail
+
+    def ends(x):
+        mx.eval(x)
+        (_, tail), grad = mx.value_and_grad(tail_and_gradient)(x)
+        return f64(tail), f64(grad[-7:])
+
+    for got, want in zip(ends(mx.tile(tile, (repeats, 1))), ends(tile)):
+        assert np.abs(want).max() > 0.01
+        assert_close(got, want, mx.float16)
+    mx.clear_cache()
 
 
 @huge

@@ -9,15 +9,9 @@ from mlx_lattice import SparseTensor, ops
 from mlx_lattice.events import CSR
 from mlx_lattice.kernels import native
 
-from support import python, randn, random_tensor
+from support import assert_memory_is_flat, python, randn, random_tensor, succeeded
 
 long = pytest.mark.stress
-
-
-def succeeded(code, **options):
-    done = python(code, **options)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
 
 
 @pytest.mark.parametrize("rounds", [100, pytest.param(2000, marks=long)])
@@ -107,9 +101,7 @@ for step in range({steps}):
     if step in (199, {steps} - 1):
         print(peak_resident(), mx.get_active_memory())
 """
-    early, late = np.array(succeeded(code).split(), float).reshape(2, 2)
-    assert late[0] - early[0] < 15e6
-    assert late[1] - early[1] < 1e6
+    assert_memory_is_flat(code)
 
 
 @pytest.mark.parametrize("rows", [2**12, pytest.param(11_300_000, marks=long)])

@@ -131,6 +131,19 @@ def python(code, *, env=None, timeout=300):
     )  # fmt: skip
 
 
+def succeeded(code, **options):
+    done = python(code, **options)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
+def assert_memory_is_flat(code):
+    """The script prints its peak and MLX's active memory twice: once warm, and at its end."""
+    early, late = np.array(succeeded(code).split(), float).reshape(2, 2)
+    assert late[0] - early[0] < 15e6
+    assert late[1] - early[1] < 1e6
+
+
 def peak_resident():
     """The most memory that this process has held, in bytes."""
     if sys.platform == "linux":  # where getrusage would also count the parent's, before exec
