@@ -4,7 +4,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 NATIVE := $(shell find native metal tests/emulator -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-metal test-native test-sanitized test-install test-oldest-mlx test-lowest test-macos-build stress lint format reference bench bench-metal bench-events peers setup
+.PHONY: demo test test-metal test-native test-sanitized test-install test-oldest-mlx test-lowest test-newest test-macos-build stress lint format reference bench bench-metal bench-events peers setup
 
 demo:
 	@bash scripts/setup.sh plot
@@ -30,6 +30,9 @@ test-oldest-mlx: setup
 
 test-lowest: setup
 	bash scripts/check-versions.sh lowest $(ARGS)
+
+test-newest: setup
+	bash scripts/check-versions.sh newest $(ARGS)
 
 test-macos-build: setup
 	bash scripts/check-macos-build.sh

@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 env=build/sanitized
+export PIP_CONSTRAINT=versions.txt
 .venv/bin/python -m venv "$env"
 # With the build tools in the environment, a second run compiles only what has changed.
 "$env/bin/pip" install --quiet $(.venv/bin/python scripts/requirements.py build) cmake ninja

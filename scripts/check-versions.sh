@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Runs the tests on an installed wheel, beside the oldest versions that we admit. For Linux.
-# usage: check-versions.sh mlx|lowest [PYTEST_ARGUMENT ...]
+# Runs the tests on an installed wheel, beside other versions than those of versions.txt. For Linux.
+# usage: check-versions.sh mlx|lowest|newest [PYTEST_ARGUMENT ...]
 #   mlx      the oldest MLX that a Mac may have, so without the CPU kernels; then rebuilds for it
 #   lowest   every other dependency at its lower bound
+#   newest   every dependency at its newest, which it lists at the end for versions.txt
 # QUICK=1 runs a few of the tests, and does not rebuild.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -16,8 +17,10 @@ export PATH=$work/env/bin:$PATH
 tools="scipy pytest pytest-xdist hypothesis plyfile pypcd4"
 if [ "$kind" = lowest ]; then
   pip install --quiet --no-compile "$wheel" $tools $(python scripts/requirements.py lowest)
+elif [ "$kind" = newest ]; then
+  pip install --quiet --no-compile "$wheel[dev]" scikit-build-core
 else
-  pip install --quiet --no-compile "$wheel[entropy,plot,e57,units]" $tools
+  pip install --quiet --no-compile --constraint versions.txt "$wheel[entropy,plot,e57,units]" $tools
   pip install --quiet --no-compile --no-warn-conflicts "mlx[cpu]==$(sed -n 's/.*"mlx>=\([0-9.]*\).*/\1/p' pyproject.toml)"
 fi
 
@@ -38,3 +41,4 @@ if [ "$kind" = mlx ] && [ -z "${QUICK:-}" ]; then
   bash "$root/scripts/rebuild.sh"
   mlx-lattice doctor | sed -n '1p;/^backend/p;$p'
 fi
+[ "$kind" != newest ] || pip freeze --exclude mlx-lattice

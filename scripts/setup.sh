@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes .venv with an editable install, and rebuilds the extension when its sources have changed.
+# Makes .venv with an editable install at the versions of versions.txt, and rebuilds the extension
+# when its sources have changed.
 # usage: setup.sh [EXTRA]   The default extra is dev. Written for the bash 3.2 that macOS ships.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -56,14 +57,14 @@ fi
 
 stamp=.venv/built-from
 # New modules count too, because the editable install maps lowering/ and metal/ file by file.
-sources=$({ find pyproject.toml CMakeLists.txt native -type f | sort | xargs cat; pwd; ls lowering/*.py metal/*.*; } | cksum)
+sources=$({ find pyproject.toml versions.txt CMakeLists.txt native -type f | sort | xargs cat; pwd; ls lowering/*.py metal/*.*; } | cksum)
 case $(cat "$stamp" 2>/dev/null) in
   "$sources dev" | "$sources $extra") exit ;; # dev includes every other extra
 esac
 "${CXX:-c++}" --version >/dev/null 2>&1 ||
   refuse "needs a C++20 compiler: xcode-select --install, or apt install g++."
 echo "Installing mlx-lattice and compiling its kernels, which takes a minute or two"
-# The editable install keeps to the MLX that its kernels are built for.
-.venv/bin/python -m pip install --quiet --editable ".[$extra]" \
-  "$(sed -n 's/.*"\(mlx==[0-9.]*\).*/\1/p' pyproject.toml | sed -n 1p)"
+# The first variable reaches the build's own environment too, and the second does from pip 26.2.
+PIP_CONSTRAINT=versions.txt PIP_BUILD_CONSTRAINT=versions.txt \
+  .venv/bin/python -m pip install --quiet --editable ".[$extra]"
 echo "$sources $extra" >"$stamp"

@@ -93,7 +93,8 @@ def lookup_coords(coords: ArrayLike, queries: ArrayLike, *, dimension: int = 3) 
     if len(index) == rows.size:
         return found
     offsets, order = map(np.asarray, geometry.group_by(np.asarray(rows), len(index)))
-    return int32(np.append(order[offsets[:-1]], -1)[np.asarray(found)])
+    first_rows = np.pad(order[offsets[:-1]], (0, 1), constant_values=-1)  # -1 finds the last
+    return int32(first_rows[np.asarray(found)])
 
 
 def inverse_map(source: ArrayLike, target: ArrayLike, *, dimension: int = 3) -> mx.array:

@@ -44,7 +44,7 @@ class _Cells:
             steps = np.array(list(product([0], sides, sides, levels)), self._coords.dtype)
             rows = ops.lookup_coords(self._coords, (self._coords + steps[:, None]).reshape(-1, 4))
             self._found[reach, upwards] = np.asarray(rows).reshape(len(steps), -1)
-        filled: Array = np.append(values, values.dtype.type(fill))
+        filled: Array = np.pad(values, (0, 1), constant_values=fill)
         return np.asarray(filled.take(self._found[reach, upwards]))
 
 

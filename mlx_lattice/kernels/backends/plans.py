@@ -33,9 +33,8 @@ def _split(offsets: Array, most: int) -> tuple[mx.array, Segments]:
     firsts = np.concatenate([[0], np.cumsum(counts)])
     pieces = np.arange(firsts[-1])
     starts = np.repeat(offsets[:-1] - firsts[:-1] * most, counts) + pieces * most
-    return int32(np.append(starts, offsets[-1])), Segments.trusted(
-        int32(firsts), int32(pieces), len(pieces)
-    )
+    ends = np.concatenate([starts, offsets[-1:]])
+    return int32(ends), Segments.trusted(int32(firsts), int32(pieces), len(pieces))
 
 
 @kept
