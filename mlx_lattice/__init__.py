@@ -12,7 +12,7 @@ from .core import (
     dequantize_weight,
     quantize_weight,
 )
-from .kernels import backend_info, set_num_threads, use_backend
+from .kernels import LatticeWarning, backend_info, set_num_threads, use_backend
 
 # Not in __all__, or a star import would hide Python's own.
 from .transforms import compile as compile
@@ -23,6 +23,7 @@ __version__ = version("mlx-lattice")
 
 __all__ = [
     "Coordinates",
+    "LatticeWarning",
     "PointTensor",
     "QuantizedWeight",
     "SparseTensor",

@@ -1,7 +1,6 @@
 """From an MLX model to a bundle."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from ..core.coordinates import Coordinates
 from ..core.tensor import SparseTensor, value_of
 from ..core.types import as_array
 from ..io.storage import PathLike
-from ..kernels import Identity, alias
+from ..kernels import Identity, alias, warn
 from ..nn.inspection import LayerNames, evaluating
 from .bundle import LatticeArtifact, save_lattice_artifact, verified_plan
 from .conventions import first_returning, lists_the_same_rows, padding_under
@@ -151,6 +150,6 @@ def export_lattice_artifact(
             )
         tracer.warnings += check_replay(model, artifact, inputs, by_keyword, tracer.convention)
     for message in dict.fromkeys(tracer.warnings):
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     save_lattice_artifact(path, artifact.graph, artifact.weights, verify=False)
     return artifact

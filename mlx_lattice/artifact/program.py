@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
@@ -13,6 +12,7 @@ from ..core.tensor import SparseTensor
 from ..core.types import choice
 from ..core.window import CONVENTIONS
 from ..io.storage import PathLike
+from ..kernels import warn
 from .arguments import bind_arguments
 from .bundle import LatticeArtifact, load_lattice_artifact, verified_plan
 from .conventions import disputed, returning_to_earlier_rows
@@ -54,7 +54,7 @@ class LatticeProgram:
             message = (
                 f"the graph was written for convention={plan.convention!r}, not {convention!r}"
             )
-            warnings.warn(message, stacklevel=3)
+            warn(message)
         convention = plan.convention if convention is None else convention
         self.convention = (
             "lattice" if convention is None else choice(convention, CONVENTIONS, "convention")
@@ -87,11 +87,10 @@ class LatticeProgram:
             finished += {*op.operands, *op.results} - needed
             needed.update(op.operands)
         if convention is None and (first := next(disputed(plan), None)):
-            warnings.warn(
+            warn(
                 f"{first.name} on line {first.line} of graph.mlir means one thing to "
                 "mlx-lattice and another to torch-lattice. Pass convention='torch' if the model "
                 "was trained on CUDA, or convention='lattice' to keep this reading.",
-                stacklevel=3,
             )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LatticeProgram":

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from lattice_contract import ARTIFACT_GRAPH_FILE
 from .. import training
 from ..io import find_scans
 from ..io.formats import known_suffix
+from ..kernels import warn
 from ..training.file_scores import score_files
 from ..training.inference import MEMORY, VIEWS
 from ..training.loop import bounded_cache
@@ -171,10 +171,9 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         raise ValueError(f"no point has one of the classes {matrix.classes}")
     never = [code for code, count in zip(classes, matrix.counts.sum(axis=0)) if not count]
     if never and not (runs or arguments.classes):
-        warnings.warn(
+        warn(
             f"no point is predicted as {str(never)[1:-1]}, which scores 0; if the model was "
             "trained with --classes or --map, give the same here",
-            stacklevel=1,
         )
     if arguments.picture:
         tally.view.draw(arguments.picture, classes, matrix.names, field)

@@ -8,10 +8,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import Array, Segments, geometry, int32, is_traced, segment_sum
+from ..kernels import Array, Segments, geometry, int32, is_traced, segment_sum, warn
 from .compat.padding import without_padding
 from .coordinates import Coordinates
-from .problems import warn
 from .setops import CoordinateSet, index_arrays
 from .types import (
     COUNTED,

@@ -1,11 +1,12 @@
 """Notices a matrix that lies on a Module, where MLX does not see its weights."""
 
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from mlx.nn import Module
+
+from ..kernels import warn
 
 # Where a gradient of a model's parameters is taken: mlx.nn.value_and_grad, and our own loop.
 _DIFFERENTIATING = ("inner_fn", "descend")
@@ -38,10 +39,9 @@ def warn_if_untrained(weights: object) -> bool:
             if not name.startswith("_") and any(
                 getattr(m, "_origin", None) is weights for m in _within(value)
             ):
-                warnings.warn(
+                warn(
                     f"the matrix {f'{path}.{name}'.lstrip('.')!r} is not among the model's "
                     "parameters, so it is neither trained nor saved; wrap it in nn.EventLinear, "
                     "or start its name with an underscore if it is meant to stay fixed",
-                    stacklevel=4,
                 )
     return True

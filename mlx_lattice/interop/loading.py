@@ -1,7 +1,6 @@
 """Loads another library's state dict into a model."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from ..io.storage import PathLike
+from ..kernels import warn
 from ..nn.conv import Convolution, QuantizedConvolution
 from ..nn.feature import QuantizedLinear
 from .checkpoints import read_checkpoint
@@ -174,7 +174,7 @@ def _warn_of_windows(model: nn.Module, loaded: list[str], source: str) -> None:
     for advice, paths in layers.items():
         if advice:
             message = f"{', '.join(paths)} would not compute what {source} does with these weights"
-            warnings.warn(f"{message}: {advice}", UserWarning, stacklevel=3)
+            warn(f"{message}: {advice}")
 
 
 def load_state_dict(

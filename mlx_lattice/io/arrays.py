@@ -9,12 +9,12 @@ from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..kernels import Array
+from ..kernels import Array, warn
 from .chunks import Chunks
 from .cloud import PointCloud
 from .columns import conventional_names, from_columns, from_unnamed
 from .options import ReadOptions
-from .problems import check_size, warn
+from .problems import check_size
 
 _POSITIONS = ("xyz", "points", "coords", "coord", "positions", "pos", "vertices", "verts")
 _MESH = re.compile(r"(?i)face|tri|edge|quad|poly|cell|tet")

@@ -8,13 +8,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..kernels import Array
+from ..kernels import Array, warn
 from .chunks import Chunks
 from .cloud import PointCloud
 from .colour import RGB
 from .crs import Unit, Units
 from .options import ReadOptions
-from .problems import warn
 from .records import holds, one_word_names
 from .stations import Header, Station, merged, parted
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 
+from ..kernels import warn
 from .layouts import COMPOSITE, WITH_PARTS
-from .problems import warn
 from .storage import PathLike
 from .text import holds_no_points
 

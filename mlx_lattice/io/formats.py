@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..core.types import integer
+from ..kernels import warn
 from . import arrays, e57, las, pcd, ply, ptx, sweep, text
 from .chunks import POINTS, Chunks, Repeatable, pieces
 from .cloud import PointCloud, joined
 from .folders import scans_in
 from .layouts import COMPOSITE
 from .options import Columns, ReadOptions
-from .problems import explained, warn
+from .problems import explained
 from .records import not_numbers
 from .storage import PathLike, replacing
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..core.problems import warn as warn
-
 
 def check_size(promised: int, available: int, what: str) -> None:
     if promised > available:

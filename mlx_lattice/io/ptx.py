@@ -7,13 +7,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..kernels import Array
+from ..kernels import Array, warn
 from .chunks import Chunks
 from .cloud import PointCloud
 from .colour import RGB, has_colour, in_8_bits
 from .encoding import file_encoding
 from .options import ReadOptions
-from .problems import warn
 from .records import not_numbers
 from .stations import SCAN, Header, Station, has_stations, merged, parted
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels import Array
-from .problems import warn
+from ..kernels import Array, warn
 
 type Type = np.dtype[Any]
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels import Array
+from ..kernels import Array, warn
 from .cloud import PointCloud, joined
 from .crs import Units
-from .problems import warn
 
 SCAN = "scan"
 """The field that numbers each point's scan from 0, in a file that has several."""

@@ -2,6 +2,7 @@
 
 from . import machine
 from .adam import adam_step
+from .advice import LatticeWarning, warn
 from .attention import attention
 from .autodiff import define
 from .backends import FLOATS
@@ -64,6 +65,7 @@ __all__ = [
     "Epilogue",
     "Filters",
     "Identity",
+    "LatticeWarning",
     "PackedWeight",
     "PositionBias",
     "Product",
@@ -128,5 +130,6 @@ __all__ = [
     "start_evaluating",
     "tuning",
     "use_backend",
+    "warn",
     "watching",
 ]

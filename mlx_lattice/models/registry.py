@@ -11,9 +11,9 @@ import numpy as np
 from mlx.nn import Module
 from mlx.utils import tree_flatten
 
-from ..core.problems import warn
 from ..core.window import KernelSpec
 from ..io.storage import PathLike, encode_tensors, load_tensors, write_bytes
+from ..kernels import warn
 from ..nn import BatchNorm, SyncBatchNorm
 
 FORMAT_VERSION = 1

@@ -1,6 +1,5 @@
 """Random crops from any number of scans, in the memory that one scan takes."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from ..core.points import Vector, float_triple
 from ..core.types import choice
 from ..io import PointCloud, find_scans
 from ..io.storage import PathLike
-from ..kernels import Array
+from ..kernels import Array, warn
 from . import defaults
 from .batches import Sample
 from .crops import Crops, trimmed
@@ -228,7 +227,7 @@ class ScanDataset:
             statistics = {"mean": tuple(mean.tolist()), "deviation": tuple(deviation.tolist())}
             self.schema = replace(self.schema, **statistics)  # type: ignore[arg-type]
             if absent := [code for code in codes if not self._counts[code]]:
-                warnings.warn(f"no training point has the label {str(absent)[1:-1]}", stacklevel=1)
+                warn(f"no training point has the label {str(absent)[1:-1]}")
 
     def __len__(self) -> int:
         """The number of scans that have a labelled point."""

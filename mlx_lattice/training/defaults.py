@@ -1,13 +1,12 @@
 """Chooses what the caller left open, from a sample of the scans."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ..io import PointCloud
-from ..kernels import Array
+from ..kernels import Array, warn
 from .features import HEIGHT
 from .fields import field_of, has_field, labels_of, named_like
 from .overview import Overview
@@ -77,7 +76,5 @@ def without_palettes(
     if repeats == list(features):
         raise ValueError(f"the features {', '.join(repeats)} only repeat the labels")
     if repeats:
-        warnings.warn(
-            f"{', '.join(repeats)} only repeat the labels, and are left out", stacklevel=1
-        )
+        warn(f"{', '.join(repeats)} only repeat the labels, and are left out")
     return [name for name in features if name not in repeats]

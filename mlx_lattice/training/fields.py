@@ -1,13 +1,12 @@
 """Finding a scan's labels and sensor values, which each tool names in its own way."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from ..io import PointCloud
 from ..io.cloud import plain as plain
-from ..kernels import Array
+from ..kernels import Array, warn
 
 _LABELS = ("classification", "label", "labels", "class", "semantic", "segment")
 
@@ -67,7 +66,7 @@ def refuse_labels_as_feature(cloud: PointCloud, field: str, features: Sequence[s
 def labels_of(cloud: PointCloud, field: str, quiet: bool = False) -> Array:
     """A label field as integers. NaN, which is how some tools leave a point unlabelled, is -1."""
     if (source := _label_source(cloud, field)) != field and not quiet:
-        warnings.warn(f"a scan without {field!r} gives its labels from {source!r}", stacklevel=1)
+        warn(f"a scan without {field!r} gives its labels from {source!r}")
     labels = cloud[source]
     if labels.dtype.kind == "f":
         labels = np.where(np.isnan(labels), -1, labels)

@@ -11,8 +11,7 @@ import numpy as np
 
 from ..io import PointCloud, read_chunks
 from ..io.colour import RGB
-from ..io.problems import warn
-from ..kernels import Array
+from ..kernels import Array, warn
 from .fields import default_label_field, label_fields, labels_of, plain
 from .neighbourhood import CHUNK
 from .overview import usable

@@ -14,9 +14,8 @@ from tqdm import tqdm
 from .. import artifact, ops
 from ..io import PointCloud
 from ..io.chunks import Repeatable
-from ..io.problems import warn
 from ..io.storage import PathLike
-from ..kernels import Array
+from ..kernels import Array, warn
 from .checkpoints import WEIGHTS, read_json
 from .disk_tiles import CONTEXT, Tile, as_cloud, as_records, split_to_fit
 from .heights import REACH

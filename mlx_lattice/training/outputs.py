@@ -14,8 +14,8 @@ from ..io import PointCloud, find_scans, read_chunks, read_points, write_chunks,
 from ..io.chunks import Repeatable
 from ..io.folders import PREDICTED, is_inside
 from ..io.formats import known_suffix
-from ..io.problems import warn
 from ..io.storage import PathLike, remove_partial_files
+from ..kernels import warn
 from . import pictures
 from .checkpoints import write_json
 from .fields import is_withheld

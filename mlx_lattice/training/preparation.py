@@ -1,6 +1,5 @@
 """All that comes before a run's first step, where every mistake should show."""
 
-import warnings
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from ..io import find_scans
-from ..io.problems import warn
+from ..kernels import warn
 from .checkpoints import CHECKPOINT, WEIGHTS
 from .dataset import ScanDataset
 from .networks import build_network, inherit, segmenter_name
@@ -144,7 +143,7 @@ def prepare(settings: Settings, folder: Path, earlier: Run | None, ranks: Ranks)
     build_network(settings, 1, 2)
     scans, val = split_scans(settings)
     if len(val) < len(find_scans(settings.val)):
-        warnings.warn("every training scan is also in --val; they are trained on", stacklevel=1)
+        warn("every training scan is also in --val; they are trained on")
     base = earlier or start
     dataset = _dataset(settings, scans, base.schema if base else None)
     if earlier:

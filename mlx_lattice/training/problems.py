@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from ..io.problems import warn
 from ..io.storage import PathLike
+from ..kernels import warn
 
 _SCAN = ContextVar[PathLike | None]("scan", default=None)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..io import PointCloud, read_points
 from ..io.chunks import pieces
-from ..io.problems import warn
+from ..kernels import warn
 from .fields import default_label_field, labels_of
 from .overview import Overview, usable
 from .problems import about_scan

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mlx_lattice
-from mlx_lattice import models, ops, quantize_weight
+from mlx_lattice import LatticeWarning, models, ops, quantize_weight
 from mlx_lattice.kernels import dispatch, watching
 from mlx_lattice.kernels.backends.metal import checked
 from mlx_lattice.validation import self_check
@@ -114,7 +114,7 @@ def test_a_bad_variant_gives_way_to_the_next(monkeypatch, file, old, new, heir):
     with (
         mlx_lattice.use_backend("metal"),
         watching(calls.append),
-        pytest.warns(RuntimeWarning, match=f"{heir!r} takes over") as caught,
+        pytest.warns(LatticeWarning, match=f"{heir!r} takes over") as caught,
     ):
         assert plain()[:, 0].tolist() == plain()[:, 0].tolist() == [210, 321, 32]
     assert (len(caught), [call.variant.name for call in calls]) == (1, [heir] * 2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mlx_lattice
-from mlx_lattice import nn
+from mlx_lattice import LatticeWarning, nn
 from mlx_lattice.cli import main
 from mlx_lattice.kernels import tuning, watching
 from mlx_lattice.measure import bench, timing, tune
@@ -96,7 +96,7 @@ def test_a_wrong_variant_cannot_win(monkeypatch):
 def test_a_damaged_or_stale_file_is_ignored_with_one_warning(file, change, cause):
     file.parent.mkdir()
     file.write_text(change(tuning.encode({"any": "tall"}).decode()))
-    with pytest.warns(RuntimeWarning, match=cause) as caught:
+    with pytest.warns(LatticeWarning, match=cause) as caught:
         assert ran(nn.SubmConv3d(3, 8)) == ran(nn.SubmConv3d(3, 8)) == "fine"
     assert len(caught) == 1
 

@@ -28,7 +28,7 @@ artifact.export_lattice_artifact(layer, x, {str(tmp_path / "bundle")!r})
 print(artifact.load_lattice_program({str(tmp_path / "bundle")!r})(x).feats.tolist())
 """)
     assert done.stdout == "portable [[3.0], [3.0]]\n[[2.0], [2.0]]\n[[3.0], [3.0]]\n", done.stderr
-    assert done.stderr.count("RuntimeWarning") == 1
+    assert done.stderr.count("LatticeWarning") == 1
     assert all(part in done.stderr for part in (cause, "slow", "bash scripts/rebuild.sh"))
 
 

@@ -7,7 +7,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..problems import check_size, warn
+from ...kernels import warn
+from ..problems import check_size
 from .extra_bytes import DESCRIPTOR, UNDESCRIBED, parameters_of
 from .records import EXTRA_BYTES, WAVEFORMS, kind_of, read_record
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels import Array
+from ...kernels import Array, warn
 from ..chunks import Chunks
 from ..cloud import PointCloud, plain
 from ..colour import RGB, has_colour, in_16_bits, white_by_type
-from ..problems import warn
 from .dimensions import STAND_IN, by_field_name, encoded
 
 type Source = Callable[[PointCloud], Array]

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ...kernels import warn
 from ..chunks import POINTS
 from ..cloud import PointCloud
 from ..options import ReadOptions
-from ..problems import check_size, warn
+from ..problems import check_size
 from .compression import decompressor
 from .dimensions import by_field_name, decoded
 from .header import read_header

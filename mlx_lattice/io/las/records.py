@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..problems import check_size, warn
+from ...kernels import warn
+from ..problems import check_size
 
 WAVEFORMS = ("LASF_Spec", 65535)
 EXTRA_BYTES = ("LASF_Spec", 4)

@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ...kernels import warn
 from ..chunks import Chunks
 from ..cloud import PointCloud
-from ..problems import warn
 from .dimensions import encoded, limits, view_of
 from .extra_bytes import DESCRIPTOR, UNDESCRIBED, Description
 from .header import LEGACY_COUNT, MINOR_VERSION, RECORD_COUNT

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ...kernels import warn
 from ..cloud import PointCloud, joined
 from ..colour import RGB
-from ..problems import warn
 
 CLASSES = (
     *("ceiling", "floor", "wall", "beam", "column", "window", "door"),

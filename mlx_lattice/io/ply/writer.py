@@ -5,9 +5,9 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ...kernels import warn
 from ..chunks import Chunks
 from ..colour import RGB
-from ..problems import warn
 from ..records import Type, as_records, exact_type, one_word_names
 from .header import NAMES, Header
 

@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...kernels import Array
+from ...kernels import Array, warn
 from ..cloud import PointCloud
 from ..columns import conventional_names, from_columns, from_unnamed, numbers_its_points
 from ..encoding import file_encoding
 from ..options import ReadOptions
-from ..problems import warn
 from .cells import Block, Cells, check_widths, split_blocks
 from .layout import find_layout
 from .lines import blocks

@@ -6,7 +6,6 @@ made of constants, which MLX evaluates even inside ``mx.grad`` and ``mx.compile`
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, cast
 import mlx.core as mx
 import numpy as np
 
+from ...advice import warn
 from .. import KERNELS, Backend, cpu, portable
 from . import tuning
 from .probes import probes
@@ -104,7 +104,7 @@ def _first_sound(variants: tuple[Variant, ...], strict: bool) -> Variant | None:
         _warned.update(failed)
         heir = f"The variant {sound.name!r}" if sound else "The slower portable path"
         advice = f"{heir} takes over. Please report `mlx-lattice doctor --json`."
-        warnings.warn(f"{message}. {advice}", RuntimeWarning, stacklevel=2)
+        warn(f"{message}. {advice}")
     return sound
 
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import platform
-import warnings
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
@@ -14,6 +13,7 @@ from pathlib import Path
 import mlx.core as mx
 from platformdirs import user_cache_path
 
+from ...advice import warn
 from .launch import source
 
 FORMAT_VERSION = 1
@@ -73,5 +73,5 @@ def winners() -> dict[str, str]:
     except (OSError, ValueError) as error:
         cause = str(error)
     advice = "Run `mlx-lattice tune` again, or delete it."
-    warnings.warn(f"{path()} is ignored, because {cause}. {advice}", RuntimeWarning, stacklevel=1)
+    warn(f"{path()} is ignored, because {cause}. {advice}")
     return {}
