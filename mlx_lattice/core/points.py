@@ -103,7 +103,7 @@ class Points:
         dtype = np.float32 if xyz.dtype.kind == "f" and xyz.itemsize <= 4 else np.float64
         self.given = points
         self.capacity = len(xyz)
-        self.xyz = np.ascontiguousarray(xyz[: active(count, len(xyz))], dtype)
+        self.xyz: Array = np.ascontiguousarray(xyz[: active(count, len(xyz))], dtype)
         self.size = float_axes(voxel_size, "voxel_size", dimension)
         self.origin = float_axes(origin, "origin", dimension)
         with np.errstate(over="ignore"):

@@ -56,7 +56,7 @@ def decoded(values: Array, element: Element) -> mx.array:
         bits = mx.array(values.view(np.uint16).flatten())
         return bits.view(mx.bfloat16).reshape(values.shape)
     if element.name == "bool":
-        return mx.array(np.asarray(values.view(np.uint8) != 0, order="C"))
+        return mx.array(np.asarray(values.view(np.uint8), order="C")).astype(mx.bool_)
     if element.name.startswith(("float8", "float64")):
         try:
             with np.errstate(over="raise", invalid="ignore"):

@@ -79,7 +79,7 @@ class ConfusionMatrix:
     @property
     def accuracy(self) -> float:
         """The share of the scored points whose prediction is right."""
-        return float(np.trace(self.counts) / max(self.counts.sum(), 1))
+        return int(np.trace(self.counts)) / max(int(self.counts.sum()), 1)
 
     @property
     def iou(self) -> dict[int, float]:

@@ -348,7 +348,7 @@ class _Cases:
 
     def transformer(self) -> Iterator[Case]:
         rows, labels = len(self.x), self.fine.coords[:, 1]
-        apart = mx.array(self.fine.coords[:, None, 0] != self.fine.coords[:, 0]) * -1e9
+        apart = mx.array(np.where(self.fine.coords[:, None, 0] == self.fine.coords[:, 0], 0, -1e9))
 
         def attention(*qkv: mx.array) -> mx.array:
             q, k, v = (x.swapaxes(0, 1) for x in qkv)
