@@ -29,7 +29,7 @@ target_link_libraries(_geometry PRIVATE lattice_geometry)
 
 nanobind_add_module(_kernels STABLE_ABI NB_STATIC NOMINSIZE NOSTRIP NB_DOMAIN mlx_lattice
   native/bind/kernels_module.cpp native/bind/kernels.cpp native/bind/primitive.cpp
-  native/bind/attention.cpp native/bind/events.cpp native/bind/rowwise.cpp)
+  native/bind/attention.cpp native/bind/events.cpp native/bind/rowwise.cpp native/bind/replay.cpp)
 target_link_libraries(_kernels PRIVATE lattice_kernels mlx)
 
 # nanobind's headers use stderr, which neither libc++ nor Python's stable ABI brings in for them.

@@ -141,6 +141,7 @@ class PointTensor:
                 f"values must have {len(geometry.batches)} rows, one per point, got {matrix.shape}"
             )
         vars(self).update(values=kernels.alias(matrix), geometry=geometry)
+        kernels.note_pending(self.values)
 
     @classmethod
     def collate(

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import numbers
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
@@ -19,8 +17,8 @@ from ..kernels import (
     int32,
     join_rows,
     known_same,
+    note_pending,
     split_rows,
-    start_evaluating,
 )
 from .compat import manager, padding
 from .compat.manager import CoordinateManager, CoordinateMapKey
@@ -108,10 +106,7 @@ class SparseTensor(PublishedMembers):
     def _hold(self, coordinates: Coordinates, feats: mx.array, batches: int) -> None:
         self._coordinates, self._batches = coordinates, batches
         self._shown, self._stored = feats, alias(feats)
-        # MLX ties an unevaluated array to the thread that made it, so a loader's could not be used.
-        if threading.current_thread() is not threading.main_thread():
-            with suppress(RuntimeError):  # it is another thread's to evaluate
-                start_evaluating(feats)
+        note_pending(self._stored)
 
     @classmethod
     def on(cls, coordinates: Coordinates, values: ArrayLike, batch_size: int = 0) -> SparseTensor:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -49,8 +49,9 @@ class Skeleton(NamedTuple):
     """A tree with slots in place of its arrays and tensors."""
 
     tree: Any
+    whole: Any = ()
 
-    def filled(self, arrays: list[mx.array]) -> Any:
+    def filled(self, arrays: Iterable[mx.array]) -> Any:
         remaining = iter(arrays)
 
         def fill(leaf: Any) -> Any:
@@ -60,7 +61,7 @@ class Skeleton(NamedTuple):
                 return next(remaining)
             return SparseTensor.on(leaf.coordinates, next(remaining), leaf.batches)
 
-        return map_leaves(fill, self.tree)
+        return map_leaves(fill, self.tree, self.whole)
 
 
 def take_arrays(tree: Any, whole: Any = ()) -> tuple[list[mx.array], Skeleton]:
@@ -75,4 +76,4 @@ def take_arrays(tree: Any, whole: Any = ()) -> tuple[list[mx.array], Skeleton]:
             return Slot()
         return leaf
 
-    return arrays, Skeleton(map_leaves(take, tree, whole))
+    return arrays, Skeleton(map_leaves(take, tree, whole), whole)

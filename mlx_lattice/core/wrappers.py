@@ -1,15 +1,13 @@
-"""What ``compile`` and ``checkpoint`` return, and how they find the modules of a function."""
+"""What ``compile`` and ``checkpoint`` return."""
 
 import copy
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from types import FunctionType, MethodType
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, Self
 
 import mlx.core as mx
-from mlx import nn
+from mlx.nn import Module
 
 
 class Wrapper:
@@ -33,35 +31,16 @@ class Wrapper:
         return type(self)(*copy.deepcopy(self._parts, memo))
 
 
-def _named_by(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # the variable has no value yet
-            yield cell.cell_contents
-    yield from map(function.__globals__.get, function.__code__.co_names)
-
-
-def _parts_of(thing: Any) -> Iterable[Any]:
-    if isinstance(thing, list | tuple | dict):
-        return thing.values() if isinstance(thing, dict) else thing
-    if isinstance(thing, functools.partial):
-        return thing.func, thing.args, thing.keywords
-    if inspect.ismethod(thing):
-        return thing.__self__, thing.__func__
-    if inspect.isfunction(thing):
-        return thing.__defaults__, thing.__kwdefaults__, *_named_by(thing)
-    if hasattr(thing, "__dict__") and not (inspect.ismodule(thing) or inspect.isclass(thing)):
-        return [part for part in vars(thing).values() if isinstance(part, list | tuple | dict)]
-    return ()
-
-
-def modules_in(things: Any) -> Iterator[nn.Module]:
-    """The modules that a function, or a tree of functions and modules, reaches."""
-    pending, seen = [things], set[int]()
-    while pending:
-        if id(thing := pending.pop()) in seen:
-            continue
-        seen.add(id(thing))
-        if isinstance(thing, nn.Module):
-            yield thing
-        else:
-            pending += _parts_of(thing)
+def named_modules(tree: Any) -> list[Module]:
+    """The modules that a tree names outright: as leaves, or as the owners of its methods."""
+    if isinstance(tree, Module):
+        return [tree]
+    if isinstance(tree, MethodType):
+        return named_modules(tree.__self__)
+    if isinstance(tree, Wrapper):
+        return named_modules(tree._parts)  # noqa: SLF001
+    if isinstance(tree, dict):
+        return named_modules(list(tree.values()))
+    if isinstance(tree, list | tuple):
+        return [module for part in tree for module in named_modules(part)]
+    return []

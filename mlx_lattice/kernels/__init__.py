@@ -10,6 +10,7 @@ from .backends.metal import tuning
 from .backends.metal.checked import Call, passes, watching
 from .backends.metal.variants import candidates, every_variant, runner
 from .backends.norm import moved
+from .backlog import note_pending, staying_lazy
 from .channel import affine, constant, finish, moments, normalize, relu
 from .dispatch import backend_info, backend_name, plan_ahead, use_backend
 from .event import (
@@ -40,11 +41,12 @@ from .operands import (
 )
 from .rowwise import activate, cross_entropy, dropout, prelu, row_norm, softmax
 from .segment import gather_rows, sampled_dot, segment_max, segment_mean, segment_sum
-from .tables import Array, RandomStreams, RowMap, Segments, Table, check_offsets, int32
+from .tables import Array, Frozen, RandomStreams, RowMap, Segments, Table, check_offsets, int32
 from .threads import refuse_if_forked, set_num_threads
 from .values import (
     Identity,
     alias,
+    graph_size,
     is_traced,
     known_same,
     may_be_in_transform,
@@ -64,6 +66,7 @@ __all__ = [
     "Dropping",
     "Epilogue",
     "Filters",
+    "Frozen",
     "Identity",
     "LatticeWarning",
     "PackedWeight",
@@ -101,6 +104,7 @@ __all__ = [
     "gather_gemm",
     "gather_rows",
     "geometry",
+    "graph_size",
     "int32",
     "is_traced",
     "join_rows",
@@ -111,6 +115,7 @@ __all__ = [
     "moved",
     "native",
     "normalize",
+    "note_pending",
     "passes",
     "plan_ahead",
     "prelu",
@@ -128,6 +133,7 @@ __all__ = [
     "softmax",
     "split_rows",
     "start_evaluating",
+    "staying_lazy",
     "tuning",
     "use_backend",
     "warn",

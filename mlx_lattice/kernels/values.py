@@ -64,3 +64,10 @@ def is_traced(array: mx.array) -> bool:
     """Whether it depends on a transform's argument. If not, asking may begin to evaluate it."""
     # A new view, because MLX passes over an array that is evaluated already.
     return not start_evaluating(array[None]) if native is None else bool(native.is_traced(array))
+
+
+def graph_size(arrays: list[mx.array]) -> int:
+    """The number of distinct values in the arrays' lazy graphs, their own included."""
+    drawing = io.StringIO()
+    mx.export_to_dot(drawing, *arrays)
+    return drawing.getvalue().count('"; }')

@@ -11,6 +11,7 @@ import numpy as np
 from mlx.nn import Module
 from mlx.utils import tree_flatten
 
+from ..core.state import keeping_random_state
 from ..core.window import KernelSpec
 from ..io.storage import PathLike, encode_tensors, load_tensors, write_bytes
 from ..kernels import warn
@@ -134,12 +135,8 @@ def _rebuilt(name: str, config: Mapping[str, Any], weights: Mapping[str, mx.arra
         for value in depths
     ):
         raise ValueError("the configuration has more layers than there are weights")
-    key: Any = mx.random.state[0]  # type: ignore[index]
-    before = mx.array(key)
-    try:
+    with keeping_random_state():
         model = build_model(name, config)
-    finally:
-        mx.random.state[0][:] = before  # type: ignore[index]
     wanted = {key: value.shape for key, value in dict(tree_flatten(model.parameters())).items()}
     if odd := sorted(wanted.items() ^ {key: value.shape for key, value in weights.items()}.items()):
         raise ValueError(f"the weights are not those that the configuration builds, at {odd[0][0]}")

@@ -1,5 +1,6 @@
 """The blocks that networks are made of."""
 
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -56,7 +57,9 @@ class ConvBlock(nn.Module):
             value for value in (*conv.values(), *norm.values()) if isinstance(value, mx.array)
         ]
         settings = conv.form, conv.groups, conv.eps, norm.eps, self.relu, id(conv.get("weight"))
-        last: _LastCall | None = vars(self).get("_last_call")
+        # The attribute itself stays, since a change to one would cost `compile` its trace.
+        memory = vars(self).setdefault("_memory", SimpleNamespace(last_call=None))
+        last: _LastCall | None = memory.last_call
         prepared = None
         if last and last.settings == settings:
             if last.prepared:
@@ -64,8 +67,7 @@ class ConvBlock(nn.Module):
                     return last.prepared
             elif _is_plain(conv) and (stored := norm.stored()):
                 prepared = PreparedBlock(conv._operator(), stored, self.relu, x.channels, arrays)
-        # Not by assignment, which would put a tuple among the module's state.
-        vars(self)["_last_call"] = _LastCall(settings, prepared)
+        memory.last_call = _LastCall(settings, prepared)
         return prepared
 
     def __call__(

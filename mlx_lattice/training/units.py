@@ -60,7 +60,8 @@ def patch_around(xyz: Array, centre: Array) -> Array:
     if len(xyz) <= _PATCH:
         return xyz
     distances = np.maximum(np.abs(xyz[:, 0] - centre[0]), np.abs(xyz[:, 1] - centre[1]))
-    return xyz.take(np.argpartition(distances, _PATCH)[:_PATCH], axis=0)
+    nearest: Array = np.argpartition(distances, _PATCH)[:_PATCH]
+    return xyz[nearest]
 
 
 def point_spacing(xyz: Array) -> float:

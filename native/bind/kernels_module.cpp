@@ -52,4 +52,5 @@ NB_MODULE(_kernels, m) {
   bind_attention(m);
   bind_rowwise(m);
   bind_profile(m);
+  bind_replay(m);
 }

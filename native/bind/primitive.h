@@ -24,6 +24,7 @@ void bind_events(nb::module_& m);
 void bind_attention(nb::module_& m);
 void bind_rowwise(nb::module_& m);
 void bind_profile(nb::module_& m);
+void bind_replay(nb::module_& m);
 
 // MLX 0.32.1 hands out a bare buffer, and later versions an owner of one.
 using Allocation = decltype(mx::allocator::malloc(0));

@@ -58,7 +58,10 @@ def test_a_compiled_function_traces_once_for_each_set_and_keeps_few(lazy_backend
         sets.append(weakref.ref(x.coordinates))
     del x, got, want
     gc.collect()
-    assert (len(traces), sum(kept() is not None for kept in sets)) == (16, 4)
+    assert (len(traces), sum(kept() is not None for kept in sets)) == (
+        8 * 3,
+        4,
+    )  # plain, traced, wanted
 
 
 def test_compile_tells_constants_and_empty_batches_apart():
@@ -133,12 +136,14 @@ class Stages(mlx.nn.Module):
     "wrapped",
     [
         lambda model: nn.checkpoint(model.stage),
-        lambda model: nn.checkpoint(lambda x: model.stage(x)),
-        lambda model: nn.checkpoint(functools.partial(Stages.stage, model)),
+        lambda model: nn.checkpoint(model, lambda x: model.stage(x)),
+        lambda model: nn.checkpoint(
+            [model.conv, model.norm], functools.partial(Stages.stage, model)
+        ),
     ],
     ids=["method", "closure", "partial"],
 )
-def test_a_checkpointed_function_trains_the_modules_that_it_reaches(wrapped):
+def test_a_checkpointed_function_trains_the_modules_that_it_names(wrapped):
     x, model = random_tensor(np.random.default_rng(0), 30, 2), Stages()
     twin = copy.deepcopy(model)
 
@@ -222,3 +227,21 @@ def test_a_compiled_function_follows_the_mode_of_its_layers(way):
         layer.train(training_mode)
         y = compiled(x, layer) if way == "argument" else compiled(x)
         assert (y.values == 0).any() == training_mode
+
+
+@pytest.mark.parametrize("kind", ["sparse", "through values", "points"])
+def test_a_loop_that_relies_on_mx_eval_holds_a_bounded_amount_of_memory(kind):
+    rows = np.c_[np.zeros(10_000, int), np.arange(10_000), np.zeros((10_000, 2), int)]
+    first = SparseTensor(rows, mx.zeros((10_000, 32)))
+    total = first = mlx_lattice.PointTensor.at_centres(first) if kind == "points" else first
+    before, most = mx.get_active_memory(), 0
+    for step in range(120):
+        added = first.with_values(np.full((10_000, 32), step, np.float32))
+        total = (
+            total + added if kind == "sparse" else added.with_values(total.values + added.values)
+        )
+        mx.eval(total)
+        mx.synchronize()
+        most = max(most, mx.get_active_memory() - before)
+    assert most < 40e6
+    assert (total.values == sum(range(120))).all()
