@@ -11,13 +11,17 @@ from ..core.point_tensor import PointTensor
 from ..core.tensor import SparseTensor
 from ..core.types import ArrayLike, host, integer
 from ..extend import Segments, Table
-from ..kernels import Array, int32
+from ..kernels import Array, geometry, int32
 from .search import Neighbors, batches_of
 
 type Features = SparseTensor | PointTensor | ArrayLike
 
 _QUERIES, _SOURCES = 1024, 2048
-_SPARE = 3  # float32 products may misorder near ties, so a few more are ranked again exactly
+_LARGEST = float(np.finfo(np.float32).max)
+_CLIP = 2.0**40  # times the usual spread, so that float32 holds a sum of squares
+# What a product may be off by, as a share of both squared lengths. A GPU may round to 10 bits.
+_ROUNDING, _ROUNDING_A_CHANNEL = 2.0**-8, 2.0**-22
+_UNDERFLOW = 2.0**-100
 
 
 class Matches(NamedTuple):
@@ -37,51 +41,55 @@ def _checked(x: Features, batch_indices: Any, name: str) -> tuple[Array, Array]:
     values = host(x, name)
     if values.ndim != 2 or not values.shape[1]:
         raise ValueError(f"{name} must have shape (rows, channels), got {values.shape}")
-    if not (finite := (np.abs(values, dtype=np.float64) < 1e15).all(axis=1)).all():
-        raise ValueError(f"row {int(np.argmin(finite))} of {name} is not finite, or is beyond 1e15")
+    if not (finite := (np.abs(values, dtype=np.float64) <= _LARGEST).all(axis=1)).all():
+        raise ValueError(f"row {int(np.argmin(finite))} of {name} is not finite in float32")
     return values, batches_of(batch_indices, len(values), f"the batch indices of {name}")
 
 
-def _best(scores: Array, count: int) -> tuple[Array, Array]:
-    """The columns of each row's highest scores, of equal ones the first, and those scores."""
-    if count > 8:
-        order = np.argsort(-scores, axis=1, kind="stable")[:, :count]
-        return order, np.take_along_axis(scores, order, axis=1)
-    rows, columns, values = np.arange(len(scores)), [], []
-    for _ in range(min(count, scores.shape[1])):
-        columns.append(scores.argmax(axis=1))
-        values.append(scores[rows, columns[-1]])
-        scores[rows, columns[-1]] = -np.inf
-    return np.column_stack(columns), np.column_stack(values)
+class _Frame:
+    """Scales features to a spread of about 1, and centres them for the float32 product."""
+
+    def __init__(self, sources: Array) -> None:
+        sample = sources[:: max(len(sources) // _SOURCES, 1)].astype(np.float64)
+        centre = np.median(sample, axis=0)
+        spreads = np.abs(sample - centre).max(axis=1)
+        spread = np.median(spreads[spreads > 0]) if spreads.any() else 1.0
+        self.scale = 2.0 ** -np.clip(np.frexp(spread)[1], -350, 128)
+        self._centre = centre * self.scale
+        self._kept_share = 1 - _ROUNDING - _ROUNDING_A_CHANNEL * sources.shape[1]
+
+    def exact(self, rows: Array) -> Array:
+        scaled: Array = np.multiply(rows, self.scale, dtype=np.float64, order="C")
+        return scaled
+
+    def rounded(self, exact: Array) -> tuple[mx.array, Array]:
+        """Rows that are no further apart than these, and a little less than their squares."""
+        near = np.clip(exact - self._centre, -_CLIP, _CLIP)
+        squares = np.square(near).sum(axis=1) * self._kept_share - _UNDERFLOW
+        return mx.array(near.astype(np.float32)), squares
 
 
 def _search(sources: Array, queries: Array, k: int) -> tuple[Array, Array]:
-    """``q . s - |s|^2 / 2`` is highest for the nearest s. Centring keeps its terms small."""
-    centre, blocks = sources.mean(axis=0, dtype=np.float64), []
+    """``|q|^2 - 2 (q . s - |s|^2 / 2)`` rules most pairs out. The rest are measured in float64."""
+    frame, blocks = _Frame(sources), []
     for first in range(0, len(sources), _SOURCES):
-        block = (sources[first : first + _SOURCES] - centre).astype(np.float32)
-        bias = (np.square(block, dtype=np.float64).sum(axis=1) / -2).astype(np.float32)
-        blocks.append((first, mx.array(block[:, None]), kernels.Epilogue(mx.array(bias))))
-    rows, distances = [], []
+        block, squares = frame.rounded(frame.exact(sources[first : first + _SOURCES]))
+        bias = mx.array((squares / -2).astype(np.float32))
+        blocks.append((first, block[:, None], kernels.Epilogue(bias)))
+    rows, distances = np.empty((len(queries), k), np.int32), np.empty((len(queries), k))
     for start in range(0, len(queries), _QUERIES):
-        asked = queries[start : start + _QUERIES]
-        centred, table = mx.array((asked - centre).astype(np.float32)), Table.identity(len(asked))
-        found, scores = np.zeros((len(asked), 0), int), np.zeros((len(asked), 0), np.float32)
+        part = slice(start, start + _QUERIES)
+        asked = frame.exact(queries[part])
+        rounded, squares = frame.rounded(asked)
+        table, best = Table.identity(len(asked)), np.full((len(asked), k, 2), np.inf)
         for first, weight, bias_term in blocks:
-            product = np.array(kernels.gather_gemm(centred, weight, table, 1, bias_term))
-            columns, values = _best(product, k + _SPARE)
-            kept, scores = _best(np.hstack([scores, values]), k + _SPARE)
-            found = np.take_along_axis(np.hstack([found, first + columns]), kept, axis=1)
-        exact = np.column_stack(
-            [
-                np.linalg.norm(np.subtract(sources[own], asked, dtype=np.float64), axis=1)
-                for own in found.T
-            ]
-        )
-        order = np.lexsort((found, exact))[:, :k]
-        rows.append(np.take_along_axis(found, order, axis=1))
-        distances.append(np.take_along_axis(exact, order, axis=1))
-    return np.concatenate(rows), np.concatenate(distances)
+            scores = host(kernels.gather_gemm(rounded, weight, table, 1, bias_term), "the scores")
+            exact = frame.exact(sources[first : first + _SOURCES])
+            geometry.sift_matches(asked, exact, scores, squares[:, None], first, best)
+        order = np.lexsort((best[..., 1], best[..., 0]))
+        rows[part] = np.take_along_axis(best[..., 1], order, axis=1)
+        distances[part] = np.sqrt(np.take_along_axis(best[..., 0], order, axis=1)) / frame.scale
+    return rows, np.where(distances > _LARGEST, np.inf, distances)
 
 
 def _nearest(
@@ -129,8 +137,9 @@ def nearest_features(
 ) -> Neighbors:
     """Like ``nearest_points`` for any number of channels: rows and distances, each ``(Q, k)``.
 
-    Every pair is compared, by the matrix-product kernel, in about 30 MB of working memory. Nothing
-    is differentiable; gather the rows for that.
+    The result is that of float64, at any scale of the channels. Every pair is compared, by the
+    matrix-product kernel, in about 30 MB of working memory. Nothing is differentiable; gather the
+    rows for that.
 
     Args:
         features: An ``(N, C)`` matrix of finite numbers, or a tensor, which brings its batches.

@@ -5,6 +5,7 @@
 
 #include "bind/host_arrays.h"
 #include "geometry/boxes.h"
+#include "geometry/matching.h"
 #include "geometry/nearest.h"
 
 namespace lattice {
@@ -57,6 +58,26 @@ nb::object normals(const Rows<double, 4>& points, const Rows<int32_t, -1>& rows)
   return out.array;
 }
 
+void sift(const Rows<double, -1>& queries, const Rows<double, -1>& sources,
+          const Rows<float, -1>& scores, const Rows<double, 1>& offsets, int64_t first_row,
+          nb::ndarray<double, nb::shape<-1, -1, 2>, nb::c_contig, nb::device::cpu> best) {
+  const size_t count = queries.shape(0);
+  require(sources.shape(1) == queries.shape(1), "expected equally many channels");
+  require(scores.shape(0) == count && scores.shape(1) == sources.shape(0),
+          "expected one score for each pair");
+  require(offsets.shape(0) == count && best.shape(0) == count && best.shape(1) > 0,
+          "expected an offset and some matches for each query");
+  const MatchBlock block{queries.data(),
+                         sources.data(),
+                         scores.data(),
+                         offsets.data(),
+                         int64_t(count),
+                         int64_t(sources.shape(0)),
+                         int64_t(queries.shape(1)),
+                         first_row};
+  eagerly([&] { sift_matches(block, best.shape(1), reinterpret_cast<Match*>(best.data())); });
+}
+
 const RotatedBox* boxes_of(const Rows<double, 7>& rows) {
   return reinterpret_cast<const RotatedBox*>(rows.data());
 }
@@ -91,6 +112,7 @@ void bind_points(nb::module_& m) {
   bind_searches<4>(m);
   bind_searches<5>(m);
   m.def("surface_normals", normals);
+  m.def("sift_matches", sift);
   m.def("box_overlaps", overlaps);
   m.def("unsuppressed", suppress);
 }

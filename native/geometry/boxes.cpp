@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "geometry/kdtree.h"
 #include "runtime/pool.h"
 
 namespace lattice {
@@ -55,6 +56,93 @@ double overlap(const RotatedBox& a, const RotatedBox& b) {
   return std::min(1.0, shared / (a_volume + b_volume - shared));
 }
 
+// The boxes that have been kept so far. A k-d tree holds the centres of all, and each of its ranges
+// knows how far its kept boxes reach.
+class KeptBoxes {
+ public:
+  KeptBoxes(const RotatedBox* boxes, const int32_t* groups, int64_t count)
+      : boxes(boxes),
+        groups(groups),
+        tree(centres(boxes, groups, count).data(), count),
+        places(count),
+        is_kept(count),
+        reaches(Centres::range_count(count)) {
+    for (int64_t i = 0; i < count; ++i) places[tree.points[i].row] = i;
+  }
+
+  void add(int32_t box) {
+    const Extent extent = extent_of(boxes[box]);
+    const auto* group = tree.batch_of(groups[box]);
+    for (int64_t begin = group->begin, end = group->end; end - begin > Centres::kLeaf;) {
+      const int64_t middle = (begin + end) / 2;
+      reaches[Centres::range_at(middle)].widen(extent);
+      (places[box] < middle ? end : begin) = middle;
+    }
+    is_kept[places[box]] = true;
+  }
+
+  bool cover(int32_t box, double threshold) const {
+    const auto* group = tree.batch_of(groups[box]);
+    return cover(boxes[box], extent_of(boxes[box]), threshold, group->begin, group->end);
+  }
+
+ private:
+  using Centres = Tree<double, 4>;
+
+  struct Extent {
+    std::array<double, 3> low{INFINITY, INFINITY, INFINITY}, high{-INFINITY, -INFINITY, -INFINITY};
+
+    void widen(const Extent& other) {
+      for (int a = 0; a < 3; ++a) {
+        low[a] = std::min(low[a], other.low[a]);
+        high[a] = std::max(high[a], other.high[a]);
+      }
+    }
+    bool meets(const Extent& other) const {
+      for (int a = 0; a < 3; ++a)
+        if (low[a] > other.high[a] || other.low[a] > high[a]) return false;
+      return true;
+    }
+  };
+
+  static Extent extent_of(const RotatedBox& box) {
+    constexpr double kHalf = 0.5 + 1e-9;  // so that no rounding hides a contact
+    const double c = std::abs(std::cos(box.yaw)), s = std::abs(std::sin(box.yaw));
+    const double x = kHalf * (c * box.length + s * box.width);
+    const double y = kHalf * (s * box.length + c * box.width);
+    const double z = kHalf * box.height;
+    return {{box.x - x, box.y - y, box.z - z}, {box.x + x, box.y + y, box.z + z}};
+  }
+
+  static std::vector<Coord<double, 4>> centres(const RotatedBox* boxes, const int32_t* groups,
+                                               int64_t count) {
+    std::vector<Coord<double, 4>> all(count);
+    for (int64_t i = 0; i < count; ++i)
+      all[i] = {double(groups[i]), boxes[i].x, boxes[i].y, boxes[i].z};
+    return all;
+  }
+
+  bool cover(const RotatedBox& box, const Extent& extent, double threshold, int64_t begin,
+             int64_t end) const {
+    if (end - begin <= Centres::kLeaf) {
+      for (int64_t i = begin; i < end; ++i)
+        if (is_kept[i] && overlap(boxes[tree.points[i].row], box) > threshold) return true;
+      return false;
+    }
+    const int64_t middle = (begin + end) / 2;
+    return reaches[Centres::range_at(middle)].meets(extent) &&
+           (cover(box, extent, threshold, begin, middle) ||
+            cover(box, extent, threshold, middle, end));
+  }
+
+  const RotatedBox* boxes;
+  const int32_t* groups;
+  const Centres tree;
+  std::vector<int32_t> places;  // of each box, in the tree's order
+  std::vector<bool> is_kept;    // by place
+  std::vector<Extent> reaches;
+};
+
 }  // namespace
 
 void box_overlaps(const RotatedBox* a, int64_t a_count, const RotatedBox* b, int64_t b_count,
@@ -68,13 +156,14 @@ void box_overlaps(const RotatedBox* a, int64_t a_count, const RotatedBox* b, int
 std::vector<int32_t> unsuppressed(const RotatedBox* boxes, const int32_t* groups, int64_t count,
                                   double threshold, int64_t most_per_group) {
   std::vector<int32_t> kept;
+  KeptBoxes better(boxes, groups, count);
   for (int64_t i = 0, first = 0; i < count; ++i) {
     if (i % 64 == 0) check_interrupt();
     if (i > 0 && groups[i] != groups[i - 1]) first = kept.size();
-    const auto covers = [&](int32_t other) { return overlap(boxes[other], boxes[i]) > threshold; };
-    if (int64_t(kept.size()) - first < most_per_group &&
-        std::none_of(kept.begin() + first, kept.end(), covers))
-      kept.push_back(i);
+    if (int64_t(kept.size()) - first >= most_per_group) continue;
+    if (threshold < 1 && better.cover(i, threshold)) continue;
+    kept.push_back(i);
+    better.add(i);
   }
   return kept;
 }

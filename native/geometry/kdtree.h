@@ -1,6 +1,8 @@
 // A k-d tree for each batch, over int64 coordinates or float64 points.
 #pragma once
 
+#include <functional>
+
 #include "geometry/index.h"
 #include "runtime/memory.h"
 
@@ -64,7 +66,7 @@ class Tree {
   };
 
   Tree(const Coord<T, N>* sources, int64_t count)
-      : points(large_vector<Point>(count)), splits(large_vector<Split>(count / kHalf + 1)) {
+      : points(large_vector<Point>(count)), splits(large_vector<Split>(range_count(count))) {
     std::vector<int32_t> order(count);
     for (int64_t i = 0; i < count; ++i) order[i] = i;
     int64_t comparisons = 0;
@@ -100,7 +102,11 @@ class Tree {
     return found != batches.end() && found->index == index ? &*found : nullptr;
   }
 
-  const Split& split_at(int64_t middle) const { return splits[middle / kHalf]; }
+  // Numbers the ranges that are split, by their middles.
+  static int64_t range_at(int64_t middle) { return middle / kHalf; }
+  static int64_t range_count(int64_t points) { return points / kHalf + 1; }
+
+  const Split& split_at(int64_t middle) const { return splits[range_at(middle)]; }
 
   Box bounds(int64_t begin, int64_t end) const {
     Box box{points[begin].coord(), points[begin].coord()};
@@ -142,6 +148,22 @@ class Tree {
                      [=](const Point& a, const Point& b) { return key(a) < key(b); });
   }
 
+  // Where a split cuts through many equal values, keeps the copies of one point on one side.
+  void gather_copies(int64_t begin, int64_t end, int axis) {
+    if (end - begin < 4 * kLeaf) return;
+    Point *const first = points.data() + begin, *const last = points.data() + end;
+    Point* const middle = points.data() + (begin + end) / 2;
+    const T value = middle->at[axis - 1];
+    const auto is_tied = [=](const Point& p) { return p.at[axis - 1] == value; };
+    const int64_t step = (end - begin) / 16;
+    int copies = 0;
+    for (Point* p = first; p < last; p += step) copies += is_tied(*p);
+    if (copies < 2) return;
+    Point* const tied = std::partition(first, middle, std::not_fn(is_tied));
+    std::nth_element(tied, middle, std::partition(middle, last, is_tied),
+                     [](const Point& a, const Point& b) { return a.at < b.at; });
+  }
+
   // Splits a range; one that is small enough for a task, all the way down.
   void build(int64_t begin, int64_t end) {
     if (end - begin <= kLeaf) return;
@@ -158,7 +180,8 @@ class Tree {
       select(all + begin, all + middle, all + end, [=](const Point& p) { return p.at[axis - 1]; });
     T below = low[axis];
     for (int64_t i = begin; i < middle; ++i) below = std::max(below, all[i].at[axis - 1]);
-    splits[middle / kHalf] = {below, all[middle].at[axis - 1], equal ? 0 : axis, all[middle].row};
+    if (!equal && below == all[middle].at[axis - 1]) gather_copies(begin, end, axis);
+    splits[range_at(middle)] = {below, all[middle].at[axis - 1], equal ? 0 : axis, all[middle].row};
     if (end - begin <= kTask) build(begin, middle), build(middle, end);
   }
 

@@ -3,9 +3,12 @@
 #include <atomic>
 #include <cmath>
 #include <limits>
+#include <random>
 #include <string>
+#include <unordered_map>
 #include <utility>
 
+#include "geometry/hulls.h"
 #include "geometry/kdtree.h"
 
 namespace lattice {
@@ -14,13 +17,18 @@ namespace {
 template <class T, size_t N>
 class Search {
  public:
-  Search(const Tree<T, N>& tree, int64_t most, double reach)
-      : tree(tree), most(most), reach(reach) {}
+  Search(const Tree<T, N>& tree, Hulls<T, N>& hulls, int64_t most, double reach)
+      : tree(tree), hulls(hulls), most(most), reach(reach) {}
 
   const std::vector<Neighbour>& operator()(const Coord<T, N>& at) {
+    if (is_answered && at == query) return best;
+    const auto take = [&](Neighbour found) { keep(found); };
     best.clear();
-    start(at, [&](Neighbour found) { keep(found); });
+    leaves_left = most > kSorted ? kUnlimited : kUsualLeaves + most;
+    start(at, take);
+    if (leaves_left < 0) search_by_hulls(take);
     if (most > kSorted) shorten(), std::sort(best.begin(), best.end());
+    is_answered = true;
     return best;
   }
 
@@ -29,6 +37,8 @@ class Search {
     const auto* batch = tree.batch_of(at[0]);
     if (batch && std::isinf(reach)) return std::min(most, batch->end - batch->begin);
     int64_t found = 0;
+    leaves_left = kUnlimited;
+    is_answered = false;
     start(at, [&](Neighbour) {
       if (++found == most) worst.distance = -1;
     });
@@ -37,6 +47,52 @@ class Search {
 
  private:
   static constexpr int64_t kSorted = 64;  // up to here, keeping the list sorted is quickest
+  static constexpr int64_t kUsualLeaves = 12 << (N - 3), kUnlimited = int64_t(1) << 62;
+
+  static constexpr int64_t kOpenedAtOnce = 512;  // the queue would cost a smaller range more
+
+  struct Range {
+    double least;
+    int64_t begin, end;
+
+    bool operator<(const Range& other) const { return least > other.least; }
+  };
+
+  // Starts again, and always opens the range that may be nearest.
+  template <class F>
+  void search_by_hulls(F take) {
+    if (!std::exchange(has_hulls, true)) hulls.prepare();
+    const auto* batch = tree.batch_of(query[0]);
+    best.clear();
+    leaves_left = kUnlimited;
+    worst = {reach, std::numeric_limits<int32_t>::max()};
+    waiting.assign(1, {0, batch->begin, batch->end});
+    while (!waiting.empty() && waiting[0].least <= worst.distance) {
+      std::pop_heap(waiting.begin(), waiting.end());
+      const Range nearest = waiting.back();
+      waiting.pop_back();
+      open(nearest.begin, nearest.end, take);
+    }
+  }
+
+  template <class F>
+  void open(int64_t begin, int64_t end, F take) {
+    const int64_t middle = (begin + end) / 2;
+    if (end - begin <= Tree<T, N>::kLeaf || tree.split_at(middle).axis == 0)
+      return visit(begin, end, Outside{}, take);
+    Range halves[2] = {{hulls.least_distance(query, begin, middle), begin, middle},
+                       {hulls.least_distance(query, middle, end), middle, end}};
+    if (halves[0] < halves[1]) std::swap(halves[0], halves[1]);
+    for (const Range& half : halves) {
+      if (half.least > worst.distance) return;
+      if (half.end - half.begin <= kOpenedAtOnce) {
+        open(half.begin, half.end, take);
+      } else {
+        waiting.push_back(half);
+        std::push_heap(waiting.begin(), waiting.end());
+      }
+    }
+  }
 
   // For each axis, the squared distance from the query to a range's cell.
   using Outside = std::array<double, N>;
@@ -84,6 +140,7 @@ class Search {
       outside[axis] = std::max(before, past[!upper] * past[!upper]);
       if (total(outside) > worst.distance) return;
     }
+    if (--leaves_left < 0) worst.distance = -1;  // given up
     // Sifted without a branch first, since which points pass cannot be predicted.
     Neighbour near[Tree<T, N>::kLeaf];
     int count = 0;
@@ -120,12 +177,54 @@ class Search {
   }
 
   const Tree<T, N>& tree;
+  Hulls<T, N>& hulls;
   const int64_t most;
   const double reach;
   Coord<T, N> query{};
   Neighbour worst{};
+  int64_t leaves_left = 0;
+  bool is_answered = false, has_hulls = false;
   std::vector<Neighbour> best;
+  std::vector<Range> waiting;
 };
+
+// Whether a sample of the queries puts the edges over the limit by eight standard errors. No query
+// counts for more than 32 times its share, so that a few crowded ones cannot mislead.
+template <class T, size_t N>
+bool is_plainly_over(const Tree<T, N>& tree, Hulls<T, N>& hulls, const Coord<T, N>* queries,
+                     int64_t query_count, int64_t most, double reach, int64_t edge_limit) {
+  const int64_t samples = std::min<int64_t>(4096, query_count / 8);
+  if (samples < 512) return false;
+  const int64_t share = edge_limit / query_count + 1;
+  Search<T, N> search(tree, hulls, std::min(most, 32 * share), reach);
+  std::minstd_rand random;
+  double sum = 0, squares = 0;
+  for (int64_t taken = 1; taken <= samples; ++taken) {
+    const double excess = search.count(queries[random() % query_count]) - share;
+    sum += excess;
+    squares += excess * excess;
+    // The second term allows for lonely queries that the sample has missed.
+    const double doubt = 8 * std::sqrt(std::max(squares - sum * sum / taken, 0.0)) + 32.0 * share;
+    if (taken >= 256 && sum > doubt) return true;
+  }
+  return false;
+}
+
+// The edges of a search without a radius, which the sizes of the batches decide.
+template <class T, size_t N>
+int64_t edges_by_batch(const Coord<T, N>* sources, int64_t source_count, const Coord<T, N>* queries,
+                       int64_t query_count, int64_t most) {
+  std::unordered_map<T, int64_t> sizes;
+  for (int64_t i = 0; i < source_count; ++i) ++sizes[sources[i][0]];
+  int64_t edges = 0;
+  for (int64_t q = 0; q < query_count; ++q) edges += std::min(most, sizes[queries[q][0]]);
+  return edges;
+}
+
+[[noreturn]] void refuse_edges(int64_t edge_limit) {
+  throw std::length_error("the search finds more than " + std::to_string(edge_limit) +
+                          " edges; lower k or the radius, or set max_neighbors");
+}
 
 }  // namespace
 
@@ -133,7 +232,15 @@ template <class T, size_t N>
 Neighbourhoods nearest(const Coord<T, N>* sources, int64_t source_count, const Coord<T, N>* queries,
                        int64_t query_count, int64_t most, double reach, int64_t edge_limit) {
   constexpr int64_t kBlock = 1024, kUncounted = 1 << 25;
+  bool surely_fits = query_count * std::min(most, source_count) <= edge_limit;
+  if (!surely_fits && std::isinf(reach)) {
+    surely_fits = edges_by_batch(sources, source_count, queries, query_count, most) <= edge_limit;
+    if (!surely_fits) refuse_edges(edge_limit);
+  }
   const Tree<T, N> tree(sources, source_count);
+  Hulls<T, N> hulls(tree);
+  if (!surely_fits && is_plainly_over(tree, hulls, queries, query_count, most, reach, edge_limit))
+    refuse_edges(edge_limit);
   Neighbourhoods all{std::vector<int32_t>(query_count + 1), {}, {}};
   struct alignas(128) Block {  // a cache line to itself
     Neighbourhoods found;
@@ -144,7 +251,7 @@ Neighbourhoods nearest(const Coord<T, N>* sources, int64_t source_count, const C
   const auto within = [&](int64_t limit, auto each) {
     edges = 0;
     parallel_ranges(query_count, kBlock, [&](int64_t begin, int64_t end) {
-      Search<T, N> search(tree, most, reach);
+      Search<T, N> search(tree, hulls, most, reach);
       for (int64_t q = begin, found = 0; q < end && edges <= limit; ++q) {
         found += each(search, q);
         if (q % 16 == 15 || q + 1 == end) edges += std::exchange(found, 0), check_interrupt();
@@ -161,12 +268,10 @@ Neighbourhoods nearest(const Coord<T, N>* sources, int64_t source_count, const C
     return all.offsets[q + 1] = found.size();
   };
   // Counting first would double the cost of an ordinary search, so only a large one is counted.
-  const bool surely_fits = query_count * std::min(most, source_count) <= edge_limit;
   if (!within(surely_fits ? edge_limit : std::min(edge_limit, kUncounted), store)) {
     if (!within(edge_limit,
                 [&](Search<T, N>& search, int64_t q) { return search.count(queries[q]); }))
-      throw std::length_error("the search finds more than " + std::to_string(edge_limit) +
-                              " edges; lower k or the radius, or set max_neighbors");
+      refuse_edges(edge_limit);
     within(edge_limit, store);
   }
   for (int64_t q = 0; q < query_count; ++q) all.offsets[q + 1] += all.offsets[q];
@@ -184,10 +289,11 @@ void nearest_padded(const Coord<double, N>* sources, int64_t source_count,
                     const Coord<double, N>* queries, int64_t query_count, int64_t most,
                     double reach, int32_t* rows, float* distances) {
   const Tree<double, N> tree(sources, source_count);
+  Hulls<double, N> hulls(tree);
   // The tree's own order keeps a search's neighbours in the cache for the next.
   const bool own = queries == sources && query_count == source_count;
   parallel_ranges(query_count, std::max<int64_t>(1, 16384 / most), [&](int64_t begin, int64_t end) {
-    Search<double, N> search(tree, most, reach);
+    Search<double, N> search(tree, hulls, most, reach);
     for (int64_t i = begin; i < end; ++i) {
       if (i % 256 == 0) check_interrupt();
       const int64_t q = own ? tree.points[i].row : i;

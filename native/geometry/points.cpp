@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "geometry/kdtree.h"
+#include "geometry/principal.h"
 
 namespace lattice {
 namespace {
@@ -121,26 +122,11 @@ class Sampler {
   int32_t place = 0;
 };
 
-// The eigenvector of a symmetric matrix's least eigenvalue, by Jacobi's rotations.
-std::array<double, 3> least_direction(double (&m)[3][3]) {
-  double vectors[3][3] = {{1, 0, 0}, {0, 1, 0}, {0, 0, 1}};
-  const double negligible = 1e-15 * (m[0][0] + m[1][1] + m[2][2]);
-  for (int turn = 0; turn < 24; ++turn) {
-    const int p = turn % 3, q = (p + 1) % 3, r = (p + 2) % 3;
-    if (std::abs(m[p][q]) <= negligible) continue;
-    const double ratio = (m[q][q] - m[p][p]) / (2 * m[p][q]);
-    const double t = std::copysign(1.0, ratio) / (std::abs(ratio) + std::sqrt(ratio * ratio + 1));
-    const double c = 1 / std::sqrt(t * t + 1), s = t * c, with_p = m[r][p], with_q = m[r][q];
-    m[p][p] -= t * m[p][q], m[q][q] += t * m[p][q], m[p][q] = m[q][p] = 0;
-    m[r][p] = m[p][r] = c * with_p - s * with_q, m[r][q] = m[q][r] = s * with_p + c * with_q;
-    for (int a = 0; a < 3; ++a) {
-      const double first = vectors[p][a], second = vectors[q][a];
-      vectors[p][a] = c * first - s * second, vectors[q][a] = s * first + c * second;
-    }
-  }
+std::array<double, 3> least_direction(Square<3> scatter) {
+  const Square<3> directions = diagonalize(scatter);
   int least = 2;
-  for (int i = 1; i >= 0; --i) least = m[i][i] < m[least][least] ? i : least;
-  return {vectors[least][0], vectors[least][1], vectors[least][2]};
+  for (int i = 1; i >= 0; --i) least = scatter[i][i] < scatter[least][least] ? i : least;
+  return directions[least];
 }
 
 }  // namespace
@@ -167,17 +153,13 @@ void surface_normals(const Coord<double, 4>* points, const int32_t* rows, int64_
   parallel_ranges(count, 1024, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int32_t* own = rows + i * width;
-      double sums[3] = {}, spread[3][3] = {};
-      int64_t n = 0;
-      for (; n < width && own[n] >= 0; ++n) {
-        double offset[3];  // from the first, which keeps map coordinates exact
-        for (int a = 0; a < 3; ++a)
-          sums[a] += offset[a] = points[own[n]][a + 1] - points[own[0]][a + 1];
-        for (int a = 0; a < 9; ++a) spread[a / 3][a % 3] += offset[a / 3] * offset[a % 3];
+      Spread<3> spread;
+      for (int64_t n = 0; n < width && own[n] >= 0; ++n) {
+        const auto &point = points[own[n]], &first = points[own[0]];
+        spread.add({point[1] - first[1], point[2] - first[2], point[3] - first[3]});
       }
-      for (int a = 0; a < 9; ++a)
-        spread[a / 3][a % 3] = n < 3 ? 0 : spread[a / 3][a % 3] - sums[a / 3] * sums[a % 3] / n;
-      std::copy_n(least_direction(spread).begin(), 3, normals + 3 * i);
+      const auto normal = least_direction(spread.count < 3 ? Square<3>{} : spread.scatter());
+      std::copy_n(normal.begin(), 3, normals + 3 * i);
     }
   });
 }

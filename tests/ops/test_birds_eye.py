@@ -212,3 +212,15 @@ def test_bad_boxes_are_named():
             ops.box_iou([[0, 0, 1, 1, 0]], [box])
     with pytest.raises(ValueError, match="NaN"):
         ops.non_maximum_suppression([[0, 0, 1, 1, 0]], [np.nan], 0.5)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_suppression_of_boxes_of_any_size_equals_the_greedy_rule(seed):
+    rng, count, want = np.random.default_rng(seed), 400, []
+    sizes = 10 ** rng.uniform(-0.5, 1 + seed % 3, (count, 2))
+    boxes = np.c_[rng.uniform(0, 60, (count, 2)), sizes, rng.uniform(0, 3, count)]
+    scores, ious = rng.random(count), f64(ops.box_iou(boxes, boxes))
+    for i in np.argsort(-scores):
+        if (ious[i, want] <= 0.1).all():
+            want.append(i)
+    assert ops.non_maximum_suppression(boxes, scores, 0.1).tolist() == want

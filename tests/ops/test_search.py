@@ -277,3 +277,33 @@ def test_a_bare_matrix_is_not_matched_with_the_first_of_several_batches():
     for match in (ops.nearest_features, ops.match_features):
         with pytest.raises(ValueError, match="batch_indices"):
             match(x, x.values)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_nearest_features_is_exact_at_any_scale_of_the_channels(lazy_backend, seed):
+    rng = np.random.default_rng(seed)
+    rows, channels, k = rng.choice([60, 2300]), rng.integers(1, 9), int(rng.choice([1, 6, 20]))
+    steps = rng.integers(0, 4, (rows, channels)) * 10.0 ** rng.integers(-3, 9, channels)
+    sources = ((rng.random((rows, channels)) + steps) * 10.0 ** rng.integers(-12, 12)).astype("f4")
+    sources[rng.random(rows) < 0.05] = -9999
+    squares = np.square(f64(sources[:50, None]) - f64(sources)).sum(axis=2)
+    got = ops.nearest_features(sources, sources[:50], k)
+    want = np.sort(squares, axis=1)[:, :k]
+    np.testing.assert_allclose(np.take_along_axis(squares, np.array(got.rows), 1), want, rtol=1e-12)
+    np.testing.assert_allclose(got.distances, np.sqrt(want), rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_points_far_from_a_surface_find_their_nearest(seed):
+    rng = np.random.default_rng(seed)
+    sources = rng.normal(size=(6000, 3))
+    if seed % 2:
+        sources /= np.linalg.norm(sources, axis=1, keepdims=True)
+    else:
+        sources[:, 2] = sources[:, :2] @ rng.normal(size=2)
+    queries = rng.normal(size=(200, 3)) * 10.0 ** rng.integers(-2, 3) + rng.normal(size=3) * (
+        seed > 3
+    )
+    squares = np.square(queries[:, None] - sources).sum(axis=2)
+    got = ops.nearest_points(sources, queries, 3)
+    assert got.rows.tolist() == np.argsort(squares, axis=1, kind="stable")[:, :3].tolist()
