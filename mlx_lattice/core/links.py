@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..kernels import Table
+from .conventions import window_convention
 from .coordinates import Coordinates
 from .types import Axes
 from .window import KernelSpec, coarser, finer
@@ -45,7 +46,7 @@ def link_down(
     source: Coordinates,
     spec: KernelSpec,
     target: Coordinates | None = None,
-    convention: str = "lattice",
+    convention: str | None = None,
 ) -> Link:
     """The geometry of a forward kernel. It is cached on the coordinates.
 
@@ -55,8 +56,10 @@ def link_down(
         target: The output rows, if not the convention's own.
         convention: ``'lattice'`` centres odd axes and gives the rows ``floor(c / stride)``.
             ``'torch'`` starts the window at the site and gives every site that it reaches.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
     """
     _check_arguments(source, spec, target)
+    convention = window_convention(spec, convention)
     window = spec.window(convention)
     if target is None:
         out = rows_below(source, spec, convention)

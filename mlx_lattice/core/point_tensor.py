@@ -131,7 +131,7 @@ class PointTensor:
         xyz = host(positions, "positions")
         if xyz.ndim != 2 or not 1 <= xyz.shape[1] <= 4:
             raise ValueError(f"positions must have shape (P, D) for D of 1 to 4, got {xyz.shape}")
-        placed = Points(xyz, voxel_size, origin, batch_indices, None, xyz.shape[1])
+        placed = Points(positions, voxel_size, origin, batch_indices, None, xyz.shape[1])
         self._hold(PointGeometry(placed, integer(batch_size, "batch_size")), values)
 
     def _hold(self, geometry: PointGeometry, values: ArrayLike) -> None:

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import Array, Segments, geometry, int32, is_traced, segment_sum, warn
+from ..kernels import Array, Segments, geometry, int32, is_traced, segment_sum
 from .compat.padding import without_padding
+from .conventions import lattice_is_assumed, sampling_convention
 from .coordinates import Coordinates
 from .setops import CoordinateSet, index_arrays
 from .types import (
@@ -51,10 +53,12 @@ class PointVoxelMap:
     Args:
         rows: ``(P, 2^D)`` int32.
         weights: ``(P, 2^D)`` float32.
+        voxels: The coordinate set whose rows those are, if it is known.
     """
 
     rows: mx.array
     weights: mx.array
+    voxels: Coordinates | None = field(default=None, repr=False)
 
     @property
     def point_count(self) -> int:
@@ -74,18 +78,35 @@ def float_triple(value: Vector, name: str) -> tuple[float, float, float]:
     return x, y, z
 
 
-def _warn_if_rounded(point: Any, size: tuple[float, ...]) -> None:
-    if any(edge < 2.0**-24 * abs(value) < math.inf for value, edge in zip(point.tolist(), size)):
-        warn(
-            "this far from the origin, float32 positions are coarser than the voxels; pass "
-            "NumPy's float64, or subtract an origin before making an MLX array"
+def _refuse_merged_voxels(xyz: Array, dtype: Any, size: tuple[float, ...]) -> None:
+    """Where neighbouring values of ``dtype`` lie more than a voxel apart, cells have been lost."""
+    if not xyz.size:
+        return
+    precision = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    # From each axis's bound on, a step of the last bit is longer than a voxel.
+    bounds = np.ldexp(1.0, np.minimum(np.frexp(size)[1] + precision.nmant, 1023))
+    if max(-float(xyz.min()), float(xyz.max())) < bounds.min():
+        return
+    if (coarse := np.isfinite(xyz) & (np.abs(xyz) >= bounds)).any():
+        row, axis = np.argwhere(coarse)[0]
+        raise ValueError(
+            f"point {row} lies at {xyz[row, axis]:g}, where {precision.dtype} positions are "
+            f"coarser than the voxels of {size[axis]:g}, so that voxels have merged. Pass the "
+            "original positions as NumPy's float64, or subtract an origin before narrowing them"
         )
+
+
+def _is_float32(values: Sequence[float]) -> bool:
+    """Whether float32 holds each of them exactly."""
+    with np.errstate(over="ignore"):
+        return all(float(np.float32(value)) == value for value in values)
 
 
 class Points:
     """Checked points on a grid.
 
-    NumPy's float64 and integers are placed in float64, the rest in float32.
+    Points of float32 or less are placed in float32, as the artifact dialect has it, unless that
+    would round the origin. All others are placed in float64.
     """
 
     def __init__(
@@ -100,17 +121,22 @@ class Points:
         xyz, dimension = host(points, "points"), check_dimension(dimension)
         if xyz.ndim != 2 or xyz.shape[1] != dimension:
             raise ValueError(f"points must have shape (P, {dimension}), got {xyz.shape}")
-        dtype = np.float32 if xyz.dtype.kind == "f" and xyz.itemsize <= 4 else np.float64
         self.given = points
         self.capacity = len(xyz)
-        self.xyz: Array = np.ascontiguousarray(xyz[: active(count, len(xyz))], dtype)
         self.size = float_axes(voxel_size, "voxel_size", dimension)
         self.origin = float_axes(origin, "origin", dimension)
+        is_narrow = xyz.dtype.kind == "f" and xyz.itemsize <= 4
+        in_float32 = is_narrow and (_is_float32(self.origin) or lattice_is_assumed())
+        dtype = np.float32 if in_float32 else np.float64
+        self.xyz: Array = np.ascontiguousarray(xyz[: active(count, len(xyz))], dtype)
         with np.errstate(over="ignore"):
             if not all(0 < dtype(size) < math.inf for size in self.size):
                 raise ValueError(f"voxel_size must be positive, got {voxel_size!r}")
-        if dtype is np.float32 and len(self.xyz):
-            _warn_if_rounded(self.xyz[len(self.xyz) // 2], self.size)
+        if is_narrow:
+            is_bfloat = isinstance(points, mx.array) and points.dtype == mx.bfloat16
+            _refuse_merged_voxels(
+                self.xyz, ml_dtypes.bfloat16 if is_bfloat else xyz.dtype, self.size
+            )
         self.batches = None
         if batch_indices is not None:
             batches = host(batch_indices, "batch_indices")
@@ -125,31 +151,43 @@ class Points:
         index, rows = geometry.index_cells(self.xyz, self.batches, self.origin, self.size)
         return index, rows
 
-    def map_to(self, voxels: Coordinates, interpolation: str) -> PointVoxelMap:
+    def map_to(self, voxels: Coordinates, interpolation: str, convention: str) -> PointVoxelMap:
         linear = choice(interpolation, ("nearest", "linear"), "interpolation") == "linear"
-        (count, dimension), real = self.xyz.shape, self.xyz.dtype.type
-        with np.errstate(all="ignore"):
-            u = (self.xyz - np.array(self.origin, real)) / np.array(self.size, real)
-        if not (placed := (np.abs(u) < 2.0**62).all(axis=1)).all():
-            raise ValueError(f"point {int(np.argmin(placed))} is not finite, or is out of range")
-        base = np.floor(u if linear else u + real(0.5))
+        (count, dimension), centred = self.xyz.shape, convention == "centred"
+        place, steps = self._in_cells(), np.array(voxels.stride if centred else 1)
+        if centred:
+            place = place.astype(np.float64) / steps - (0.5 if linear else 0)
+        base = np.floor(place if linear or centred else place + place.dtype.type(0.5))
         cells = np.zeros((count, 1 + dimension), np.int64)
         cells[:, 0], cells[:, 1:] = 0 if self.batches is None else self.batches, base
         rows = np.full((self.capacity, 2**dimension), -1, np.int32)
         for corner in range(2**dimension if linear else 1):
             step = [0, *(corner >> axis & 1 for axis in range(dimension))]
             rows[:count, corner] = np.asarray(voxels.index.lookup(cells + step))
+        present = (rows >= 0).astype(np.float32)
         if not linear:
-            return PointVoxelMap(mx.array(rows), mx.array((rows >= 0).astype(np.float32)))
-        fraction = np.zeros((self.capacity, dimension), np.float32)
-        fraction[:count] = u - base
+            return PointVoxelMap(mx.array(rows), mx.array(present), voxels)
+        fraction: Any = np.zeros((self.capacity, dimension), np.float32)
+        fraction[:count] = place - base
+        library: Any = np
         if isinstance(self.given, mx.array) and is_traced(self.given):
             given = mx.where(mx.arange(self.capacity)[:, None] < count, self.given, 0)
-            moved = (given - mx.stop_gradient(given)) / mx.array(self.size)
-            weights = _corner_weights(mx.array(fraction) + moved, mx) * mx.array(rows >= 0)  # type: ignore[arg-type]
-        else:
-            weights = mx.array(_corner_weights(fraction, np) * (rows >= 0))
-        return PointVoxelMap(mx.array(rows), weights)
+            moved = (given - mx.stop_gradient(given)) / mx.array(steps * self.size)
+            fraction, library = mx.array(fraction) + moved, mx
+        weights = _corner_weights(fraction, library) * library.array(present)
+        if centred:
+            total = weights.sum(axis=1, keepdims=True)
+            weights = weights / library.where(total > 0, total, 1)
+        return PointVoxelMap(mx.array(rows), as_array(weights, "weights"), voxels)
+
+    def _in_cells(self) -> Array:
+        """The positions in cells of stride 1, by the arithmetic of ``cells``."""
+        real = self.xyz.dtype.type
+        with np.errstate(all="ignore"):
+            place: Array = (self.xyz - np.array(self.origin, real)) / np.array(self.size, real)
+        if not (placed := (np.abs(place) < 2.0**62).all(axis=1)).all():
+            raise ValueError(f"point {int(np.argmin(placed))} is not finite, or is out of range")
+        return place
 
 
 def _corner_weights(fraction: Any, library: Any) -> Any:
@@ -199,6 +237,7 @@ def build_point_voxel_map(
     point_active_rows: Count | None = None,
     origin: Vector = 0.0,
     interpolation: str = "linear",
+    convention: str | None = None,
     dimension: int = 3,
 ) -> PointVoxelMap:
     """The voxels and weights that ``devoxelize`` takes for each point, to be used many times.
@@ -212,11 +251,12 @@ def build_point_voxel_map(
         point_active_rows: How many of the first points exist.
         origin: The lower corner of voxel 0.
         interpolation: ``'linear'`` or ``'nearest'``.
+        convention: ``'centred'`` or ``'lattice'``, as for ``devoxelize``. One is needed.
         dimension: The number of spatial axes, D, from 1 to 4.
     """
     voxels = without_padding(voxel_coords, (1,) * check_dimension(dimension), voxel_active_rows)
     placed = Points(points, voxel_size, origin, batch_indices, point_active_rows, dimension)
-    return placed.map_to(voxels, interpolation)
+    return placed.map_to(voxels, interpolation, sampling_convention(convention))
 
 
 def interpolate_point_features(voxel_feats: ArrayLike, point_voxel_map: PointVoxelMap) -> mx.array:
@@ -227,6 +267,10 @@ def interpolate_point_features(voxel_feats: ArrayLike, point_voxel_map: PointVox
         point_voxel_map: From ``build_point_voxel_map``.
     """
     feats = as_floats(voxel_feats, "voxel_feats")
+    if point_voxel_map.voxels is not None and feats.shape[0] < len(point_voxel_map.voxels):
+        raise ValueError(
+            f"the map was built for {len(point_voxel_map.voxels)} voxels, got {feats.shape[0]} rows"
+        )
     rows, weights = host(point_voxel_map.rows, "rows"), as_array(point_voxel_map.weights, "weights")
     if rows.ndim != 2 or rows.shape != weights.shape:
         raise ValueError(

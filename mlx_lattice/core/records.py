@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import mlx.core as mx
 
 from ..kernels import Table, alias
+from .conventions import window_convention
 from .coordinates import Coordinates
 from .points import Vector
 from .quantized import Weight
@@ -69,6 +70,11 @@ class Form(NamedTuple):
     spec: KernelSpec
     convention: str = "lattice"
     extent: Axes | None = None  # of the input, whose dense counterpart's result bounds the rows
+
+    @classmethod
+    def forward(cls, spec: KernelSpec, convention: str | None) -> "Form":
+        """The form of a convolution or pooling, as a caller describes it."""
+        return cls("forward", spec, window_convention(spec, convention))
 
     @property
     def upsamples(self) -> bool:
@@ -161,10 +167,11 @@ class Voxelization(_OnPoints):
 
 @dataclass(frozen=True, eq=False)
 class Devoxelization(_OnPoints):
-    """``interpolation`` is None if the caller gave a map of its own."""
+    """``interpolation`` and ``convention`` are None if the caller gave a map of its own."""
 
     voxels: Value
     interpolation: str | None
+    convention: str | None
 
 
 @dataclass(frozen=True, eq=False)

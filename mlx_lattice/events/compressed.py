@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Self, cast
 import mlx.core as mx
 import numpy as np
 
+from ..core.compat.relations import KernelRelation
 from ..core.neighbors import NeighborRelation
-from ..core.relation import KernelRelation
 from ..core.types import ArrayLike, as_array, host, integer
 from ..kernels import (
     FLOATS,
@@ -95,7 +95,6 @@ class Compressed(Matrix):
 
     def _hold(self, data: mx.array, patience: int = 0) -> None:
         self._data, self._reversed, self._readers = data, ReversedWeights(patience), Readers()
-        self._fresh()
 
     @classmethod
     def _oriented[T](cls, pair: tuple[T, T]) -> tuple[T, T]:
@@ -130,6 +129,10 @@ class Compressed(Matrix):
     def data(self) -> Any:
         """The stored values, with their unit if they have one."""
         return attach(alias(self._data), self.unit)
+
+    def _arguments(self) -> dict[str, Any]:
+        arrays = self._data, self._segments.indices, self._segments.offsets
+        return {"arrays": arrays, "shape": self.shape}
 
     def parameters(self) -> dict[str, mx.array]:
         """``data`` as ``weight``, without its unit."""
@@ -452,6 +455,9 @@ class _Fixed(Compressed):
         super().__init__(
             (arrays[0], table.reshape(-1), np.arange(count + 1) * table.shape[1]), shape=shape
         )
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"arrays": (self._data, self.indices), "shape": self.shape}
 
     @property
     def num_conn(self) -> int:

@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Self
 import mlx.core as mx
 from mlx import nn
 
+from ..core.conventions import window_convention
 from ..core.records import Form
 from ..core.tensor import SparseTensor
-from ..core.types import Axes, AxesLike, choice, integer, positive
-from ..core.window import CONVENTIONS, KernelSpec
+from ..core.types import Axes, AxesLike, integer, positive
+from ..core.window import KernelSpec
 from ..ops.conv import Operator
 from ..ops.targets import Target
 from .packed import check_quantize_options, pack, packed_weight, refuse_subclass
@@ -114,6 +115,7 @@ class Conv(Convolution):
         dilation: The distance between taps.
         bias: Whether to add a learned ``(out_channels,)`` vector.
         convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         groups: Into how many independent runs the channels are cut.
         dimension: The number of spatial axes, from 1 to 4.
         extent: The input's cells along each axis, counted from 0, as spconv's ``spatial_shape``.
@@ -132,14 +134,14 @@ class Conv(Convolution):
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
         bias: bool = True,
-        convention: str = "lattice",
+        convention: str | None = None,
         groups: int = 1,
         dimension: int = 3,
         extent: AxesLike | None = None,
     ) -> None:
         spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=dimension)
         super().__init__(in_channels, out_channels, spec, bias, groups)
-        self.convention = choice(convention, CONVENTIONS, "convention")
+        self.convention = window_convention(spec, convention)
         self.extent = self.form.within(extent).extent
 
 
@@ -227,6 +229,7 @@ class Conv3d(Conv):
         bias: Whether to add a learned vector, of one value for each output channel.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         groups: Into how many independent runs the channels are cut.
         dimension: The number of spatial axes, D, from 1 to 4.
         extent: The input's cells along each axis, from 0. Only rows that a dense result would have
@@ -456,6 +459,7 @@ class QuantizedConv3d(QuantizedConvolution):
         group_size: The input channels that share a scale: 32, 64 or 128.
         bits: 4 or 8.
         convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         groups: Into how many independent runs the channels are cut.
     """
 
@@ -474,12 +478,12 @@ class QuantizedConv3d(QuantizedConvolution):
         bias: bool = True,
         group_size: int | None = None,
         bits: int = 4,
-        convention: str = "lattice",
+        convention: str | None = None,
         groups: int = 1,
     ) -> None:
         spec = KernelSpec(kernel_size, stride, padding, dilation)
         super().__init__(in_channels, out_channels, spec, bias, groups)
-        self.convention = choice(convention, CONVENTIONS, "convention")
+        self.convention = window_convention(spec, convention)
         pack(self, self.weight, group_size, bits)
 
 

@@ -6,10 +6,11 @@ import mlx.core as mx
 from mlx import nn
 
 from .. import ops
+from ..core.conventions import window_convention
 from ..core.records import Form
 from ..core.tensor import SparseTensor, sparse
 from ..core.types import ArrayLike, Axes, AxesLike, choice, positive
-from ..core.window import CONVENTIONS, KernelSpec
+from ..core.window import KernelSpec
 from ..ops.pool import POOLS
 from ..ops.targets import Target
 
@@ -33,15 +34,15 @@ class _Pool(nn.Module):
         stride: AxesLike = 2,
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
-        convention: str = "lattice",
+        convention: str | None = None,
         extent: AxesLike | None = None,
     ) -> None:
         self._hold(KernelSpec(kernel_size, stride, padding, dilation), convention, extent)
 
-    def _hold(self, spec: KernelSpec, convention: str, extent: AxesLike | None) -> None:
+    def _hold(self, spec: KernelSpec, convention: str | None, extent: AxesLike | None) -> None:
         nn.Module.__init__(self)
-        self.spec, self.convention = spec, choice(convention, CONVENTIONS, "convention")
-        self.extent = Form("forward", spec, convention).within(extent).extent
+        self.spec, self.convention = spec, window_convention(spec, convention)
+        self.extent = Form.forward(spec, self.convention).within(extent).extent
 
     @property
     def out_extent(self) -> Axes | None:
@@ -68,6 +69,7 @@ class Pool3d(_Pool):
         dilation: The distance between taps.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         extent: The input's cells along each axis, from 0. Only rows that a dense result would have
             are then made.
     """
@@ -80,7 +82,7 @@ class Pool3d(_Pool):
         stride: AxesLike = 2,
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
-        convention: str = "lattice",
+        convention: str | None = None,
         extent: AxesLike | None = None,
     ) -> None:
         self._hold(KernelSpec(kernel_size, stride, padding, dilation), convention, extent)
@@ -97,6 +99,7 @@ class Pool(_Pool):
         padding: How far the window is moved towards lower coordinates.
         dilation: The distance between taps.
         convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         dimension: The number of spatial axes, from 1 to 4.
         extent: The input's cells along each axis, counted from 0, as spconv's ``spatial_shape``.
             Only rows that a dense layer's result would have are then made.
@@ -110,7 +113,7 @@ class Pool(_Pool):
         stride: AxesLike = 2,
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
-        convention: str = "lattice",
+        convention: str | None = None,
         dimension: int = 3,
         extent: AxesLike | None = None,
     ) -> None:
@@ -134,6 +137,7 @@ class SumPool3d(_Pool):
         dilation: The distance between taps.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         extent: The input's cells along each axis, from 0. Only rows that a dense result would have
             are then made.
     """
@@ -152,6 +156,7 @@ class MaxPool3d(_Pool):
         dilation: The distance between taps.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         extent: The input's cells along each axis, from 0. Only rows that a dense result would have
             are then made.
     """
@@ -170,6 +175,7 @@ class AvgPool3d(_Pool):
         dilation: The distance between taps.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         extent: The input's cells along each axis, from 0. Only rows that a dense result would have
             are then made.
     """

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..core.compat.manager import register
+from ..core.conventions import sampling_convention
 from ..core.point_tensor import REDUCTIONS
 from ..core.points import (
     Points,
@@ -228,13 +229,9 @@ def devoxelize(
     origin: Vector = 0.0,
     interpolation: str = "linear",
     point_voxel_map: PointVoxelMap | None = None,
+    convention: str | None = None,
 ) -> mx.array:
     """Sample the voxels at points, ``(P, C)``, by ``'linear'`` or ``'nearest'`` interpolation.
-
-    Warning: this is not the inverse of ``voxelize``. As the artifact dialect defines it, voxel
-    ``c`` sits at its lower corner, ``origin + c * voxel_size``, whatever the tensor's stride, and a
-    missing voxel counts as 0. So with the same arguments it is off by half a voxel, and many points
-    get zeros. ``PointTensor.from_voxels`` is centred and follows the stride.
 
     Args:
         points: ``(P, D)`` positions.
@@ -244,21 +241,30 @@ def devoxelize(
         point_active_rows: How many of the first points exist.
         origin: The lower corner of voxel 0.
         interpolation: ``'linear'`` or ``'nearest'``.
-        point_voxel_map: From ``build_point_voxel_map``, to spare the lookup. It holds row numbers,
-            so it serves only voxels in the order that it was built for.
+        point_voxel_map: From ``build_point_voxel_map`` for these voxels, to spare the lookup. It
+            brings its own grid, interpolation and convention.
+        convention: Where a voxel's features sit. One is needed, unless there is a map.
+            ``'centred'`` undoes ``voxelize``: voxel ``c`` of stride ``s`` has its centre at
+            ``origin + (c + 0.5) * s * voxel_size``, and the weights of those that exist sum to 1.
+            ``'lattice'`` is the artifact dialect's: it sits at ``origin + c * voxel_size`` whatever
+            the stride, and a missing voxel counts as 0.
     """
     cells, lookup = sparse(voxels, "voxels").coordinates, point_voxel_map
+    reading: tuple[str | None, str | None] = None, None
     if lookup is None:
+        convention = sampling_convention(convention)
+        reading = interpolation, convention
         placed = Points(
             points, voxel_size, origin, batch_indices, point_active_rows, cells.dimension
         )
-        lookup = placed.map_to(cells, interpolation)
+        lookup = placed.map_to(cells, interpolation, convention)
     elif lookup.point_count != len(points):
         raise ValueError(f"the map has {lookup.point_count} points, not {len(points)}")
+    elif lookup.voxels is not None and not np.array_equal(lookup.voxels.rows, cells.rows):
+        raise ValueError("the map was built for other voxels, or for these in another order")
     y = interpolate_point_features(voxels.values, lookup)
     grid = points, batch_indices, point_active_rows, voxel_size, origin
-    how = interpolation if point_voxel_map is None else None
-    emit(Devoxelization("devoxelize", Value(y), *grid, value_of(voxels), how))
+    emit(Devoxelization("devoxelize", Value(y), *grid, value_of(voxels), *reading))
     return y
 
 

@@ -110,7 +110,7 @@ def conv(
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
     coordinates: Target | None = None,
-    convention: str = "lattice",
+    convention: str | None = None,
     groups: int = 1,
     extent: AxesLike | None = None,
 ) -> SparseTensor:
@@ -130,6 +130,7 @@ def conv(
         dilation: The distance between taps.
         coordinates: The output rows, as a tensor, a coordinate set or an array.
         convention: ``'lattice'`` or ``'torch'``.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         groups: Into how many independent runs the input and output channels are cut.
         extent: The input's cells along each axis, counted from 0, as spconv's ``spatial_shape``.
             Only rows that a dense layer's result would have are then made.
@@ -137,9 +138,7 @@ def conv(
     spec = kernel_spec(
         weight, kernel_size, stride, padding, dilation, dimension=sparse(x).dimension
     )
-    operator = Operator(
-        "conv", Form("forward", spec, convention).within(extent), weight, bias, groups
-    )
+    operator = Operator("conv", Form.forward(spec, convention).within(extent), weight, bias, groups)
     return operator(x, coordinates)
 
 
@@ -220,7 +219,7 @@ def conv3d(
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
     coordinates: Target | None = None,
-    convention: str = "lattice",
+    convention: str | None = None,
     groups: int = 1,
     extent: AxesLike | None = None,
 ) -> SparseTensor:
@@ -241,13 +240,14 @@ def conv3d(
         coordinates: The output rows, as a tensor, a coordinate set or an array.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         groups: Into how many independent runs the channels are cut.
         extent: The input's cells along each axis, from 0. Only rows that a dense result would have
             are then made.
     """
     spec = kernel_spec(weight, kernel_size, stride, padding, dilation)
     operator = Operator(
-        "conv3d", Form("forward", spec, convention).within(extent), weight, bias, groups
+        "conv3d", Form.forward(spec, convention).within(extent), weight, bias, groups
     )
     return operator(x, coordinates)
 

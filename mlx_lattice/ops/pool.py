@@ -41,7 +41,7 @@ def pool(
     stride: AxesLike = 2,
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
-    convention: str = "lattice",
+    convention: str | None = None,
     extent: AxesLike | None = None,
 ) -> SparseTensor:
     """Reduces the rows in each window of ``conv``, channel by channel. An empty window gives 0.
@@ -54,11 +54,12 @@ def pool(
         padding: How far the window is moved towards lower coordinates.
         dilation: The distance between taps.
         convention: ``'lattice'`` or ``'torch'``, as for ``conv``.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         extent: The input's cells along each axis, counted from 0, as spconv's ``spatial_shape``.
             Only rows that a dense layer's result would have are then made.
     """
     spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=sparse(x).dimension)
-    return _pooled("pool", x, Form("forward", spec, convention).within(extent), mode)
+    return _pooled("pool", x, Form.forward(spec, convention).within(extent), mode)
 
 
 def pool3d(
@@ -69,7 +70,7 @@ def pool3d(
     stride: AxesLike = 2,
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
-    convention: str = "lattice",
+    convention: str | None = None,
     extent: AxesLike | None = None,
 ) -> SparseTensor:
     """The sum, mean or maximum of the rows that exist in each window, in three dimensions.
@@ -84,11 +85,12 @@ def pool3d(
         dilation: The distance between taps.
         convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
             ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+            Without one it is ``'lattice'``, or an error where that would shift or skip rows.
         extent: The input's cells along each axis, from 0. Only rows that a dense result would have
             are then made.
     """
     spec = KernelSpec(kernel_size, stride, padding, dilation)
-    return _pooled("pool3d", x, Form("forward", spec, convention).within(extent), mode)
+    return _pooled("pool3d", x, Form.forward(spec, convention).within(extent), mode)
 
 
 def _local(mode: str, summary: str) -> Callable[..., SparseTensor]:
@@ -101,7 +103,7 @@ def _local(mode: str, summary: str) -> Callable[..., SparseTensor]:
         stride: AxesLike = 2,
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
-        convention: str = "lattice",
+        convention: str | None = None,
         extent: AxesLike | None = None,
     ) -> SparseTensor:
         """{summary} An empty window gives 0.
@@ -114,10 +116,11 @@ def _local(mode: str, summary: str) -> Callable[..., SparseTensor]:
             dilation: The distance between taps.
             convention: ``'lattice'`` centres odd kernels and gives the rows ``floor(c / stride)``.
                 ``'torch'`` has the window and the rows of dense PyTorch and spconv.
+                Without one it is ``'lattice'``, or an error where that would shift or skip rows.
             extent: The input's cells along each axis, from 0. Only rows that a dense result would
                 have are then made.
         """
-        form = Form("forward", KernelSpec(kernel_size, stride, padding, dilation), convention)
+        form = Form.forward(KernelSpec(kernel_size, stride, padding, dilation), convention)
         return _pooled("pool3d", x, form.within(extent), mode)
 
     local.__name__ = local.__qualname__ = f"{mode}_pool3d"

@@ -1,17 +1,12 @@
 """Kernel relations and neighbour graphs. The ``build_`` forms take arrays and cache nothing."""
 
-import inspect
 import math
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, Concatenate
 
 import mlx.core as mx
 import numpy as np
 
-from ..core.compat import relations
 from ..core.compat.padding import without_padding
-from ..core.compat.relations import KernelRelation, relation
+from ..core.compat.relations import KernelRelation, relation, transposed_relation
 from ..core.neighbors import NeighborRelation, search
 from ..core.records import Form
 from ..core.tensor import SparseTensor, coordinates_of, sparse
@@ -25,56 +20,158 @@ def _fresh(coords: ArrayLike, count: Count | None, stride: Axes = (1, 1, 1)) -> 
     return without_padding(coords, stride, count)
 
 
-def _of_tensor[**P, R](
-    build: Callable[Concatenate[Coordinates, P], R],
-) -> Callable[Concatenate[SparseTensor, P], R]:
-    @wraps(build, ("__name__", "__qualname__", "__doc__"))
-    def of_tensor(x: SparseTensor | Coordinates, *args: Any, **kwargs: Any) -> R:
-        return build(coordinates_of(x), *args, **kwargs)
+def kernel_relation(
+    x: SparseTensor | Coordinates,
+    *,
+    kernel_size: AxesLike = 3,
+    stride: AxesLike = 1,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
+    convention: str | None = None,
+) -> KernelRelation:
+    """Which rows a convolution links, and by which tap.
 
-    return of_tensor  # type: ignore[return-value]
-
-
-def _of_array(name: str, build: Callable[..., KernelRelation]) -> Callable[..., KernelRelation]:
-    """The form that takes ``coords`` and ``active_rows``, and its sizes by position too."""
-    first, *sizes = inspect.signature(build).parameters.values()
-    signature = inspect.Signature(
-        [
-            inspect.Parameter("coords", first.kind),
-            inspect.Parameter("active_rows", first.kind, default=None),
-            *(size.replace(kind=first.kind) for size in sizes),
-        ]
-    )
-
-    def of_array(*args: Any, **kwargs: Any) -> KernelRelation:
-        given = signature.bind(*args, **kwargs).arguments
-        return build(_fresh(given.pop("coords"), given.pop("active_rows", None)), **given)
-
-    of_array.__name__ = of_array.__qualname__ = name
-    of_array.__doc__ = relations.docstring_for(
-        build,
-        "coords: ``(N, 4)`` integers: batch, x, y and z.",
-        "active_rows: How many of the first rows exist. The rest are padding.",
-    )
-    vars(of_array)["__signature__"] = signature
-    return of_array
+    Args:
+        x: A sparse tensor, or its coordinate set.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
+    """
+    spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=coordinates_of(x).dimension)
+    return relation(coordinates_of(x), spec, None, convention)
 
 
-kernel_relation = _of_tensor(relations.kernel_relation)
-submanifold_kernel_relation = _of_tensor(relations.submanifold_kernel_relation)
-transposed_kernel_relation = _of_tensor(relations.transposed_kernel_relation)
-generative_kernel_relation = _of_tensor(relations.generative_kernel_relation)
+def submanifold_kernel_relation(
+    x: SparseTensor | Coordinates, *, kernel_size: AxesLike = 3, dilation: AxesLike = 1
+) -> KernelRelation:
+    """Which rows a submanifold convolution links, and by which tap.
 
-build_kernel_relation = _of_array("build_kernel_relation", relations.kernel_relation)
-build_submanifold_kernel_relation = _of_array(
-    "build_submanifold_kernel_relation", relations.submanifold_kernel_relation
-)
-build_transposed_kernel_relation = _of_array(
-    "build_transposed_kernel_relation", relations.transposed_kernel_relation
-)
-build_generative_relation = _of_array(
-    "build_generative_relation", relations.generative_kernel_relation
-)
+    Args:
+        x: A sparse tensor, or its coordinate set.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        dilation: The distance between taps.
+    """
+    spec = KernelSpec(kernel_size, dilation=dilation, dimension=coordinates_of(x).dimension)
+    return relation(coordinates_of(x), spec.require_submanifold())
+
+
+def transposed_kernel_relation(
+    x: SparseTensor | Coordinates,
+    *,
+    kernel_size: AxesLike = 2,
+    stride: AxesLike = 2,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
+) -> KernelRelation:
+    """Which rows a transposed convolution links, and by which tap.
+
+    Args:
+        x: A sparse tensor, or its coordinate set.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+    """
+    spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=coordinates_of(x).dimension)
+    return transposed_relation(coordinates_of(x), spec)
+
+
+def generative_kernel_relation(
+    x: SparseTensor | Coordinates, *, kernel_size: AxesLike = 2, stride: AxesLike = 2
+) -> KernelRelation:
+    """Which rows an unpadded transposed convolution links, and by which tap.
+
+    Args:
+        x: A sparse tensor, or its coordinate set.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+    """
+    spec = KernelSpec(kernel_size, stride, dimension=coordinates_of(x).dimension)
+    return transposed_relation(coordinates_of(x), spec)
+
+
+def build_kernel_relation(
+    coords: ArrayLike,
+    active_rows: Count | None = None,
+    kernel_size: AxesLike = 3,
+    stride: AxesLike = 1,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
+    convention: str | None = None,
+) -> KernelRelation:
+    """Which rows a convolution links, and by which tap.
+
+    Args:
+        coords: ``(N, 4)`` integers: batch, x, y and z.
+        active_rows: How many of the first rows exist. The rest are padding.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+        convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
+    """
+    spec = KernelSpec(kernel_size, stride, padding, dilation)
+    return relation(_fresh(coords, active_rows), spec, None, convention)
+
+
+def build_submanifold_kernel_relation(
+    coords: ArrayLike,
+    active_rows: Count | None = None,
+    kernel_size: AxesLike = 3,
+    dilation: AxesLike = 1,
+) -> KernelRelation:
+    """Which rows a submanifold convolution links, and by which tap.
+
+    Args:
+        coords: ``(N, 4)`` integers: batch, x, y and z.
+        active_rows: How many of the first rows exist. The rest are padding.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        dilation: The distance between taps.
+    """
+    spec = KernelSpec(kernel_size, dilation=dilation)
+    return relation(_fresh(coords, active_rows), spec.require_submanifold())
+
+
+def build_transposed_kernel_relation(
+    coords: ArrayLike,
+    active_rows: Count | None = None,
+    kernel_size: AxesLike = 2,
+    stride: AxesLike = 2,
+    padding: AxesLike = 0,
+    dilation: AxesLike = 1,
+) -> KernelRelation:
+    """Which rows a transposed convolution links, and by which tap.
+
+    Args:
+        coords: ``(N, 4)`` integers: batch, x, y and z.
+        active_rows: How many of the first rows exist. The rest are padding.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+        padding: How far the window is moved towards lower coordinates.
+        dilation: The distance between taps.
+    """
+    spec = KernelSpec(kernel_size, stride, padding, dilation)
+    return transposed_relation(_fresh(coords, active_rows), spec)
+
+
+def build_generative_relation(
+    coords: ArrayLike,
+    active_rows: Count | None = None,
+    kernel_size: AxesLike = 2,
+    stride: AxesLike = 2,
+) -> KernelRelation:
+    """Which rows an unpadded transposed convolution links, and by which tap.
+
+    Args:
+        coords: ``(N, 4)`` integers: batch, x, y and z.
+        active_rows: How many of the first rows exist. The rest are padding.
+        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+        stride: How many cells of the finer side one cell of the coarser spans.
+    """
+    spec = KernelSpec(kernel_size, stride)
+    return transposed_relation(_fresh(coords, active_rows), spec)
 
 
 def target_kernel_relation(
@@ -85,6 +182,7 @@ def target_kernel_relation(
     stride: AxesLike = 1,
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
+    convention: str | None = None,
 ) -> KernelRelation:
     """Which rows a convolution onto given rows links, and by which tap, as a ``KernelRelation``.
 
@@ -96,10 +194,12 @@ def target_kernel_relation(
         stride: How many cells of the finer side one cell of the coarser spans.
         padding: How far the window is moved towards lower coordinates.
         dilation: The distance between taps.
+        convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
     """
     source = sparse(x).coordinates
     spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=x.dimension)
-    return relation(source, spec, target_coordinates(source, Form("forward", spec), target))
+    out = target_coordinates(source, Form("forward", spec), target)
+    return relation(source, spec, out, convention)
 
 
 def build_target_kernel_relation(
@@ -112,6 +212,7 @@ def build_target_kernel_relation(
     stride: AxesLike = 1,
     padding: AxesLike = 0,
     dilation: AxesLike = 1,
+    convention: str | None = None,
 ) -> KernelRelation:
     """Which rows a convolution onto given rows links, and by which tap, as a ``KernelRelation``.
 
@@ -125,10 +226,11 @@ def build_target_kernel_relation(
         stride: How many cells of the finer side one cell of the coarser spans.
         padding: How far the window is moved towards lower coordinates.
         dilation: The distance between taps.
+        convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
     """
     spec = KernelSpec(kernel_size, stride, padding, dilation)
     target = _fresh(target_coords, target_active_rows, spec.stride)
-    return relation(_fresh(coords, active_rows), spec, target)
+    return relation(_fresh(coords, active_rows), spec, target, convention)
 
 
 def _tensor_sides(

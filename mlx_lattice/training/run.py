@@ -7,6 +7,7 @@ from typing import Any
 from mlx.nn import Module
 from mlx.optimizers import Optimizer
 
+from ..core.conventions import assuming_lattice
 from ..io.storage import PathLike
 from ..kernels import backend_info, tuning
 from .checkpoints import (
@@ -115,7 +116,8 @@ class Run:
 
     def new_model(self) -> Any:
         """The run's network, with fresh weights."""
-        return build_network(self.settings, len(self.schema.mean), len(self.schema.classes))
+        with assuming_lattice():
+            return build_network(self.settings, len(self.schema.mean), len(self.schema.classes))
 
     def save_weights(self, model: Module) -> None:
         """Write the parameters of ``model`` as the run's final ones."""

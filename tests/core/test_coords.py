@@ -48,6 +48,8 @@ def test_relations_list_the_edges_of_the_model():
         target = random_tensor(rng, 9, 1, stride=s, extent=2)
         window = {"kernel_size": k, "stride": s, "padding": p, "dilation": d}
         taps = oracle.offsets(k, p, d, kind != "transposed")
+        if kind != "transposed":
+            window["convention"] = "lattice"
         if kind == "target":
             out, cached = sites(target), partial(ops.target_kernel_relation, x, target, **window)
             built = ops.build_target_kernel_relation(
@@ -59,7 +61,7 @@ def test_relations_list_the_edges_of_the_model():
             built = ops.build_transposed_kernel_relation(x.coords, x.active_rows, k, s, p, d)
         else:
             out, cached = oracle.down_rows(sites(x), s), partial(ops.kernel_relation, x, **window)
-            built = ops.build_kernel_relation(x.coords, x.active_rows, k, s, p, d)
+            built = ops.build_kernel_relation(x.coords, x.active_rows, k, s, p, d, "lattice")
         want = oracle.edges(sites(x), out, s, taps, kind == "transposed")
         assert cached() is cached()
         for relation in (cached(), built):

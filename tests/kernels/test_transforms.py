@@ -22,7 +22,9 @@ CHAINS = {
     ),
     "join": lambda x, w: ops.relu(ops.cat([x * OTHER, ops.subm_conv3d(x, w)], join="outer")).feats,
     "pool": lambda x, w: (ops.max_pool3d(x) * ops.avg_pool3d(ops.subm_conv3d(x, w))).feats,
-    "points": lambda x, w: ops.devoxelize(POINTS, ops.instance_norm(ops.subm_conv3d(x, w))),
+    "points": lambda x, w: ops.devoxelize(
+        POINTS, ops.instance_norm(ops.subm_conv3d(x, w)), convention="centred"
+    ),
 }
 
 

@@ -50,9 +50,9 @@ def check_form(rng, form, dtype, rows, padding, channels, k, s, p, d, normalized
         want = oracle.down_rows(sites(x), s)
     window = {"stride": s, "padding": p, "dilation": d}
     name, options = {
-        "lattice": ("conv3d", window),
+        "lattice": ("conv3d", {**window, "convention": "lattice"}),
         "torch": ("conv3d", {**window, "convention": "torch"}),
-        "target": ("conv3d", {**window, "coordinates": target}),
+        "target": ("conv3d", {**window, "coordinates": target, "convention": "lattice"}),
         "subm": ("subm_conv3d", {"dilation": d}),
         "transpose": ("conv_transpose3d", window),
         "target_transpose": ("conv_transpose3d", {**window, "coordinates": target}),

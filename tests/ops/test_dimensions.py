@@ -88,7 +88,7 @@ def test_points_and_dense_grids(backend, dimension):
     assert_close(back, want[0][tuple(cells.astype(int).T)])
     ramp = np.argwhere(np.ones((1, *[3] * dimension)))
     grid = SparseTensor(ramp, ramp[:, 1:].astype(np.float32), dimension=dimension)
-    assert_close(ops.devoxelize(points, grid), points)
+    assert_close(ops.devoxelize(points, grid, convention="lattice"), points)
 
 
 def test_joins_selection_search_and_norms(backend, dimension):

@@ -84,6 +84,7 @@ def test_devoxelize(backend, dtype):
             "origin": ORIGIN,
             "point_active_rows": rows,
             "interpolation": interpolation,
+            "convention": "lattice",
         }
         assert_gradient(
             lambda feats: ops.devoxelize(points, x.replace(feats=feats), SIZE, **grid),
@@ -107,7 +108,9 @@ def test_devoxelize_is_differentiable_in_the_points(backend):
     rng = np.random.default_rng(0)
     x, (points, batches) = random_tensor(rng, 90, 2, extent=2), cloud(rng, 20, 0)
     assert_gradient(
-        lambda p: ops.devoxelize(p, x, SIZE, batch_indices=batches, origin=ORIGIN),
+        lambda p: ops.devoxelize(
+            p, x, SIZE, batch_indices=batches, origin=ORIGIN, convention="lattice"
+        ),
         lambda p: sample(x, f64(x.feats), p, batches, True),
         [mx.array(points)],
         rng,
@@ -135,7 +138,7 @@ def test_a_point_with_no_cell_is_refused(value, cause):
     with pytest.raises(ValueError, match=f"point 1 .*{cause}"):
         ops.voxelize(points, np.ones((2, 1)))
     with pytest.raises(ValueError, match="point 1"):
-        ops.devoxelize(points, line({0: 1}))
+        ops.devoxelize(points, line({0: 1}), convention="centred")
 
 
 def test_compile_works_from_a_prebuilt_map_and_otherwise_says_why():
@@ -149,6 +152,27 @@ def test_compile_works_from_a_prebuilt_map_and_otherwise_says_why():
         mx.compile(lambda p: ops.voxelize(p, feats).feats)(points)
 
 
-def test_map_coordinates_in_float32_get_a_warning():
-    with pytest.warns(UserWarning, match="coarser than the voxels"):
-        ops.sparse_quantize(mx.array([[6.5e5, 6.86e6, 40.0]]), 0.1)
+@pytest.mark.parametrize("seed", range(20))
+def test_float32_positions_are_refused_once_any_of_them_has_merged_voxels(seed):
+    rng = np.random.default_rng(seed)
+    points, size = rng.uniform(0, 9, (50, 3)).astype("f4"), 10 ** rng.uniform(-2, 0)
+    points[rng.integers(50), rng.integers(3)] = far = np.float32(
+        rng.choice([-1, 1]) * size * 2 ** rng.uniform(22, 26)
+    )
+    if abs(np.spacing(far)) > size:
+        with pytest.raises(ValueError, match="coarser than the voxels"):
+            ops.sparse_quantize(mx.array(points), size)
+    else:
+        assert len(sites(ops.sparse_quantize(mx.array(points), size))) > 40
+    cells = np.floor(f64(points) / size).astype(int).tolist()
+    assert set(sites(ops.sparse_quantize(f64(points), size))) == {(0, *cell) for cell in cells}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_origin_is_never_rounded(seed):
+    rng = np.random.default_rng(seed)
+    origin = rng.uniform(1e5, 2e5, 3)
+    points = (origin + rng.uniform(0, 3, (200, 3))).astype("f4")
+    cells = np.floor((f64(points) - origin) / 0.05).astype(int).tolist()
+    got = ops.sparse_quantize(mx.array(points), 0.05, origin=origin)
+    assert sites(got) == oracle.first_seen([(0, *cell) for cell in cells])

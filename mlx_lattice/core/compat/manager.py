@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import wraps
-from typing import Any, Concatenate
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -17,8 +15,8 @@ from ...kernels import alias, int32, same_value
 from ..coordinates import Coordinates, Lineage
 from ..types import ArrayLike, Axes, AxesLike, Count, active, count_array, host_coords, per_axis
 from ..window import KernelSpec
-from . import relations
 from .padding import capacity, padded_rows, without_padding
+from .relations import KernelRelation, RelationTable, relation, transposed_relation
 
 _ids = itertools.count()
 
@@ -37,22 +35,6 @@ class CoordinateMapKey:
     stride: Axes
     manager_id: int
     _sites: Coordinates | None = field(default=None, compare=False, repr=False)
-
-
-def _by_key[**P, R: relations.KernelRelation](
-    build: Callable[Concatenate[Coordinates, P], R],
-) -> Callable[Concatenate[CoordinateManager, CoordinateMapKey, P], R]:
-    """A function of a coordinate set, as a manager's method that takes the set's key."""
-
-    @wraps(build)
-    def method(self: CoordinateManager, key: CoordinateMapKey, *args: Any, **kwargs: Any) -> R:
-        return build(self.coordinates(key), *args, **kwargs)
-
-    first, *rest = inspect.signature(build).parameters.values()
-    leading = (inspect.Parameter(name, first.kind) for name in ("self", "key"))
-    vars(method)["__signature__"] = inspect.Signature([*leading, *rest])
-    method.__doc__ = relations.docstring_for(build, "key: The input's, from ``insert_coords``.")
-    return method  # type: ignore[return-value]
 
 
 class CoordinateManager:
@@ -112,10 +94,75 @@ class CoordinateManager:
         rows = np.asarray(self.coordinates(source).lookup(wanted.rows))
         return int32(np.pad(rows, (0, capacity(wanted) - len(wanted)), constant_values=-1))
 
-    kernel_relation = _by_key(relations.kernel_relation)
-    submanifold_kernel_relation = _by_key(relations.submanifold_kernel_relation)
-    transposed_kernel_relation = _by_key(relations.transposed_kernel_relation)
-    generative_relation = _by_key(relations.generative_kernel_relation)
+    def kernel_relation(
+        self,
+        key: CoordinateMapKey,
+        *,
+        kernel_size: AxesLike = 3,
+        stride: AxesLike = 1,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
+        convention: str | None = None,
+    ) -> KernelRelation:
+        """Which rows a convolution links, and by which tap.
+
+        Args:
+            key: The input's coordinates, from ``insert_coords``.
+            kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+            stride: How many cells of the finer side one cell of the coarser spans.
+            padding: How far the window is moved towards lower coordinates.
+            dilation: The distance between taps.
+            convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
+        """
+        spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=len(key.stride))
+        return relation(self.coordinates(key), spec, None, convention)
+
+    def submanifold_kernel_relation(
+        self, key: CoordinateMapKey, *, kernel_size: AxesLike = 3, dilation: AxesLike = 1
+    ) -> KernelRelation:
+        """Which rows a submanifold convolution links, and by which tap.
+
+        Args:
+            key: The input's coordinates, from ``insert_coords``.
+            kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+            dilation: The distance between taps.
+        """
+        spec = KernelSpec(kernel_size, dilation=dilation, dimension=len(key.stride))
+        return relation(self.coordinates(key), spec.require_submanifold())
+
+    def transposed_kernel_relation(
+        self,
+        key: CoordinateMapKey,
+        *,
+        kernel_size: AxesLike = 2,
+        stride: AxesLike = 2,
+        padding: AxesLike = 0,
+        dilation: AxesLike = 1,
+    ) -> KernelRelation:
+        """Which rows a transposed convolution links, and by which tap.
+
+        Args:
+            key: The input's coordinates, from ``insert_coords``.
+            kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+            stride: How many cells of the finer side one cell of the coarser spans.
+            padding: How far the window is moved towards lower coordinates.
+            dilation: The distance between taps.
+        """
+        spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=len(key.stride))
+        return transposed_relation(self.coordinates(key), spec)
+
+    def generative_relation(
+        self, key: CoordinateMapKey, *, kernel_size: AxesLike = 2, stride: AxesLike = 2
+    ) -> KernelRelation:
+        """Which rows an unpadded transposed convolution links, and by which tap.
+
+        Args:
+            key: The input's coordinates, from ``insert_coords``.
+            kernel_size: The taps along each axis. Each size is an int, or one for each axis.
+            stride: How many cells of the finer side one cell of the coarser spans.
+        """
+        spec = KernelSpec(kernel_size, stride, dimension=len(key.stride))
+        return transposed_relation(self.coordinates(key), spec)
 
     def target_kernel_relation(
         self,
@@ -126,7 +173,8 @@ class CoordinateManager:
         stride: AxesLike = 1,
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
-    ) -> relations.KernelRelation:
+        convention: str | None = None,
+    ) -> KernelRelation:
         """Which rows a convolution onto given rows links, and by which tap, as a
         ``KernelRelation``.
 
@@ -138,9 +186,10 @@ class CoordinateManager:
             stride: How many cells of the finer side one cell of the coarser spans.
             padding: How far the window is moved towards lower coordinates.
             dilation: The distance between taps.
+            convention: ``'lattice'`` or ``'torch'``, as for ``ops.conv``.
         """
         spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=len(key.stride))
-        return relations.relation(self.coordinates(key), spec, self.coordinates(target_key))
+        return relation(self.coordinates(key), spec, self.coordinates(target_key), convention)
 
     def target_transposed_view(
         self,
@@ -151,7 +200,7 @@ class CoordinateManager:
         stride: AxesLike = 2,
         padding: AxesLike = 0,
         dilation: AxesLike = 1,
-    ) -> relations.RelationTable:
+    ) -> RelationTable:
         """The table of ``conv_transpose3d`` onto target coordinates.
 
         Args:
@@ -165,7 +214,7 @@ class CoordinateManager:
         """
         source, target = self.coordinates(key), self.coordinates(target_key)
         spec = KernelSpec(kernel_size, stride, padding, dilation, dimension=source.dimension)
-        return relations.relation(source, spec, target, transposed=True).require_implicit_gemm()
+        return transposed_relation(source, spec, target).require_implicit_gemm()
 
 
 def manager_of(coordinates: Coordinates) -> CoordinateManager:

@@ -6,8 +6,6 @@ the forms that take a key, a tensor or an array.
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,9 +13,10 @@ import mlx.core as mx
 import numpy as np
 
 from ...kernels import Array, Segments, geometry, int32
+from ..conventions import window_convention
 from ..coordinates import Coordinates
 from ..links import Link, link_down, link_up
-from ..types import Axes, AxesLike, count_array
+from ..types import Axes, count_array
 from ..window import KernelSpec, tap_offsets
 from .padding import capacity, padded_rows, without_padding
 
@@ -168,93 +167,28 @@ def relation(
     source: Coordinates,
     spec: KernelSpec,
     target: Coordinates | None = None,
-    *,
-    transposed: bool = False,
+    convention: str | None = None,
 ) -> KernelRelation:
-    """The set's cached relation."""
+    """The set's cached relation for a forward kernel."""
+    settled = window_convention(spec, convention)
 
     def build() -> KernelRelation:
-        link = (link_up if transposed else link_down)(source, spec, target)
-        return KernelRelation(source, link, tap_offsets(spec, "torch" if transposed else "lattice"))
+        link = link_down(source, spec, target, settled)
+        return KernelRelation(source, link, tap_offsets(spec, settled))
 
-    return source.cached(("_relation", spec, transposed), build, target)
-
-
-def docstring_for(build: Callable[..., KernelRelation], *arguments: str) -> str:
-    """A builder's docstring, with the lines of these arguments in place of that of ``x``."""
-    return (inspect.getdoc(build) or "").replace("x: The input.", "\n    ".join(arguments))
+    return source.cached(("_relation", spec, settled), build, target)
 
 
-def kernel_relation(
-    x: Coordinates,
-    *,
-    kernel_size: AxesLike = 3,
-    stride: AxesLike = 1,
-    padding: AxesLike = 0,
-    dilation: AxesLike = 1,
+def transposed_relation(
+    source: Coordinates, spec: KernelSpec, target: Coordinates | None = None
 ) -> KernelRelation:
-    """Which rows a convolution links, and by which tap, as a ``KernelRelation``.
+    """The same for a transposed kernel. Without a target it exists whatever the set's stride is."""
+    if target is None and any(t % s for t, s in zip(source.stride, spec.stride)):
+        rows, count = padded_rows(source), len(source)
+        key = "_restrided", spec.stride
+        source = source.cached(key, lambda: without_padding(rows, spec.stride, count))
 
-    Args:
-        x: The input.
-        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
-        stride: How many cells of the finer side one cell of the coarser spans.
-        padding: How far the window is moved towards lower coordinates.
-        dilation: The distance between taps.
-    """
-    return relation(x, KernelSpec(kernel_size, stride, padding, dilation, dimension=x.dimension))
+    def build() -> KernelRelation:
+        return KernelRelation(source, link_up(source, spec, target), tap_offsets(spec, "torch"))
 
-
-def submanifold_kernel_relation(
-    x: Coordinates, *, kernel_size: AxesLike = 3, dilation: AxesLike = 1
-) -> KernelRelation:
-    """Which rows a submanifold convolution links, and by which tap, as a ``KernelRelation``.
-
-    Args:
-        x: The input.
-        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
-        dilation: The distance between taps.
-    """
-    spec = KernelSpec(kernel_size, dilation=dilation, dimension=x.dimension)
-    return relation(x, spec.require_submanifold())
-
-
-def transposed_kernel_relation(
-    x: Coordinates,
-    *,
-    kernel_size: AxesLike = 2,
-    stride: AxesLike = 2,
-    padding: AxesLike = 0,
-    dilation: AxesLike = 1,
-) -> KernelRelation:
-    """Which rows a transposed convolution links, and by which tap, as a ``KernelRelation``.
-
-    It exists whatever the input's own stride is.
-
-    Args:
-        x: The input.
-        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
-        stride: How many cells of the finer side one cell of the coarser spans.
-        padding: How far the window is moved towards lower coordinates.
-        dilation: The distance between taps.
-    """
-    spec, source = KernelSpec(kernel_size, stride, padding, dilation, dimension=x.dimension), x
-    if any(t % s for t, s in zip(x.stride, spec.stride)):
-        source = x.cached(
-            ("_restrided", spec.stride),
-            lambda: without_padding(padded_rows(x), spec.stride, len(x)),
-        )
-    return relation(source, spec, transposed=True)
-
-
-def generative_kernel_relation(
-    x: Coordinates, *, kernel_size: AxesLike = 2, stride: AxesLike = 2
-) -> KernelRelation:
-    """Which rows a transposed convolution without padding or dilation links, and by which tap.
-
-    Args:
-        x: The input.
-        kernel_size: The taps along each axis. Each size is an int, or one for each axis.
-        stride: How many cells of the finer side one cell of the coarser spans.
-    """
-    return transposed_kernel_relation(x, kernel_size=kernel_size, stride=stride)
+    return source.cached(("_transposed relation", spec), build, target)
