@@ -1,10 +1,12 @@
 """The two files of an artifact, and their verification."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,8 +16,12 @@ from ..core.types import as_array
 from ..io.storage import PathLike, encode_tensors, load_tensors, write_bytes
 from .inference import infer
 from .plan import RuntimePlan, require
+from .weights import StoredWeights
 
 MAX_GRAPH_BYTES = 4 * 2**20
+MAX_GRAPH_TOKENS = 2**18
+_TOKENS_VARIABLE = "MLX_LATTICE_MAX_GRAPH_TOKENS"
+_TOKEN = re.compile(r"[A-Za-z_.]{1,64}|\d{1,16}|\S")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +44,20 @@ def _check_size(size: int) -> None:
     )
 
 
+def _check_tokens(graph: str) -> None:
+    """Parsing costs by the token, and these are counted hundreds of times as quickly."""
+    limit = int(os.environ.get(_TOKENS_VARIABLE) or MAX_GRAPH_TOKENS)
+    require(
+        next(islice(_TOKEN.finditer(graph), limit, None), None) is None,
+        f"{ARTIFACT_GRAPH_FILE} is over the limit of {limit} tokens, or about {limit // 80} ops; "
+        f"for a graph that you trust, set {_TOKENS_VARIABLE} higher",
+    )
+
+
 def verified_plan(graph: str) -> RuntimePlan:
     require(isinstance(graph, str), f"graph must be MLIR text, got {type(graph).__name__}")
     _check_size(len(graph))
+    _check_tokens(graph)
     from .reader import read_plan  # xDSL takes a while to import
 
     plan = read_plan(graph)
@@ -63,7 +80,7 @@ def load_lattice_artifact(path: PathLike) -> LatticeArtifact:
         graph = (folder / ARTIFACT_GRAPH_FILE).read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{folder / ARTIFACT_GRAPH_FILE} is not UTF-8 text") from None
-    return LatticeArtifact(graph, load_tensors(folder / ARTIFACT_WEIGHT_FILE)[0])
+    return LatticeArtifact(graph, StoredWeights(*load_tensors(folder / ARTIFACT_WEIGHT_FILE)))
 
 
 def save_lattice_artifact(
@@ -96,7 +113,8 @@ def save_lattice_artifact(
     stage.mkdir()
     try:
         arrays = {key: as_array(value, key) for key, value in (weights or {}).items()}
-        write_bytes(stage / ARTIFACT_WEIGHT_FILE, encode_tensors(arrays))
+        metadata = weights.metadata if isinstance(weights, StoredWeights) else None
+        write_bytes(stage / ARTIFACT_WEIGHT_FILE, encode_tensors(arrays, metadata))
         write_bytes(stage / ARTIFACT_GRAPH_FILE, graph.encode())
         if folder.exists():
             _swap(stage, folder)

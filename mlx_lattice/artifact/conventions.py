@@ -1,15 +1,17 @@
 """Where the CUDA runtime, which trains and exports models, reads a graph differently."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from lattice_contract import LATTICE_DIALECT
 
 from ..core.records import Form
-from ..core.types import Axes
-from ..core.window import KernelSpec
+from ..core.types import Axes, choice
+from ..core.window import CONVENTIONS, KernelSpec
 from .plan import PlanOperation, RuntimePlan
 from .rules import kernel_of
+from .weights import StoredWeights
 
 
 def padding_under(form: Form, convention: str) -> Axes | None:
@@ -78,6 +80,20 @@ def disputed(plan: RuntimePlan) -> Iterator[PlanOperation]:
                 yield op
         elif op.results[0] in returns:
             yield op
+
+
+def convention_of(plan: RuntimePlan, weights: Mapping[str, Any], asked: str | None) -> str:
+    """The reading of a bundle: the caller's, the graph's own, or else its producer's."""
+    if asked is None:
+        is_torch = isinstance(weights, StoredWeights) and weights.metadata.get("format") == "torch"
+        return plan.convention or ("torch" if is_torch else "lattice")
+    choice(asked, CONVENTIONS, "convention")
+    if plan.convention not in (None, asked) and (first := next(disputed(plan), None)):
+        raise ValueError(
+            f"the graph was written for convention={plan.convention!r}, and {first.name} on line "
+            f"{first.line} would give another result under {asked!r}; leave the convention out"
+        )
+    return asked
 
 
 def returning_to_earlier_rows(plan: RuntimePlan) -> RuntimePlan:

@@ -146,7 +146,7 @@ def _refuse_bombs(text: str) -> None:
     depth = 0
     skipped = r'"(?:[^"\\\n\v\f]|\\["nt\\]|\\[0-9A-Fa-f]{2})*+"|//.*|->'
     brackets = r"[(\[{<)\]}>]"
-    huge = r"\bdense\w*\s*<|(?<![\w%@.$-])[su]?i\d{4}|xi\d{4}|\d{400}"
+    huge = r"\bdense\w*\s*<|(?<![\w%@.$-])[su]?i\d{4}|xi\d{4}|\d{400}|\b(?:\d+x){32}"
     for token in re.finditer(f'{skipped}|{brackets}|{huge}|"', text):
         word = token[0]
         depth += (word in "([{<") - (word in ")]}>" and depth > 0)

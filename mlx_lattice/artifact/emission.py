@@ -4,6 +4,7 @@ from functools import singledispatch
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from lattice_contract import SSAValue
 
 from ..core import records
@@ -15,6 +16,7 @@ from .conventions import lists_the_same_rows, padding_under
 from .plan import require
 from .tracing import Tracer, type_of
 
+_ORIGIN_SLACK = 2.0**-10  # of a voxel
 _RELU = {"kind": "relu", "approximate": "none", "alpha": 0.01, "beta": 1, "threshold": 20}
 
 
@@ -118,10 +120,11 @@ def _pooling(record: records.Pooling, tracer: Tracer) -> None:
 @write.register
 def _global_pooling(record: records.GlobalPooling, tracer: Tracer) -> None:
     size, rows = record.batch_size, record.source.coordinates
-    if size is None and rows is not None and record.result.array.shape[0] > rows.batch_size():
-        tracer.warnings.append(
+    if size is None and rows is not None:
+        require(
+            record.result.array.shape[0] <= rows.batch_size(),
             "a program's global pooling ends with the last batch that has a row, but the example "
-            "has empty batches after it; pass batch_size to ops.global_pool to keep them"
+            "has empty batches after it; pass batch_size to ops.global_pool to keep them",
         )
     source, size = tracer.sparse(record.source), -1 if size is None else size
     tracer.emit("global_pool", record.result, input=source, mode=record.mode, batch_size=size)
@@ -156,12 +159,21 @@ def _grid(
         isinstance(record.batch_indices, mx.array) and isinstance(record.count, mx.array),
         f"the dialect's {op} needs batch_indices and {count} as inputs of the model",
     )
+    size, origin = (
+        float_triple(record.voxel_size, "voxel_size"),
+        float_triple(record.origin, "origin"),
+    )
+    require(
+        (np.abs(np.float32(origin) - np.array(origin)) <= _ORIGIN_SLACK * np.array(size)).all(),
+        f"the dialect's {op} would round the origin {origin} to float32, and so move the grid; "
+        "subtract it from the points first",
+    )
     return {
         "points": tracer.dense(record.points),
         "batch_indices": tracer.dense(record.batch_indices),
         count: tracer.dense(record.count),
-        "voxel_size": float_triple(record.voxel_size, "voxel_size"),
-        "origin": float_triple(record.origin, "origin"),
+        "voxel_size": size,
+        "origin": origin,
     }
 
 
@@ -177,6 +189,7 @@ def _voxelization(record: records.Voxelization, tracer: Tracer) -> None:
 @write.register
 def _devoxelization(record: records.Devoxelization, tracer: Tracer) -> None:
     require(record.interpolation, "the dialect's devoxelize takes no map")
+    require(record.convention == "lattice", "the dialect's devoxelize has no centred convention")
     grid = _grid(record, "devoxelize", "point_active_rows", tracer)
     voxels, how = tracer.sparse(record.voxels), record.interpolation
     tracer.emit("devoxelize", record.result, voxels=voxels, interpolation=how, **grid)

@@ -14,7 +14,7 @@ from ..core.coordinates import Coordinates
 from ..core.tensor import SparseTensor, value_of
 from ..core.types import as_array
 from ..io.storage import PathLike
-from ..kernels import Identity, alias, warn
+from ..kernels import Identity, alias
 from ..nn.inspection import LayerNames, evaluating
 from .bundle import LatticeArtifact, save_lattice_artifact, verified_plan
 from .conventions import first_returning, lists_the_same_rows, padding_under
@@ -126,8 +126,7 @@ def export_lattice_artifact(
 
     ``example_inputs`` is a ``SparseTensor`` or an array, a tuple of them, or a dict of keyword
     arguments. Whatever the dialect cannot express is a ValueError that names the layer. Python's
-    own branches are recorded as the example takes them. Where the program may differ from the
-    model, there is a warning.
+    own branches are recorded as the example takes them. The graph names its convention.
 
     Args:
         model: The network.
@@ -144,12 +143,6 @@ def export_lattice_artifact(
                 f"cannot export {type(model).__name__}: beside layers of convention='torch', a "
                 "padded or dilated transposed convolution needs a target",
             )
-            tracer.warnings.append(
-                "the graph is written for convention='torch'. This package and torch-lattice read "
-                "it so; a runtime that knows only the 'lattice' convention gives other results"
-            )
-        tracer.warnings += check_replay(model, artifact, inputs, by_keyword, tracer.convention)
-    for message in dict.fromkeys(tracer.warnings):
-        warn(message)
+        check_replay(model, artifact, inputs, by_keyword)
     save_lattice_artifact(path, artifact.graph, artifact.weights, verify=False)
     return artifact

@@ -8,14 +8,12 @@ from typing import Any, Self
 
 import mlx.core as mx
 
+from ..core.conventions import assuming_lattice
 from ..core.tensor import SparseTensor
-from ..core.types import choice
-from ..core.window import CONVENTIONS
 from ..io.storage import PathLike
-from ..kernels import warn
 from .arguments import bind_arguments
 from .bundle import LatticeArtifact, load_lattice_artifact, verified_plan
-from .conventions import disputed, returning_to_earlier_rows
+from .conventions import convention_of, returning_to_earlier_rows
 from .fusion import Step, fuse
 from .inference import infer
 from .lowering import lowerings
@@ -43,23 +41,15 @@ class LatticeProgram:
     Args:
         plan: The verified graph.
         weights: The arrays that it names.
-        convention: ``'lattice'``, ``'torch'``, or None for what the graph says.
+        convention: ``'lattice'``, ``'torch'``, or None for what the bundle says.
     """
 
     def __init__(
         self, plan: RuntimePlan, weights: Mapping[str, mx.array], convention: str | None = None
     ) -> None:
         self.plan, self.weights = plan, dict(weights)
-        if plan.convention and convention in CONVENTIONS and convention != plan.convention:
-            message = (
-                f"the graph was written for convention={plan.convention!r}, not {convention!r}"
-            )
-            warn(message)
-        convention = plan.convention if convention is None else convention
-        self.convention = (
-            "lattice" if convention is None else choice(convention, CONVENTIONS, "convention")
-        )
-        ops = (returning_to_earlier_rows(plan) if convention == "torch" else plan).ops
+        self.convention = convention_of(plan, weights, convention)
+        ops = (returning_to_earlier_rows(plan) if self.convention == "torch" else plan).ops
         adapters, self._bound = lowerings(), {}
         steps = []
         for op in ops:
@@ -86,12 +76,6 @@ class LatticeProgram:
         for op, _, finished in reversed(self._steps):
             finished += {*op.operands, *op.results} - needed
             needed.update(op.operands)
-        if convention is None and (first := next(disputed(plan), None)):
-            warn(
-                f"{first.name} on line {first.line} of graph.mlir means one thing to "
-                "mlx-lattice and another to torch-lattice. Pass convention='torch' if the model "
-                "was trained on CUDA, or convention='lattice' to keep this reading.",
-            )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LatticeProgram":
         """The plan cannot change, and is shared."""
@@ -103,7 +87,7 @@ class LatticeProgram:
 
         Args:
             artifact: The graph and its weights.
-            convention: ``'lattice'``, ``'torch'``, or None for what the graph says.
+            convention: ``'lattice'``, ``'torch'``, or None for what the bundle says.
         """
         return cls(verified_plan(artifact.graph), artifact.weights, convention)
 
@@ -111,7 +95,7 @@ class LatticeProgram:
         values, tensors = bind_arguments(self.plan, args, kwargs)
         values.update(self._bound)
         for op, run, finished in self._steps:
-            with located(op.line, op.name):
+            with located(op.line, op.name), assuming_lattice():
                 if op.definition.name == "sparse.make" and op.operands[::2] in tensors:
                     results: Any = self._reuse(
                         op, tensors[op.operands[::2]], values[op.operands[1]]
@@ -146,7 +130,7 @@ def compile_lattice_artifact(
 
     Args:
         artifact: The graph and its weights.
-        convention: ``'lattice'``, ``'torch'``, or None for what the graph says.
+        convention: ``'lattice'``, ``'torch'``, or None for what the bundle says.
     """
     return LatticeProgram(verified_plan(artifact.graph), artifact.weights, convention)
 
@@ -155,12 +139,13 @@ def load_lattice_program(path: PathLike, convention: str | None = None) -> Latti
     """Read and verify a bundle. Loading runs no code and reads nothing outside it.
 
     ``'torch'`` reads strided and transposed ops as torch-lattice does, for models trained on CUDA.
-    Unset means what the graph says of itself, or else ``'lattice'``, with a warning if the graph
-    has an op on which the two differ.
+    Unset means what the graph names. A graph that names none is ``'torch'`` if its weights carry
+    torch-lattice's mark, ``format: torch``, and else ``'lattice'``. To contradict a graph on whose
+    result the convention bears is a ValueError.
 
     Args:
         path: The bundle's folder.
-        convention: ``'lattice'``, ``'torch'``, or None for what the graph says.
+        convention: ``'lattice'``, ``'torch'``, or None for what the bundle says.
     """
     artifact = load_lattice_artifact(path)
     return LatticeProgram(verified_plan(artifact.graph), artifact.weights, convention)

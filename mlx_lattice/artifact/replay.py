@@ -64,13 +64,9 @@ def check_replay(
     artifact: LatticeArtifact,
     inputs: dict[str, SparseOrDense],
     by_keyword: bool,
-    convention: str,
-) -> list[str]:
-    """Replay on other rows, features and batches, to expose anything frozen as a constant.
-
-    A frozen number of batches may be what the caller wants, so it is returned as a warning.
-    """
-    program = compile_lattice_artifact(artifact, convention=convention)
+) -> None:
+    """Replay on other rows, features and batches, to expose anything frozen as a constant."""
+    program = compile_lattice_artifact(artifact)
 
     def differing(varied: Mapping[str, SparseOrDense]) -> list[str]:
         wanted = named_outputs(model(**varied) if by_keyword else model(*varied.values()))
@@ -90,10 +86,12 @@ def check_replay(
         last = max(x.batch_size for x in tensors.values()) - 1
         with suppress(ValueError):  # it takes a fixed number of batches, and says so
             names = differing({name: _with_one_more_batch(x, last) for name, x in tensors.items()})
-    return [
-        f"the program's {name} equals the model's only at the example's number of batches"
-        for name in names
-    ]
+    if names:
+        raise ValueError(
+            f"cannot export {type(model).__name__}: its {names[0]} would be right only at the "
+            "example's number of batches. Leave out global pooling's batch_size, or make it a "
+            "constant"
+        )
 
 
 def _agree(got: SparseOrDense, want: SparseOrDense) -> bool:

@@ -33,8 +33,7 @@ def validate_lattice_graph(graph: str) -> None:
 def validate_lattice_artifact(artifact: LatticeArtifact | PathLike) -> None:
     """``validate_lattice_graph`` for a record or a folder, with the weights checked against it."""
     record = artifact if isinstance(artifact, LatticeArtifact) else load_lattice_artifact(artifact)
-    plan = verified_plan(record.graph)
-    LatticeProgram(plan, record.weights, plan.convention or "lattice")
+    LatticeProgram(verified_plan(record.graph), record.weights)
 
 
 def lattice_graph_status(graph: str) -> LatticeMLIRStatus:

@@ -46,7 +46,6 @@ class Tracer:
 
     def __init__(self, parameters: dict[str, mx.array], convention: str) -> None:
         self.writer, self.convention = GraphWriter(), convention
-        self.warnings: list[str] = []
         self._keys = {Identity(array): name for name, array in parameters.items()}
         self._dense: dict[Identity, SSAValue] = {}
         self._sparse: dict[tuple[Coordinates | None, Identity], SSAValue] = {}

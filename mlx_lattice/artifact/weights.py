@@ -14,6 +14,14 @@ from .plan import DTYPES, require
 PACKED_PARTS = ("weight", "scales", "biases")
 
 
+class StoredWeights(dict[str, mx.array]):
+    """A file's arrays with its ``metadata``, which tells who wrote them and goes where they go."""
+
+    def __init__(self, arrays: Mapping[str, mx.array], metadata: dict[str, str]) -> None:
+        super().__init__(arrays)
+        self.metadata = metadata
+
+
 @dataclass(frozen=True)
 class UnfittedWeight:
     """Packed storage, whose input channels and kernel shape come from the op that uses it."""

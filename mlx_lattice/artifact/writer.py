@@ -92,6 +92,4 @@ class GraphWriter:
             )
 
         text = re.sub(r"= \d+\.0 : f32|array<f64: [^>]*>", restore, self.builder.to_mlir())
-        if convention == "lattice":
-            return text
         return text.replace("{", f'{{{CONVENTION_ATTRIBUTE} = "{convention}",', 1)

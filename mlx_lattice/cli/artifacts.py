@@ -44,7 +44,7 @@ def register(commands: Any) -> None:
     )
     add_output(parser, "OUT", "the safetensors file to write")
     parser.add_argument(
-        "--convention", choices=CONVENTIONS, help="torch for a model trained on CUDA"
+        "--convention", choices=CONVENTIONS, help="by default, what the bundle says"
     )
 
 

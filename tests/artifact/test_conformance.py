@@ -54,18 +54,11 @@ def check(program, results, folder, case, logical=False):
 
 @pytest.mark.parametrize(("folder", "case"), cases("golden"))
 def test_golden(backend, folder, case):
-    program = load_lattice_program(folder, "lattice")
+    program = load_lattice_program(folder)
     check(program, program(**mx.load(str(folder / "inputs.safetensors"))), folder, case)
 
 
-@pytest.mark.parametrize(("folder", "case"), cases("golden"))
-def test_only_disputed_graphs_warn(folder, case, recwarn):
-    load_lattice_program(folder)
-    assert len(recwarn) <= bool(case["disputed"])
-    assert len(recwarn) >= bool({"D1", "D2"} & set(case["disputed"]))
-
-
-@pytest.mark.parametrize("convention", ["lattice", "torch"])
+@pytest.mark.parametrize("convention", [None, "lattice", "torch"])
 @pytest.mark.parametrize(("folder", "case"), cases("cuda"))
 def test_cuda(lazy_backend, folder, case, convention):
     program = load_lattice_program(folder, convention)

@@ -42,7 +42,9 @@ def everything(m, x, skip, points, batches, active):
     ups = [up(y, skip) + up(y) for up in m.ups] + [m.target(x, coordinates=y) * ops.max_pool3d(x)]
     joined = ops.cat([ops.reindex_sparse(ups[0], voxels, fill=0.25), *ups[1:-1]], join="outer")
     masked = ops.sparse_binary(voxels, skip, "maximum", lhs_fill=-np.inf, rhs_fill=1e-20)
-    sampled = ops.devoxelize(points, joined, 0.7, point_active_rows=active, **grid)
+    sampled = ops.devoxelize(
+        points, joined, 0.7, point_active_rows=active, convention="lattice", **grid
+    )
     scores = ops.softmax(m.head(ops.global_avg_pool(ups[-1], batch_size=3)))
     return masked, sampled, joined.replace(feats=ops.elementwise(joined.feats, kind="exp")), scores
 
@@ -259,7 +261,7 @@ def test_a_marked_composite_op_exports_as_its_parts(tmp_path):
     [
         lambda: nn.MaxPool3d(kernel_size=3, padding=1, convention="torch"),
         lambda: nn.Conv3d(2, 2, stride=2),
-        lambda: nn.Conv3d(2, 2, kernel_size=(3, 2, 1), padding=1),
+        lambda: nn.Conv3d(2, 2, kernel_size=(3, 2, 1), padding=1, convention="lattice"),
         lambda: nn.ConvTranspose3d(2, 2, kernel_size=3),
         lambda: nn.ConvBlock(nn.Conv3d(2, 2, dilation=2, convention="torch")),
     ],
@@ -267,10 +269,9 @@ def test_a_marked_composite_op_exports_as_its_parts(tmp_path):
 def test_layers_of_the_torch_convention_export_beside_any_other(tmp_path, rest):
     model = mlx.nn.Sequential(nn.Conv3d(2, 2, stride=2, padding=1, convention="torch"), rest())
     x, other = (random_tensor(np.random.default_rng(seed), 30, 2) for seed in (0, 1))
-    with pytest.warns(UserWarning, match="written for convention='torch'"):
-        program = exported(model.eval(), x, tmp_path)
+    program = exported(model.eval(), x, tmp_path)
     assert_same(program(other), model(other))
-    with pytest.warns(UserWarning, match="not 'lattice'"):
+    with pytest.raises(ValueError, match="written for convention='torch'"):
         artifact.load_lattice_program(tmp_path, "lattice")
 
 
@@ -281,9 +282,9 @@ def test_a_transposed_layer_that_the_torch_reading_would_redirect_is_refused(tmp
         exported(model, random_tensor(np.random.default_rng(0), 30, 2), tmp_path)
 
 
-def test_export_warns_that_a_program_drops_empty_last_batches(tmp_path):
+def test_export_refuses_a_program_that_would_drop_empty_last_batches(tmp_path):
     x = SparseTensor([[0, 0, 0, 0], [0, 1, 0, 0]], [[1.0], [2.0]], batch_counts=(2, 0))
-    with pytest.warns(UserWarning, match="pass batch_size"):
+    with pytest.raises(ValueError, match="pass batch_size"):
         exported(nn.GlobalSumPool(), x, tmp_path)
     fixed = Model(lambda m, x: ops.global_sum_pool(x, batch_size=2))
     assert exported(fixed, x, tmp_path)(x).tolist() == [[3], [0]]
@@ -311,7 +312,7 @@ def test_a_program_runs_each_block_as_one_kernel(tmp_path, monkeypatch):
 @pytest.mark.parametrize("batches", [(0,), (0, 1)])
 def test_the_number_of_batches_is_not_frozen_silently(tmp_path, function, batches):
     x = random_tensor(np.random.default_rng(0), 20, 2, batches=batches)
-    with pytest.warns(UserWarning, match="number of batches"):
+    with pytest.raises(ValueError, match="number of batches"):
         artifact.export_lattice_artifact(Model(function), x, tmp_path / "a")
     fixed = Model(lambda _, x: ops.global_avg_pool(x, batch_size=len(batches)))
     with warnings.catch_warnings(action="error"):

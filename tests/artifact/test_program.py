@@ -7,7 +7,8 @@ import pytest
 from lattice_contract import LATTICE_DIALECT, dialect
 
 from mlx_lattice import SparseTensor, artifact, ops
-from mlx_lattice.artifact import lowering
+from mlx_lattice.artifact import LatticeArtifact, compile_lattice_artifact, lowering
+from mlx_lattice.artifact.weights import StoredWeights
 
 from support import assert_close, python, random_tensor, sites, values
 from support.graphs import ACCUMULATION, F, graph, op, weights, window
@@ -46,11 +47,11 @@ def test_the_torch_convention_is_dense_convolution():
     )
 
 
-def test_an_unset_convention_warns_once_and_means_lattice():
+def test_a_graph_that_names_no_convention_is_read_as_its_producer_meant():
     stored, x = weights(RNG), random_tensor(RNG, 9, 2)
-    with pytest.warns(UserWarning, match="lattice.conv3d on line 15.*convention='torch'") as caught:
-        unset = compiled(DOWN_UP, stored)(x, *REST)
-    assert len(caught) == 1
+    marked = StoredWeights(stored, {"format": "torch"})
+    assert sites(compiled(DOWN_UP, marked)(x, *REST)) == sites(x)
+    unset = compiled(DOWN_UP, stored)(x, *REST)
     assert sites(unset) == sites(compiled(DOWN_UP, stored, "lattice")(x, *REST)) != sites(x)
 
 
@@ -174,3 +175,9 @@ def test_saving_verifies_the_graph(tmp_path):
     with pytest.raises(ValueError, match="line 1"):
         artifact.save_lattice_artifact(tmp_path / "bundle", "nonsense")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_graph_of_too_many_tokens_is_refused_before_it_is_parsed(monkeypatch):
+    monkeypatch.setattr("mlx_lattice.artifact.reader.read_plan", None)
+    with pytest.raises(ValueError, match="limit of 262144 tokens"):
+        compile_lattice_artifact(LatticeArtifact("a = b\n" * 100_000, {}))
