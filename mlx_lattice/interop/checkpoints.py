@@ -1,6 +1,8 @@
 """Finds the state dict in a checkpoint file."""
 
+import re
 from collections import deque
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,14 @@ import numpy as np
 from ..io.storage import PathLike
 from .elements import decoded, element_named
 from .pickles import Call
-from .torch_files import TorchFile, is_tensor
+from .torch_files import TorchFile, is_number, is_tensor
 
-# Where training scripts keep the weights, the likeliest first.
-_USUAL = (
-    "state_dict",
-    "model_state_dict",
-    "model",
-    "model_state",
-    "module",
-    "net",
-    "network",
-    "weights",
-)
-_NOT_WEIGHTS = ("optim", "scheduler", "scaler", "rng", "callbacks", "hyper_parameters")
+# The words under which training scripts keep tensors that are not weights.
+_NOT_WEIGHTS = {"optim", "optimizer", "optimizers", "scheduler", "schedulers", "scaler", "rng"}
+_PARAMETER_NAMES = ("weight", "bias", "kernel")
 _MOST_ENTRIES, _LONGEST_NAME = 2**18, 2**10
+_MOST_CANDIDATES = 2**10
+_NUMBERS_AN_ENTRY = 64  # a list of losses is quick to pass over
 
 
 class _Search:
@@ -49,8 +44,14 @@ class _Search:
         match value:
             case dict():
                 found = value
-            case [dict() | Call(), *_]:
-                found = {str(i): item for i, item in enumerate(value[: self._left + 1])}
+            case list() | tuple():
+                holders = (
+                    (str(i), item)
+                    for i, item in enumerate(value)
+                    if isinstance(item, dict | list | tuple | Call)
+                )
+                found = dict(islice(holders, self._left + 1))
+                self._spend(len(value) // _NUMBERS_AN_ENTRY)
             case Call(arguments=([*pairs],)) if (
                 value.name == "collections.OrderedDict"
             ):  # Python 2's
@@ -94,7 +95,10 @@ class _Search:
         while waiting:
             path, value = waiting.popleft()
             entries = self.entries(value)
-            if tensors := {name: item for name, item in entries.items() if is_tensor(item)}:
+            if "param_groups" in entries and not _leads_to(path, key):  # an optimizer's state
+                continue
+            tensors = {name: item for name, item in entries.items() if is_tensor(item)}
+            if tensors and (path == key or not isinstance(value, list | tuple)):
                 found[path] = tensors
             for name, item in entries.items():
                 if (
@@ -103,26 +107,35 @@ class _Search:
                     and len(name) < 200
                 ):
                     inner = f"{path}.{name}".removeprefix(".")
-                    asked = f"{key}.".startswith(f"{inner}.")
-                    passed = any(word in name.lower() for word in _NOT_WEIGHTS)
-                    if asked or not (passed or id(item) in seen or len(inner) > 200):
+                    if _leads_to(inner, key) or not (id(item) in seen or len(inner) > 200):
                         seen.add(id(item))
                         waiting.append((inner, item))
         return found
 
 
+def _leads_to(path: str, key: str | None) -> bool:
+    return key is not None and (not path or f"{key}.".startswith(f"{path}."))
+
+
+def _is_incidental(path: str, found: dict[str, dict[str, Any]]) -> bool:
+    """Whether the tensors at this path are a training's records, such as its best loss."""
+    tensors = found[path]
+    if any("." in name or name in _PARAMETER_NAMES for name in tensors):
+        return False
+    holds_another = any(other != path and _leads_to(path, other) for other in found)
+    words = set(re.split(r"[\W_]+", path.lower()))
+    return holds_another or bool(words & _NOT_WEIGHTS) or all(map(is_number, tensors.values()))
+
+
 def _chosen(found: dict[str, dict[str, Any]], key: str | None) -> dict[str, Any]:
     if not found:
         raise ValueError("it holds no state dict")
-    options = list(found) if key is None else [key] if key in found else []
-    if key is None:
-        usual = ([path for path in found if path.rpartition(".")[2] == name] for name in _USUAL)
-        options = next(filter(None, usual), options)
-        options = [path for path in options if path in _USUAL] or options
-        if len(options) > 1:  # a stray tensor beside the weights, such as a best loss, is no rival
-            options = [
-                path for path in options if any("." in name for name in found[path])
-            ] or options
+    if key is not None:
+        options = [key] if key in found else []
+    elif len(found) > _MOST_CANDIDATES:
+        options = list(found)
+    else:
+        options = [path for path in found if not _is_incidental(path, found)] or list(found)
     if len(options) == 1:
         return found[options[0]]
     listed = ", ".join(map(repr, (options or list(found))[:12]))
@@ -173,8 +186,8 @@ def read_checkpoint(path: PathLike, *, key: str | None = None) -> dict[str, mx.a
 
     Args:
         path: The file, whatever its suffix: ``.pt``, ``.pth``, ``.ckpt``, ``.bin`` and so on.
-        key: The dotted path of the state dict, such as ``'ema'`` or ``'model.encoder'``. By default
-            it is the one under a usual name, such as ``state_dict`` or ``model``, or the only one.
+        key: The dotted path of the state dict, such as ``'ema'`` or ``'model.encoder'``. A file
+            with several needs it, and the error lists them. An optimizer's state is not one.
     """
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no file {path}")

@@ -3,14 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
 from ..io.storage import PathLike
-from ..kernels import warn
 from ..nn.conv import Convolution, QuantizedConvolution
 from ..nn.feature import QuantizedLinear
 from .checkpoints import read_checkpoint
@@ -24,12 +23,19 @@ from .layouts import (
     spconv_shapes,
 )
 from .names import Names, Rename
-from .windows import window_advice
+from .windows import window_difference
 
 type StateDict = Mapping[str, Any] | PathLike
 
 _DENSE = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _DENSE_TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+# The layouts that a source may mean, its own first. Version 2.1 stores either, by its algorithm.
+_LAYOUTS_OF = {
+    "spconv": SPCONV,
+    "pointcept": ("spconv", "spconv2.1"),
+    "spconv2.1": ("spconv2.1", "spconv"),
+    "spconv1": ("spconv1",),
+}
 
 
 @dataclass(frozen=True)
@@ -45,35 +51,57 @@ class LoadReport:
     unexpected: tuple[str, ...]
 
 
+class _Entry(NamedTuple):
+    key: str
+    stored: mx.array
+    layer: Any
+
+
 def _spconv_layouts(layer: Convolution, stored: mx.array) -> list[str]:
     shapes = spconv_shapes(layer.spec.size, layer.in_channels // layer.groups, layer.out_channels)
     return [layout for layout, shape in shapes.items() if shape == stored.shape]
 
 
-def _spconv_layout(layer: Convolution, stored: mx.array, source: str, seen: set[str]) -> str | None:
-    """Where the shape leaves a choice, the source settles it, or else the other layers do."""
-    options = _spconv_layouts(layer, stored)
-    if len(options) < 2 or layer.spec.is_pointwise:
-        return options[0] if options else None
-    if source in SPCONV[1:] and source in options:
-        return source
-    if "spconv" in options and not seen - {"spconv"}:
-        return "spconv"
-    if len(settled := [layout for layout in options if layout in seen]) == 1:
-        return settled[0]
-    raise ValueError(
-        f"the shape {stored.shape} fits several of spconv's layouts; name the source as "
-        "'spconv1', or as 'spconv2.1' for versions 2.0 and 2.1"
-    )
+def _spconv_layout(weights: list[_Entry], source: str) -> str:
+    """The one layout of all sparse convolutions: the source's own, or else the one that fits."""
+    own, possible = _LAYOUTS_OF[source][0], _LAYOUTS_OF[source]
+    for key, stored, layer in weights:
+        if isinstance(layer, Convolution) and (fitting := _spconv_layouts(layer, stored)):
+            if not set(fitting) & set(possible):
+                raise ValueError(
+                    f"{key}: the shape {stored.shape} is the layout of {fitting[0]!r}, but the "
+                    f"source or the other layers say {possible[0]!r}"
+                )
+            possible = tuple(layout for layout in possible if layout in fitting)
+    if len(possible) > 1 and own not in possible:
+        raise ValueError(
+            "every shape fits several of spconv's layouts; name the source as 'spconv1', or as "
+            "'spconv2.1' for versions 2.0 and 2.1"
+        )
+    return possible[0]
 
 
-def _convolution_weight(
-    layer: Convolution, key: str, stored: mx.array, source: str, seen: set[str]
-) -> mx.array:
+def _dense_are_converted(weights: list[_Entry]) -> bool:
+    """Whether the weights of MLX's dense convolutions are all channels-last already."""
+    pytorchs, ours = [], []
+    for key, stored, layer in weights:
+        if isinstance(layer, _DENSE + _DENSE_TRANSPOSED) and stored.ndim == layer.weight.ndim:
+            moved = from_dense(stored, isinstance(layer, _DENSE_TRANSPOSED))
+            if moved.shape == layer.weight.shape != stored.shape:
+                pytorchs.append(key)
+            if stored.shape == layer.weight.shape != moved.shape:
+                ours.append(key)
+    if pytorchs and ours:
+        raise ValueError(f"{pytorchs[0]} has PyTorch's layout, but {ours[0]} is channels-last")
+    return bool(ours)
+
+
+def _convolution_weight(entry: _Entry, source: str, layout: str | None) -> mx.array:
+    key, stored, layer = entry
     spec = layer.spec
     if spec.volume == 1 and not key.endswith("kernel") and stored.ndim == 2:  # from a Linear
         return stored.reshape(len(stored), *spec.size, -1)
-    if source in (*SPCONV, "pointcept") and (layout := _spconv_layout(layer, stored, source, seen)):
+    if layout in _spconv_layouts(layer, stored):
         return from_spconv(stored, layout, spec)
     if source == "minkowski" and stored.ndim == 2 and layer.groups == layer.in_channels:
         stored = stored[:, None]  # a channelwise kernel is (K, C)
@@ -88,7 +116,8 @@ def _convolution_weight(
     )
 
 
-def _other_parameter(layer: nn.Module | None, key: str, leaf: str, stored: mx.array) -> mx.array:
+def _other_parameter(entry: _Entry, leaf: str, dense_are_converted: bool) -> mx.array:
+    key, stored, layer = entry
     own = None if layer is None else layer.get(leaf)
     if not isinstance(own, mx.array):
         return stored
@@ -99,8 +128,8 @@ def _other_parameter(layer: nn.Module | None, key: str, leaf: str, stored: mx.ar
         and isinstance(layer, _DENSE + _DENSE_TRANSPOSED)
         and stored.ndim == own.ndim
     ):
-        moved = from_dense(stored, isinstance(layer, _DENSE_TRANSPOSED))
-        return stored if stored.shape == own.shape != moved.shape else moved  # converted already
+        is_transposed = isinstance(layer, _DENSE_TRANSPOSED)
+        return stored if dense_are_converted else from_dense(stored, is_transposed)
     if leaf == "weight" and isinstance(layer, nn.Linear):  # from a convolution of one tap
         if key.endswith("kernel") and stored.ndim == 2:
             return stored.T
@@ -132,7 +161,7 @@ def convert_state_dict(
     if isinstance(arrays, str | os.PathLike):
         arrays = read_checkpoint(arrays)
     names = Names(model, source, rename)
-    entries: dict[str, tuple[str, mx.array, Any]] = {}
+    entries: dict[str, _Entry] = {}
     for key, meant in names.for_condition(arrays, condition).items():
         ours = names.ours(meant)
         path, _, leaf = ours.rpartition(".")
@@ -144,37 +173,38 @@ def convert_state_dict(
             raise ValueError(f"{path} is quantized; load the weights first and quantize afterwards")
         if ours in entries:
             raise ValueError(f"two keys of the state dict both become {ours}")
-        entries[ours] = key, array_of(arrays[key], key), layer
+        entries[ours] = _Entry(key, array_of(arrays[key], key), layer)
 
-    fitting = (
-        _spconv_layouts(layer, stored)
-        for _, stored, layer in entries.values()
-        if isinstance(layer, Convolution)
-    )
-    seen, converted = {options[0] for options in fitting if len(options) == 1}, {}
-    for ours, (key, stored, layer) in entries.items():
+    weights = [entry for ours, entry in entries.items() if ours.rpartition(".")[2] == "weight"]
+    layout = _spconv_layout(weights, source) if source in _LAYOUTS_OF else None
+    dense_are_converted, converted = _dense_are_converted(weights), {}
+    for ours, entry in entries.items():
         leaf = ours.rpartition(".")[2]
         try:
-            if isinstance(layer, Convolution) and leaf == "weight":
-                array = _convolution_weight(layer, key, stored, source, seen)
+            if isinstance(entry.layer, Convolution) and leaf == "weight":
+                array = _convolution_weight(entry, source, layout)
             else:
-                array = _other_parameter(layer, key, leaf, stored)
+                array = _other_parameter(entry, leaf, dense_are_converted)
         except ValueError as error:
-            raise ValueError(f"{key}: {error}") from None
+            raise ValueError(f"{entry.key}: {error}") from None
         converted[ours] = mx.contiguous(array)
     return converted
 
 
-def _warn_of_windows(model: nn.Module, loaded: list[str], source: str) -> None:
+def _check_windows(model: nn.Module, loaded: list[str], source: str) -> None:
     layers: dict[str, list[str]] = {}
     for path, layer in reversed(model.named_modules()):
-        if isinstance(layer, Convolution) and f"{path}.weight".removeprefix(".") in loaded:
-            advice = window_advice(layer.form, source)
-            layers.setdefault(advice or "", []).append(path or "the layer")
-    for advice, paths in layers.items():
-        if advice:
-            message = f"{', '.join(paths)} would not compute what {source} does with these weights"
-            warn(f"{message}: {advice}")
+        is_loaded = f"{path}.weight".removeprefix(".") in loaded
+        if not (isinstance(layer, Convolution) and is_loaded):
+            continue
+        if difference := window_difference(layer.form, source):
+            layers.setdefault(difference, []).append(path or "the layer")
+    if layers:
+        listed = "; ".join(f"{', '.join(paths)}: {why}" for why, paths in layers.items())
+        raise ValueError(
+            f"these layers would not compute what {source} does with these weights. {listed}. To "
+            "load them all the same, pass the result of convert_state_dict to load_weights"
+        )
 
 
 def load_state_dict(
@@ -189,7 +219,7 @@ def load_state_dict(
     """Load another library's weights into ``model``. On an error the model is left as it was.
 
     A ``module.`` prefix and the libraries' own wrappers are dropped from the names. A wrong shape
-    is always a ValueError. A convolution whose window cannot be the source's gets a warning.
+    is always a ValueError, and so is a convolution whose window cannot have been the source's.
 
     Args:
         model: A model with the same attribute names, or others that ``rename`` gives.
@@ -217,7 +247,7 @@ def load_state_dict(
     for key in shared:
         if converted[key].shape != own[key].shape:
             raise ValueError(f"{key} must have shape {own[key].shape}, got {converted[key].shape}")
-    _warn_of_windows(model, shared, source_named(source))
+    _check_windows(model, shared, source_named(source))
     model.load_weights(
         [(key, converted[key].astype(own[key].dtype)) for key in shared], strict=False
     )

@@ -45,6 +45,11 @@ def is_tensor(value: Any) -> bool:
     )
 
 
+def is_number(tensor: Call) -> bool:
+    """Whether a pickled tensor is a plain one of a single element."""
+    return tensor.name in _PLAIN and tensor.arguments[2:3] in (((),), ((1,),))
+
+
 def _counts(values: Any) -> list[int]:
     if isinstance(values, Call) and values.name == "torch.Size" and values.arguments:
         values = values.arguments[0]

@@ -46,7 +46,12 @@ def test_real_files_read_as_pytorch_reads_them():
     "root",
     [
         WEIGHTS,
-        {"epoch": 3, "optimizer": {"state": {0: OTHERS}}, "state_dict": WEIGHTS, "ema": OTHERS},
+        {
+            "epoch": 3,
+            "optimizer": {"state": {0: OTHERS}, "param_groups": []},
+            "state_dict": WEIGHTS,
+        },
+        (12, WEIGHTS),
         {"best": tensor([0.5]), "generator": WEIGHTS},
         {"state": {"model": WEIGHTS}, "args": Made("argparse.Namespace", (), {"lr": 1})},
         [WEIGHTS, 7],
@@ -85,6 +90,22 @@ def test_a_choice_between_state_dicts_is_the_users(read):
     with pytest.raises(ValueError, match=r"several state dicts.*'student.net', 'other.net'"):
         read(data)
     assert read(data, key="student.net") == {"a.weight": [[3, 4]]}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_name_or_depth_lets_one_state_dict_win_over_another(read, seed):
+    rng, root, paths = np.random.default_rng(seed), {"epoch": 3}, []
+    names = ["state_dict", "model", "ema", "teacher", "net", "module", "weights"]
+    for outer, weights in zip(rng.choice(names, 2, replace=False).tolist(), (WEIGHTS, OTHERS)):
+        inner = rng.choice(names, rng.integers(0, 3)).tolist()
+        for name in reversed(inner):
+            weights = {name: weights, "step": 1}
+        root[outer] = weights
+        paths.append(".".join([outer, *inner]))
+    with pytest.raises(ValueError, match="several state dicts") as caught:
+        read(saved(root))
+    assert all(path in str(caught.value) for path in paths)
+    assert [read(saved(root), key=path)["a.weight"] for path in paths] == [[[1, 2]], [[3, 4]]]
 
 
 def test_views_types_and_byte_orders(read):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import warnings
 
@@ -204,22 +205,41 @@ def test_dense_and_wrapped_layers_load_at_any_channel_count():
 @pytest.mark.parametrize(
     ("source", "layer", "options", "mended"),
     [
-        ("spconv", nn.Conv3d, {"stride": 2, "padding": 1}, {"convention": "torch"}),
+        (
+            "spconv",
+            nn.Conv3d,
+            {"stride": 2, "padding": 1, "convention": "lattice"},
+            {"convention": "torch"},
+        ),
         ("minkowski", nn.ConvTranspose3d, {"kernel_size": 3}, {"padding": 1}),
         ("minkowski", nn.Conv3d, {"stride": 2, "convention": "torch"}, {"convention": "lattice"}),
+        ("torchsparse", nn.Conv3d, {"stride": 2}, {"convention": "torch", "padding": 1}),
         ("torchsparse", nn.Conv3d, {"kernel_size": 4}, {"padding": 1}),
         ("torchsparse2.1", nn.Conv3d, {"kernel_size": 4, "padding": 1}, {"padding": 0}),
         ("torchsparse2.1", nn.SubmConv3d, {"dilation": 2}, {"dilation": 1}),
     ],
 )
-def test_a_window_that_is_not_the_sources_gets_a_warning(source, layer, options, mended):
+def test_a_window_that_is_not_the_sources_is_refused(source, layer, options, mended):
     wrong, right = (layer(1, 1, bias=False, **given) for given in (options, options | mended))
     state = (
         {"weight": wrong.weight}
         if source == "spconv"
         else {"kernel": wrong.weight.reshape(-1, 1, 1)}
     )
-    with pytest.warns(UserWarning, match=next(iter(mended))):
+    with pytest.raises(ValueError, match=next(iter(mended))):
         interop.load_state_dict(wrong, state, source)
     with warnings.catch_warnings(action="error"):
         interop.load_state_dict(right, state, source)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_one_layout_holds_for_all_dense_layers(seed):
+    rng = np.random.default_rng(seed)
+    widths = [*rng.choice([3, 3, 5], 3).tolist(), 5, 2]  # (O, 3, 3, 3) fits either layout
+    layers = [mlx.nn.Conv2d(i, o, 3, bias=False) for i, o in itertools.pairwise(widths)]
+    model = mlx.nn.Sequential(*layers)
+    ours = {f"{i}.weight": rng.random(layer.weight.shape, "f4") for i, layer in enumerate(layers)}
+    theirs = {key: weight.transpose(0, 3, 1, 2) for key, weight in ours.items()}
+    for state in (ours, theirs):
+        interop.load_state_dict(model, state, "torch")
+        assert all(np.array_equal(a.weight, b) for a, b in zip(layers, ours.values()))
