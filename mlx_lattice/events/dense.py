@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import FLOATS, Segments, int32, is_traced, segment_sum
+from ..kernels import FLOATS, Segments, int32, is_traced, segment_sum, to_numpy
 
 
 def select_rows(events: mx.array, dense: mx.array) -> mx.array:
@@ -14,6 +14,6 @@ def select_rows(events: mx.array, dense: mx.array) -> mx.array:
         if events.dtype in FLOATS:
             fired += (events - mx.stop_gradient(events)).astype(dense.dtype)
         return fired @ dense
-    batches, rows = np.nonzero(np.asarray(mx.not_equal(events, 0)))
+    batches, rows = np.nonzero(to_numpy(mx.not_equal(events, 0)))
     offsets = np.searchsorted(batches, np.arange(events.shape[0] + 1))
     return segment_sum(dense, Segments.trusted(int32(offsets), int32(rows), dense.shape[0]))

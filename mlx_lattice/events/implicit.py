@@ -56,12 +56,15 @@ class _Random(Matrix):
         if len(values) != len(self._names):
             raise ValueError(f"{type(self).__name__} takes {' and '.join(self._names)}")
         self._values: list[mx.array] = []
-        self._fresh()
         for name, value in zip(self._names, values):
             magnitude, self.unit = in_unit(value, self.unit)
             self._values.append(alias(as_array(magnitude, name)))
             if self._values[-1].size != 1:
                 raise ValueError(f"{name} must be one value, got shape {self._values[-1].shape}")
+
+    def _arguments(self) -> dict[str, Any]:
+        law = {"prob": self.prob, "seed": self.seed, "shape": self.shape, "corder": self.corder}
+        return self.parameters() | law
 
     def _shown(self, index: int) -> Any:
         return attach(alias(self._values[index]), self.unit)
@@ -193,8 +196,8 @@ class _Drawn(_Random):
 
     _normal: ClassVar[bool]
 
-    def _fresh(self) -> None:
-        super()._fresh()
+    def _take(self, values: Sequence[Data]) -> None:
+        super()._take(values)
         self._kept_levels: list[mx.array] = []
 
     def _law(self) -> tuple[mx.array, mx.array]:

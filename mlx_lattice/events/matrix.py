@@ -9,11 +9,10 @@ import mlx.core as mx
 import numpy as np
 
 from ..core.types import ArrayLike, as_array, host
-from ..kernels import FLOATS, Array, may_be_in_transform
+from ..kernels import FLOATS, Array
 from .dense import select_rows
 from .structure import Shape
 from .units import Unit, attach, converted, split, times
-from .untrained import warn_if_untrained
 
 
 class BinaryArray:
@@ -75,12 +74,6 @@ class BinaryArray:
         return self._with_dense(other, False)
 
 
-class _Origin:
-    """Marks some weights, in a matrix and in its transposes."""
-
-    looked_for = False
-
-
 class Matrix(ABC):
     """A sparse matrix that multiplies vectors, matrices and ``BinaryArray``s on either side.
 
@@ -96,11 +89,6 @@ class Matrix(ABC):
     ndim = 2
     shape: Shape
     unit: Unit = None
-    _origin = _Origin()
-
-    def _fresh(self) -> None:
-        """The weights are new, so nothing that was derived from the old ones holds."""
-        self._origin = _Origin()
 
     @property
     @abstractmethod
@@ -110,6 +98,10 @@ class Matrix(ABC):
     def parameters(self) -> dict[str, mx.array]:
         """The arguments of ``with_data`` as they are now, by name and without their unit."""
         raise NotImplementedError
+
+    @abstractmethod
+    def _arguments(self) -> dict[str, Any]:
+        """Those from which the constructor makes this matrix, but for the unit."""
 
     @abstractmethod
     def transpose(self) -> Matrix:
@@ -146,8 +138,6 @@ class Matrix(ABC):
     def _product(self, other: ArrayLike | BinaryArray, on_left: bool) -> Any:
         binary = isinstance(other, BinaryArray)
         other, unit = (other, None) if binary else split(other)
-        if not self._origin.looked_for and may_be_in_transform():
-            self._origin.looked_for = warn_if_untrained(self._origin)
         if isinstance(other, Matrix):
             raise ValueError("the product of two sparse matrices is not supported; make one dense")
         x = other.value if isinstance(other, BinaryArray) else as_array(other, "the operand")

@@ -1,7 +1,8 @@
 """Ready networks."""
 
+from .files import load_model, save_model
 from .point_transformer import PointTransformerSegmenter, PointTransformerV3
-from .registry import build_model, load_model, model_config, model_names, register_model, save_model
+from .registry import build_model, model_config, model_names, register_model
 from .resnet import SparseResNet
 from .second import SECONDBackbone
 from .spvcnn import SPVCNN

@@ -13,7 +13,7 @@ from ..core.curves import CURVES, highest_cell, without_negatives
 from ..core.tensor import SparseTensor, sparse
 from ..core.types import chance, choice, integer
 from ..extend import Coordinates, link_down
-from ..kernels import plan_ahead
+from ..kernels import plan_ahead, to_numpy
 from ..nn.transformer import MakeNorm
 from .registry import register_model
 
@@ -286,7 +286,7 @@ class PointTransformerV3(Module):
     def _curves(self) -> list[str]:
         if not (self.training and self.shuffle_orders):
             return list(self.order)
-        return [self.order[i] for i in np.array(mx.random.permutation(len(self.order)))]
+        return [self.order[i] for i in to_numpy(mx.random.permutation(len(self.order)))]
 
     def prepare(self, x: SparseTensor) -> None:
         """Build the coordinate sets, tables and patches that a pass over ``x`` needs.

@@ -1,4 +1,4 @@
-"""Builds a model from a name and a JSON configuration, and keeps both with its weights."""
+"""Builds a model from a name and a JSON configuration."""
 
 import functools
 import inspect
@@ -9,15 +9,6 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx.nn import Module
-from mlx.utils import tree_flatten
-
-from ..core.state import keeping_random_state
-from ..core.window import KernelSpec
-from ..io.storage import PathLike, encode_tensors, load_tensors, write_bytes
-from ..kernels import warn
-from ..nn import BatchNorm, SyncBatchNorm
-
-FORMAT_VERSION = 1
 
 _MODELS: dict[str, type[Module]] = {}
 _TASKS: dict[type[Module], str | None] = {}
@@ -124,70 +115,3 @@ def model_config(model: Module) -> tuple[str, dict[str, Any]]:
             f"an argument of {type(model).__name__} cannot be saved: {error}"
         ) from None
     return type(model).__name__, json.loads(text)
-
-
-def _rebuilt(name: str, config: Mapping[str, Any], weights: Mapping[str, mx.array]) -> Any:
-    """The model with these weights. Making it leaves MLX's random state as it was."""
-    ours = model_class(name).__module__.startswith("mlx_lattice.")
-    depths = [value for key, value in config.items() if ours and key.endswith("depths")]
-    if any(
-        np.size(value) > len(weights) or np.sum(value, dtype=float) > len(weights)
-        for value in depths
-    ):
-        raise ValueError("the configuration has more layers than there are weights")
-    with keeping_random_state():
-        model = build_model(name, config)
-    wanted = {key: value.shape for key, value in dict(tree_flatten(model.parameters())).items()}
-    if odd := sorted(wanted.items() ^ {key: value.shape for key, value in weights.items()}.items()):
-        raise ValueError(f"the weights are not those that the configuration builds, at {odd[0][0]}")
-    return model.load_weights(list(weights.items()))
-
-
-def _settings(model: Module) -> dict[str, Any]:
-    """Each layer's class, and its plain attributes if it is MLX's or ours, by their paths."""
-    found: dict[str, Any] = {}
-    for path, layer in model.named_modules():
-        kind = BatchNorm if isinstance(layer, SyncBatchNorm) else type(layer)
-        found[path] = kind.__name__
-        if kind.__module__.startswith(("mlx.", "mlx_lattice.")):
-            for name, value in vars(layer).items():
-                if not name.startswith("_") and isinstance(value, int | float | str | KernelSpec):
-                    found[f"{path}.{name}".lstrip(".")] = value
-    return found
-
-
-def save_model(model: Module, path: PathLike) -> None:
-    """Write a registered model's name, configuration and weights as one safetensors file.
-
-    The file is replaced only once the new one is whole. Changes made after the model was built are
-    not stored. One that alters its weights' names or shapes, as quantizing does, is a ValueError:
-    export such a model as an artifact. Any other change to a layer gets a warning.
-
-    Args:
-        model: An instance of a registered class.
-        path: The file to write.
-    """
-    (name, config), weights = model_config(model), dict(tree_flatten(model.parameters()))
-    now, built = _settings(model), _settings(_rebuilt(name, config, weights))
-    metadata = {"format_version": str(FORMAT_VERSION), "model": name, "config": json.dumps(config)}
-    write_bytes(path, encode_tensors(weights, metadata))
-    if changed := sorted(key for key in now | built if now.get(key) != built.get(key)):
-        warn(
-            f"the weights are saved, but load_model will not repeat the change to {changed[0]}: it "
-            f"is {now.get(changed[0])}, and the configuration builds {built.get(changed[0])}"
-        )
-
-
-def load_model(path: PathLike) -> Any:
-    """The model that ``save_model`` wrote to ``path``, in evaluation mode."""
-    weights, metadata = load_tensors(path)
-    if not {"model", "config", "format_version"} <= metadata.keys():
-        raise ValueError(f"{path} holds weights but no model; build it and call load_weights")
-    if metadata["format_version"] != str(FORMAT_VERSION):
-        raise ValueError(
-            f"{path} has format version {metadata['format_version']}; upgrade mlx-lattice"
-        )
-    try:
-        return _rebuilt(metadata["model"], dict(json.loads(metadata["config"])), weights).eval()
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"cannot load {path}: {error}") from None

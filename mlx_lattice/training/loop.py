@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from .. import transforms
 from ..core.types import integer
+from ..events.stored import refuse_bare_matrices
 from ..io.storage import PathLike, encode_tensors
 from ..nn.inspection import evaluating
 from .batches import prefetch
@@ -221,6 +222,7 @@ def fit(
     """
     if not isinstance(task, Task):
         raise ValueError(f"task must be a training.Task, got {type(task).__name__}")
+    refuse_bare_matrices(model)
     ranks = Ranks(group)
     files = Checkpoints(Path(folder)) if folder and not ranks.rank else None
     with (

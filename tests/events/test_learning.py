@@ -2,12 +2,13 @@ from itertools import pairwise
 
 import mlx.core as mx
 import mlx.nn
+import mlx.optimizers
 import numpy as np
 import pytest
 from mlx.optimizers import Adam
 from scipy import stats
 
-from mlx_lattice import events, nn
+from mlx_lattice import events, nn, training
 from mlx_lattice.events import CSC, CSR, BinaryArray, JITCNormal, JITCScalar, JITCUniform
 from mlx_lattice.events.surrogates import SURROGATES
 from mlx_lattice.kernels import ReversedWeights
@@ -210,20 +211,19 @@ def test_a_layer_trains_freezes_and_saves(tmp_path, random):
     assert not layer.freeze().trainable_parameters()
 
 
-def test_a_bare_matrix_on_a_module_is_pointed_out():
+def test_fit_refuses_a_bare_matrix_on_a_module():
+    class Idle(training.Task):
+        def batch(self, step):
+            return None
+
+        def loss(self, model, batch):
+            return model.weight.sum()
+
     model = mlx.nn.Linear(40, 1)
-    model.synapses, model._fixed = (
-        [stored(np.random.default_rng(0))[0]],
-        stored(np.random.default_rng(1))[0],
-    )
-    with pytest.warns(UserWarning, match="'synapses' is not among") as caught:
-        mlx.nn.value_and_grad(
-            model,
-            lambda: sum(
-                model(m.T @ mx.ones(23)).sum() for m in [*model.synapses, model._fixed] * 2
-            ),
-        )()
-    assert len(caught) == 1
+    model._fixed = stored(np.random.default_rng(1))[0]
+    model.synapses = [stored(np.random.default_rng(0))[0]]
+    with pytest.raises(ValueError, match="'synapses' is not among"):
+        training.fit(model, mlx.optimizers.SGD(0.1), Idle(), 1)
 
 
 def test_a_small_current_in_half_precision_still_adds_up_to_a_spike():

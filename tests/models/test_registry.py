@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_lattice import PointTensor, models, nn
+from mlx_lattice import PointTensor, SparseTensor, events, models, nn
 from mlx_lattice.io.storage import load_tensors
 
 from support import ROOT, assert_close, f64, randn
@@ -114,7 +114,7 @@ def test_a_users_model_joins_the_registry(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": "2"}, "format version 2"),
+        ({"format_version": "3"}, "format version 3"),
         ({"model": "os.system"}, "no model 'os.system'"),
         ({"config": '{"colour": 1}'}, "does not fit"),
         ({"config": "[1"}, "cannot load"),
@@ -151,19 +151,57 @@ def test_a_depth_of_a_users_model_need_not_count_layers(tmp_path):
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
     [
-        ("stem", "conv", lambda: nn.SubmConv3d(2, 4, dilation=2, bias=False)),
-        ("stem", "relu", lambda: False),
+        ("stem", "norm", lambda: nn.LayerNorm(4)),
         ("head", "activation", nn.ReLU),
     ],
 )
-def test_a_change_that_loading_would_undo_is_pointed_out(tmp_path, owner, name, value):
+def test_a_change_that_no_file_holds_is_refused(tmp_path, owner, name, value):
     model = models.MinkUNet(2, 2, (4, 4))
     with warnings.catch_warnings(action="error"):
         models.save_model(nn.SyncBatchNorm.convert(model, None) or model, tmp_path / "a")
     setattr(model[owner], name, value())
-    with pytest.warns(UserWarning, match=f"change to {owner}.{name}"):
+    with pytest.raises(ValueError, match=f"{owner}.{name}"):
         models.save_model(model, tmp_path / "b")
-    assert (tmp_path / "b").exists()
+    assert not (tmp_path / "b").exists()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_changed_settings_come_back(tmp_path, seed):
+    rng, x = np.random.default_rng(seed), points().to_voxels()
+    model = models.MinkUNet(3, **SMALL).eval()
+    before = result(model, x)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm) and rng.random() < 0.5:
+            layer.eps = rng.uniform(0.1, 1)
+        if isinstance(layer, nn.ConvBlock) and rng.random() < 0.3:
+            layer.relu = not layer.relu
+    models.save_model(model, tmp_path / "model")
+    assert not mx.allclose(result(model, x), before)
+    assert mx.array_equal(result(models.load_model(tmp_path / "model"), x), result(model, x))
+
+
+@models.register_model()
+class Reservoir(mlx.nn.Module):
+    """Each construction draws other matrices."""
+
+    def __init__(self):
+        super().__init__()
+        rng = np.random.default_rng()
+        dense = (rng.random((3, 6, 6)) < 0.5) * rng.random((3, 6, 6), "f4")
+        self.learned = nn.EventLinear(events.CSR.fromdense(dense[0]))
+        self.bare = [events.CSC.fromdense(dense[1])]
+        self._drawn = events.JITCNormal(0, 1, 0.5, int(rng.integers(99)), shape=(6, 6))
+        self._fixed, self.table = mx.array(dense[2]), rng.random(6)
+
+    def __call__(self, x):
+        y = self._drawn @ (self.bare[0] @ self.learned(x))
+        return self._fixed @ y + mx.array(self.table)
+
+
+def test_no_matrix_or_fixed_array_is_left_out(tmp_path):
+    model, x = Reservoir(), mx.arange(6.0)
+    models.save_model(model, tmp_path / "model")
+    assert mx.array_equal(models.load_model(tmp_path / "model")(x), model(x))
 
 
 def test_keys_that_json_would_change_are_refused():
@@ -174,3 +212,10 @@ def test_keys_that_json_would_change_are_refused():
 
     with pytest.raises(ValueError, match="key 1 into a string"):
         models.model_config(Keyed([{1: 2}]))
+
+
+def test_a_stored_model_of_version_2_keeps_its_changed_settings():
+    model = models.load_model(ROOT / "tests/stored/models/changed_v2.safetensors")
+    x = SparseTensor([[0, 0, 0, 0], [0, 1, 0, 0]], [[1.0, 2], [3, 4]])
+    assert (model.stem.norm.eps, model.stem.relu) == (0.5, False)
+    assert_close(model(x).values, [[0.274624, -0.340429], [0.274624, -0.340429]])
