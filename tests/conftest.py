@@ -1,4 +1,5 @@
 import os
+import sys
 
 # An M5 would otherwise round the operands of float32 products to 10 bits. MLX reads this once.
 os.environ["MLX_ENABLE_TF32"] = "0"
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import mlx_lattice
 from mlx_lattice.kernels import native
+from mlx_lattice.kernels.values import graph_size, may_be_in_transform
 
 import emulator
 
@@ -26,6 +28,31 @@ if not mx.metal.is_available():
 
 _NATIVE = [f"native-{name}" for name in native.instruction_sets()] if native else []
 _METAL = pytest.param("metal", marks=pytest.mark.metal)
+
+
+_buffer_of = mx.array.__buffer__
+UNEVALUATED_READS = []
+
+
+def _watched_buffer(array, flags):
+    """The error of an evaluation that NumPy starts is lost, so the product must start none."""
+    caller = sys._getframe(1)
+    while caller.f_globals["__name__"].startswith("numpy"):
+        caller = caller.f_back
+    is_ours = caller.f_globals["__name__"].startswith("mlx_lattice")
+    if is_ours and not may_be_in_transform() and graph_size([array]) > 1:
+        UNEVALUATED_READS.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
+    return _buffer_of(array, flags)
+
+
+mx.array.__buffer__ = _watched_buffer
+
+
+@pytest.fixture(autouse=True)
+def _numpy_reads_only_evaluated_arrays():
+    yield
+    reads, UNEVALUATED_READS[:] = set(UNEVALUATED_READS), []
+    assert not reads, f"NumPy read an unevaluated array at {reads}"
 
 
 def _use(request):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..kernels import Array, AttentionGroups, Segments, geometry, int32
+from ..kernels import Array, AttentionGroups, Segments, geometry, int32, to_numpy
 from .coordinates import Coordinates
 from .curves import CURVES, curve_depth, curve_order
 from .tensor import SparseTensor, coordinates_of
@@ -56,7 +56,7 @@ def patch_groups(
         size = int(lengths[lengths > 0].min(initial=size))
     return coordinates.cached(
         ("_patches", size, curve, depth),
-        lambda: _patches(coordinates, np.asarray(curve_order(x, curve, depth=depth)), size),
+        lambda: _patches(coordinates, to_numpy(curve_order(x, curve, depth=depth)), size),
     )
 
 

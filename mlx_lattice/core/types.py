@@ -90,9 +90,10 @@ def host(value: Any, name: str) -> Array:
     It is in row order, so that no result can depend on how the caller's array lay in memory.
     """
     refuse_if_forked()
-    if isinstance(value, mx.array):
+    if isinstance(value, mx.array) and value.dtype == mx.bfloat16:
+        value = value.astype(mx.float32)
+    if isinstance(value, mx.array | list | tuple):
         try:
-            value = value.astype(mx.float32) if value.dtype == mx.bfloat16 else value
             mx.eval(value)
         except ValueError as error:
             if "transformations" not in str(error):

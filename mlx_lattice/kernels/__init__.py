@@ -52,6 +52,7 @@ from .values import (
     may_be_in_transform,
     same_value,
     start_evaluating,
+    to_numpy,
 )
 
 __all__ = [
@@ -134,6 +135,7 @@ __all__ = [
     "split_rows",
     "start_evaluating",
     "staying_lazy",
+    "to_numpy",
     "tuning",
     "use_backend",
     "warn",

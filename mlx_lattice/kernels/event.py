@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from .autodiff import Operands, Rule, define, jvp_of, shielded, vjp_of
 from .backends import Side
@@ -16,7 +15,7 @@ from .dispatch import backend
 from .operands import Update
 from .segment import gather_rows, sampled_dot
 from .tables import RandomStreams, RowMap, Segments, int32
-from .values import alias, is_traced, same_value
+from .values import alias, is_traced, same_value, to_numpy
 
 
 class ReversedWeights:
@@ -165,7 +164,7 @@ def drawn_levels(streams: RandomStreams, stored: Segments) -> RowMap:
     """For each edge of ``streams.stored()``, which of the 2^16 levels it weighs."""
     with mx.stream(mx.Device(mx.cpu)):
         drawn = level_draws(streams, int32(stored.owners()), stored.indices)
-    return RowMap.trusted(int32(np.asarray(drawn)), 2**16)
+    return RowMap.trusted(int32(to_numpy(drawn)), 2**16)
 
 
 def event_update(weights: mx.array, spikes: mx.array, trace: mx.array, how: Update) -> mx.array:

@@ -27,8 +27,9 @@ def _checked(values: Any, name: str, ndim: int, least: int, most: int) -> Array:
             mx.eval(values)
         except ValueError:
             raise ValueError(f"{name} must be concrete, not traced by compile or vmap") from None
-    floats = isinstance(values, mx.array) and not mx.issubdtype(values.dtype, mx.integer)
-    array = np.asarray(values.astype(mx.float32) if floats else values)
+    elif isinstance(values, mx.array):
+        values = np.empty(values.shape, np.float32)  # which is refused, unless it is empty
+    array = np.asarray(values)
     if array.ndim != ndim or (array.size and array.dtype.kind not in "iu"):
         raise ValueError(
             f"{name} must be integers with {ndim} axes, got {array.dtype} {array.shape}"

@@ -5,13 +5,22 @@ The native module answers at once. Without it MLX's public functions do, more sl
 
 import io
 from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from .extension import native
 
 # Another handle on the same value, which an assignment to the first does not reach.
 alias: Callable[[mx.array], mx.array] = mx.array.__copy__
+
+
+def to_numpy(array: mx.array) -> NDArray[Any]:
+    """A view of an array. If NumPy started the evaluation itself, MLX would drop its error."""
+    mx.eval(array)
+    return np.asarray(array)
 
 
 def same_value(a: mx.array, b: mx.array) -> bool:

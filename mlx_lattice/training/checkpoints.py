@@ -16,6 +16,7 @@ from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..io.storage import encode_tensors, load_tensors, remove_partial_files, write_bytes
+from ..kernels import to_numpy
 from .updates import Places, kind_of, layout_of, set_layout
 
 FORMAT_VERSION = 2
@@ -54,7 +55,9 @@ def checksum(tensors: Mapping[str, mx.array]) -> str:
     for name in sorted(tensors):
         digest.update(name.encode())
         if tensors[name].size:
-            digest.update(np.ascontiguousarray(tensors[name].flatten().view(mx.uint8)).data)
+            digest.update(
+                np.ascontiguousarray(to_numpy(tensors[name].flatten().view(mx.uint8))).data
+            )
     return digest.hexdigest()
 
 

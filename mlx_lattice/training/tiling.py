@@ -9,7 +9,7 @@ import numpy as np
 from .. import ops
 from ..core.tensor import SparseTensor, sparse
 from ..core.types import integer
-from ..kernels import Array
+from ..kernels import Array, to_numpy
 from ..nn.inspection import in_evaluation_mode
 
 type Model = Callable[[SparseTensor], SparseTensor]
@@ -55,7 +55,7 @@ def row_scores(model: Model, x: SparseTensor) -> Array:
         x.coordinates is y.coordinates or np.array_equal(x.coordinates.rows, y.coordinates.rows)
     ):
         raise ValueError("the model must return its input's rows, in their order")
-    return np.array(y.values.astype(mx.float32))
+    return to_numpy(y.values.astype(mx.float32)).copy()
 
 
 def tiled_scores(model: Model, x: SparseTensor, max_voxels: int, overlap: int) -> Array:

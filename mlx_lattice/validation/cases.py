@@ -11,6 +11,7 @@ import numpy as np
 from .. import events, ops
 from ..core.quantized import quantize_weight
 from ..core.tensor import SparseTensor
+from ..kernels import to_numpy
 from . import reference
 
 _SHAPE, _C = (2, 4, 6, 4), 5
@@ -229,7 +230,7 @@ class _Cases:
         yield case(
             "voxelize",
             fine,
-            _Grid(np.array(coarse.mask[..., 0]) > 0),
+            _Grid(to_numpy(coarse.mask[..., 0]) > 0),
             lambda x: ops.voxelize(fine.coords[:, 1:], x.feats, 2, batch_indices=batches),
             lambda g: mean(g) / mx.maximum(share, 1 / 8),
         )
@@ -238,7 +239,9 @@ class _Cases:
             fine,
             fine,
             lambda x: x.replace(
-                feats=ops.devoxelize(fine.coords[:, 1:] + 0.5, x, batch_indices=batches)
+                feats=ops.devoxelize(
+                    fine.coords[:, 1:] + 0.5, x, batch_indices=batches, convention="lattice"
+                )
             ),
             lambda g: _convolve(
                 g, mx.ones((_C, 2, 2, 2, 1)) * mx.eye(_C)[:, None, None, None] / 8, 1

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..kernels import backend_info, every_variant, machine, passes
+from ..kernels import backend_info, every_variant, machine, passes, to_numpy
 from .cases import Case, cases
 
 # Of the largest value in the result. The dense side is always float32, on the CPU.
@@ -16,7 +16,7 @@ _TIED_IN_BFLOAT16 = ("max_pool3d", "global_max_pool")
 
 
 def _error(got: mx.array, want: mx.array) -> float:
-    a, b = np.array(got.astype(mx.float32)), np.array(want)
+    a, b = to_numpy(got.astype(mx.float32)), to_numpy(want)
     error = (
         float(np.abs(a - b).max() / max(np.abs(b).max(), 1e-6)) if a.shape == b.shape else np.inf
     )
