@@ -81,7 +81,8 @@ def markdown(docstring: str) -> str:
 
 def section(entry: Doc[Any], value: Any, level: int) -> Iterator[str]:
     yield f"{'#' * level} `{entry.qualname}`"
-    if (call := signature(value)) is not None:
+    is_exception = isinstance(value, type) and issubclass(value, BaseException)
+    if not is_exception and (call := signature(value)) is not None:
         yield f"`{entry.name}{call}`"
     yield markdown(entry.docstring)
     if isinstance(value, EnumType):
