@@ -40,7 +40,8 @@ PACKAGES = [
 
 def signature(value: Any) -> Signature | None:
     """Without types, which the descriptions give as shapes."""
-    if not callable(value) or isinstance(value, EnumType):
+    is_exception = isinstance(value, type) and issubclass(value, BaseException)
+    if not callable(value) or isinstance(value, EnumType) or is_exception:
         return None
     given = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
     return Signature([p.replace(annotation=p.empty) for p in given if not p.name.startswith("_")])
@@ -81,8 +82,7 @@ def markdown(docstring: str) -> str:
 
 def section(entry: Doc[Any], value: Any, level: int) -> Iterator[str]:
     yield f"{'#' * level} `{entry.qualname}`"
-    is_exception = isinstance(value, type) and issubclass(value, BaseException)
-    if not is_exception and (call := signature(value)) is not None:
+    if (call := signature(value)) is not None:
         yield f"`{entry.name}{call}`"
     yield markdown(entry.docstring)
     if isinstance(value, EnumType):
