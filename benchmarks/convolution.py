@@ -83,7 +83,6 @@ def _ratios(times: dict[str, float]) -> dict[str, float]:
         "SGEMM": "of SGEMM",
         "NumPy": "x NumPy",
         "SciPy": "x SciPy",
-        "release": "x the first release",
     }
     return {
         label: times[rival] / times["ours"] for rival, label in rivals.items() if rival in times
@@ -91,15 +90,8 @@ def _ratios(times: dict[str, float]) -> dict[str, float]:
 
 
 class Bench:
-    def __init__(self, peer: Peer | None, release: Peer | None, rounds: int, scratch: Path) -> None:
-        self.peer, self.release, self.rounds, self.scratch = peer, release, rounds, scratch
-
-    def released(self, scan: Scan, *case: Any) -> dict[str, Timer]:
-        """The same case on the first release, with as many threads as we have."""
-        if not self.release:
-            return {}
-        self.release("prepare", scan.source, *case)
-        return {"release": partial(self.release, "time", mlx_lattice.backend_info()["threads"])}
+    def __init__(self, peer: Peer | None, rounds: int, scratch: Path) -> None:
+        self.peer, self.rounds, self.scratch = peer, rounds, scratch
 
     def against_spconv(
         self,
@@ -108,13 +100,11 @@ class Bench:
         work: Work,
         shared: dict[str, Any],
         flops: int = 0,
-        more: dict[str, Timer] | None = None,
     ) -> Row:
         result = work()
         timers = {"ours": _on("native", work), "ours, 1 thread": _on("native", work, 1)}
         if mx.metal.is_available():
             timers |= {backend: _on(backend, work) for backend in ("metal", "portable")}
-        timers |= more or {}
         if flops:
             timers["SGEMM"] = lambda: flops * _sgemm()
         if self.peer:
@@ -146,21 +136,16 @@ class Bench:
                 flops = 2 * table.pair_count() * channels**2 if group == "forward" else 0
                 name = f"{'forward' if flops else 'forward and backward'}, {channels} channels"
                 yield self.against_spconv(
-                    name,
-                    group,
-                    *cases.convolution(scan, channels, group),
-                    flops,
-                    self.released(scan, "convolution", channels, group),
+                    name, group, *cases.convolution(scan, channels, group), flops
                 )
         elif group == "relation":
             yield self.against_spconv("3x3x3 relation", group, *cases.convolution(scan, 1, group))
         elif group in ("unet", "step"):
             name = "U-Net forward" if group == "unet" else "U-Net training step"
-            released = self.released(scan, "network", group)
-            yield self.against_spconv(name, group, *cases.network(scan, group), more=released)
+            yield self.against_spconv(name, group, *cases.network(scan, group))
         elif group == "small":
             ours = _on("native", cases.network(scan, group)[0])
-            times = interleave({"ours": ours, **self.released(scan, "network", group)}, self.rounds)
+            times = interleave({"ours": ours}, self.rounds)
             yield "U-Net forward, 500 voxels", times, _ratios(times)
         elif group == "gradient":
             for channels in (32, 64, 128):
@@ -183,7 +168,7 @@ class Bench:
                 own, theirs, result = make(scan)
                 check_agreement(name, result, theirs())
                 timers = {"ours": _on("native", own), rival: timer(theirs)}
-                times = interleave(timers | self.released(scan, make.__name__), self.rounds)
+                times = interleave(timers, self.rounds)
                 yield name, times, _ratios(times)
         elif group == "precision":
             for channels in (32, 64, 128):
@@ -324,9 +309,7 @@ def main() -> None:
     )
     results: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        first = ROOT / ".venv-release/bin/python"
-        release = Peer(first, "benchmarks.peer_release") if first.exists() else None
-        bench = Bench(peer, release, arguments.rounds, Path(scratch))
+        bench = Bench(peer, arguments.rounds, Path(scratch))
         for scan in scans:
             print(
                 f"\n{scan.name}: {len(scan.xyz):,} points, {len(scan.coords):,} voxels of "

@@ -7,5 +7,3 @@ bash scripts/setup.sh
 .venv-spconv/bin/python -m pip install --quiet torch==2.13.0 spconv==2.3.8
 .venv/bin/python -m venv .venv-brainevent
 .venv-brainevent/bin/python -m pip install --quiet brainevent numba scipy
-.venv/bin/python -m venv .venv-release
-.venv-release/bin/python -m pip install --quiet scipy "git+file://$PWD@a983429"

@@ -47,6 +47,3 @@ def primitive[**P, R](op: Callable[P, R]) -> Callable[P, R]:
         return result
 
     return marked
-
-
-observed = primitive  # its name in the first manual

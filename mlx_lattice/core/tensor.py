@@ -177,9 +177,6 @@ class SparseTensor(PublishedMembers):
         """
         return padding.padded(self._handle(), self._coordinates)
 
-    # The names that the first manual taught.
-    _sites, _values, _with, _moved = coordinates, values, with_values, moved_to
-
     @property
     def declared_batches(self) -> int:
         """The batches that were declared or inherited. The rows themselves may need more."""

@@ -14,7 +14,6 @@ from .backends import Backend, cpu, plans, portable
 from .backends.metal import checked
 from .tables import Table
 from .threads import refuse_if_forked
-from .threads import set_num_threads as set_num_threads  # its first import path
 
 BACKENDS = ("metal", "native", "portable")
 

@@ -317,9 +317,3 @@ __all__ = [
     "voxels_to_points",
     "window_groups",
 ]
-
-# These two functions hide the modules of their names, whose members a released program may reach.
-for _function in (conv, pool):
-    vars(_function).update(
-        {name: globals()[name] for name in __all__ if name in _function.__globals__}
-    )

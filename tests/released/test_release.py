@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. Never regenerate the files beside this one."""
+"""A program written against a release keeps working. Never regenerate the files beside it."""
 
 import importlib
 import json
@@ -65,23 +65,4 @@ def test_pickled_tensors():
         [[0, 2**40, 0, 0]],
         [[5, 6]],
         (1, 0),
-    )
-
-
-def test_an_op_written_as_the_first_manual_taught():
-    from mlx_lattice import SparseTensor, kernels, summary
-    from mlx_lattice.core.observe import observed
-    from mlx_lattice.core.relation import link_down
-    from mlx_lattice.core.window import KernelSpec
-
-    @observed
-    def neighbour_sum(x):
-        link = link_down(x._sites, KernelSpec(3))
-        segments, _taps = link.table.edges
-        return x._moved(link.out, kernels.segment_sum(x._values, segments))
-
-    x = SparseTensor([[0, 0, 0, 0], [0, 1, 0, 0], [0, 5, 0, 0]], [[1.0], [2.0], [4.0]])
-    assert neighbour_sum(x).feats.tolist() == [[3], [3], [4]]
-    assert (
-        summary(importlib.import_module("mlx.nn").Sequential(neighbour_sum), x).layers[0].rows == 3
     )

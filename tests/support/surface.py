@@ -1,9 +1,7 @@
 """Describes the importable and command-line surface, so that a release's can be held to."""
 
 import argparse
-import importlib
 import inspect
-import pkgutil
 from unittest.mock import patch
 
 import mlx_lattice
@@ -36,25 +34,6 @@ def described(value):
             if base not in ours or base.__name__ in vars(mlx_lattice.nn)
         ]
     return found
-
-
-def exported():
-    """For each exported object, every path that leads to it and its description."""
-    modules = ["mlx_lattice"] + [
-        module.name
-        for module in pkgutil.walk_packages(mlx_lattice.__path__, "mlx_lattice.")
-        if not any(part in module.name for part in ("._", ".kernels", ".tests"))
-    ]
-    found = {}
-    for module in map(importlib.import_module, modules):
-        for name in getattr(module, "__all__", ()):
-            value = getattr(module, name)
-            entry = found.setdefault(id(value), {"paths": set(), **described(value)})
-            entry["paths"].add(f"{module.__name__}:{name}")
-            home = getattr(value, "__module__", None) or ""
-            if home.startswith("mlx_lattice") and hasattr(importlib.import_module(home), name):
-                entry["paths"].add(f"{home}:{name}")
-    return [entry | {"paths": sorted(entry["paths"])} for entry in found.values()]
 
 
 def commands():
