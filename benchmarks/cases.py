@@ -12,11 +12,12 @@ from mlx import nn, optimizers
 from mlx.utils import tree_flatten
 
 from mlx_lattice import SparseTensor, ops, quantize_weight
+from mlx_lattice.extend import KernelSpec, link_down
 from mlx_lattice.io import read_points
 from mlx_lattice.kernels import Array, Table
 from mlx_lattice.models import MinkUNet
 from mlx_lattice.training import synthetic_town
-from mlx_lattice.training.units import point_spacing, voxel_size_for
+from mlx_lattice.training.scans.units import point_spacing, voxel_size_for
 
 type Work = Callable[[], Any]
 
@@ -36,8 +37,6 @@ def normal(*shape: int, scale: float = 1.0) -> Array:
 
 def neighbour_table(x: SparseTensor) -> Table:
     """What a 3x3x3 submanifold convolution builds first."""
-    from mlx_lattice.extend import KernelSpec, link_down  # which the first release lacks
-
     return link_down(x.coordinates, KernelSpec()).table
 
 
@@ -103,7 +102,6 @@ def network(scan: Scan, case: str) -> tuple[Work, dict[str, Any]]:
         distances = np.abs(coords - coords[len(coords) // 2]).max(axis=1)
         coords = coords[np.sort(np.argsort(distances, kind="stable")[:500])]
     feats = mx.array(normal(len(coords), 4))
-    entropy = getattr(ops, "cross_entropy", nn.losses.cross_entropy)  # the first release has none
     labels = np.arange(len(feats)) % 20
     shared = {
         "coords": coords,
@@ -118,7 +116,7 @@ def network(scan: Scan, case: str) -> tuple[Work, dict[str, Any]]:
 
     def step() -> mx.array:
         loss, grads = nn.value_and_grad(
-            model, lambda: entropy(forward(), mx.array(labels)).mean()
+            model, lambda: ops.cross_entropy(forward(), mx.array(labels)).mean()
         )()
         optimizer.update(model, grads)
         mx.eval(loss, model.parameters())  # type: ignore[no-untyped-call]

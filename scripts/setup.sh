@@ -56,8 +56,8 @@ if ! suitable .venv/bin/python 99; then
 fi
 
 stamp=.venv/built-from
-# New modules count too, because the editable install maps lowering/ and metal/ file by file.
-sources=$({ find pyproject.toml versions.txt CMakeLists.txt native -type f | sort | xargs cat; pwd; ls lowering/*.py metal/*.*; } | cksum)
+# The names of the modules count too, because the editable install maps them file by file.
+sources=$({ find pyproject.toml versions.txt CMakeLists.txt native -type f | sort | xargs cat; pwd; ls lowering/*.py metal/*.*; find mlx_lattice -name '*.py' | sort; } | cksum)
 case $(cat "$stamp" 2>/dev/null) in
   "$sources dev" | "$sources $extra") exit ;; # dev includes every other extra
 esac

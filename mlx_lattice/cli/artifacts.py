@@ -13,10 +13,10 @@ from ..artifact.arguments import physical_coords
 from ..core.tensor import SparseTensor
 from ..core.window import CONVENTIONS
 from ..io.storage import encode_tensors, load_tensors, write_bytes
-from ..training.checkpoints import WEIGHTS, write_json
-from ..training.labeller import file_checksum
-from ..training.run import SCHEMA
-from ..training.schema import schema_record
+from ..training.labelling.labeller import file_checksum
+from ..training.loop.checkpoints import WEIGHTS, write_json
+from ..training.runs.run import SCHEMA
+from ..training.scans.schema import schema_record
 from .options import add_output, check_output, command
 
 

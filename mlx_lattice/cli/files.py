@@ -14,8 +14,8 @@ from ..io import PointCloud, find_scans, read_chunks, write_chunks
 from ..io.chunks import Repeatable
 from ..io.formats import known_suffix
 from ..kernels import Array
-from ..training.fields import default_label_field, labels_of
-from ..training.units import metres_per_unit, patch_around, point_spacing, voxel_size_for
+from ..training.scans.fields import default_label_field, labels_of
+from ..training.scans.units import metres_per_unit, patch_around, point_spacing, voxel_size_for
 from .options import add_reading_options, check_output, command, listed, reading_options
 
 

@@ -51,7 +51,7 @@ def register(commands: Any) -> None:
 
 def _voxels(arguments: argparse.Namespace, counts: tuple[int, ...]) -> list[Array]:
     from ..measure.workloads import generated_voxels, nearest_voxels
-    from ..training.units import point_spacing, voxel_size_for
+    from ..training.scans.units import point_spacing, voxel_size_for
 
     counts = tuple(integer(count, "--voxels", 1, 10**7) for count in counts)
     if arguments.scan is None:

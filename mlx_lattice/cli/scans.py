@@ -13,16 +13,16 @@ from .. import training
 from ..io import find_scans
 from ..io.formats import known_suffix
 from ..kernels import warn
-from ..training.file_scores import score_files
-from ..training.inference import MEMORY, VIEWS
-from ..training.loop import bounded_cache
+from ..training.evaluation.file_scores import score_files
+from ..training.evaluation.partners import partners
+from ..training.evaluation.scoring import Tally, score_scans
+from ..training.labelling.votes import MEMORY, VIEWS
+from ..training.loop.fit import bounded_cache
+from ..training.loop.ranks import launched_group
 from ..training.metrics import mapped
-from ..training.partners import partners
 from ..training.pictures import check_picture
-from ..training.ranks import launched_group
-from ..training.run import BUILTIN, CONFIG
-from ..training.scoring import Tally, score_scans
-from ..training.settings import named_classes, pairs
+from ..training.runs.run import BUILTIN, CONFIG
+from ..training.runs.settings import named_classes, pairs
 from .options import (
     OneLabel,
     add_class_options,

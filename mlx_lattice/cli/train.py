@@ -14,11 +14,11 @@ from typing import Any
 from .. import training
 from ..core.types import integer
 from ..io import write_points
-from ..training.presets import PRESETS
-from ..training.ranks import Ranks, launched_group
-from ..training.run import BUILTIN, CONFIG
-from ..training.settings import DTYPES
-from ..training.watchdog import ending_with_neighbours
+from ..training.loop.ranks import Ranks, launched_group
+from ..training.loop.watchdog import ending_with_neighbours
+from ..training.runs.run import BUILTIN, CONFIG
+from ..training.runs.settings import DTYPES
+from ..training.scans.presets import PRESETS
 from .options import OneLabel, add_class_options, add_reading_options, add_units, command, listed
 
 # Narrower and longer than the defaults of Settings, which scores higher in the same time. Those

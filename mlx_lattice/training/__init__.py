@@ -1,21 +1,29 @@
 """The pieces of ``mlx-lattice train`` and ``predict``, each usable alone."""
 
-from .adamw import FusedAdamW
-from .batches import Augmentation, Batch, Sample, collate, crop, cross_entropy, prefetch
-from .checkpoints import History
-from .dataset import ScanDataset, Schema
-from .inference import Prediction, network_input, predict, predict_with_confidence
-from .labeller import Labeller
-from .loop import fit
+from .labelling.labeller import Labeller
+from .labelling.outputs import LabelledFiles, label_files
+from .labelling.tiles import tiled_scores
+from .labelling.votes import Prediction, network_input, predict, predict_with_confidence
+from .loop.adamw import FusedAdamW
+from .loop.checkpoints import History
+from .loop.fit import fit
+from .loop.ranks import Ranks
+from .loop.step import train_step
+from .loop.task import Task
 from .metrics import IGNORE, ConfusionMatrix, class_indices, class_weights
-from .outputs import LabelledFiles, label_files
-from .ranks import Ranks
-from .run import Run, Settings, load_schema
-from .segmentation import Segmentation
-from .step import train_step
+from .runs.run import Run, Settings, load_schema
+from .segmentation.batches import (
+    Augmentation,
+    Batch,
+    Sample,
+    collate,
+    crop,
+    cross_entropy,
+    prefetch,
+)
+from .segmentation.dataset import ScanDataset, Schema
+from .segmentation.objective import Segmentation
 from .synthetic import synthetic_town
-from .task import Task
-from .tiling import tiled_scores
 from .trainer import train
 
 __all__ = [

@@ -10,14 +10,14 @@ from mlx.utils import tree_flatten
 
 from ..io import find_scans
 from ..kernels import warn
-from .checkpoints import CHECKPOINT, WEIGHTS
-from .dataset import ScanDataset
-from .networks import build_network, inherit, segmenter_name
-from .ranks import Ranks
-from .run import CONFIG, Run
-from .run_files import RUN_FILES, finish_replacing
-from .schema import Schema, schema_from
-from .settings import Settings, named_classes
+from .loop.checkpoints import CHECKPOINT, WEIGHTS
+from .loop.ranks import Ranks
+from .runs.networks import build_network, inherit, segmenter_name
+from .runs.run import CONFIG, Run
+from .runs.run_files import RUN_FILES, finish_replacing
+from .runs.settings import Settings, named_classes
+from .scans.schema import Schema, schema_from
+from .segmentation.dataset import ScanDataset
 
 _NETWORK = ("model", "model_config", "widths", "depth")
 _FREE_ON_RESUME = ("scans", "val", "steps", "score_every")

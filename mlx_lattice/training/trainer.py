@@ -13,20 +13,20 @@ from ..io.storage import PathLike
 from ..kernels import watching
 from ..nn import SyncBatchNorm
 from . import pictures
-from .adamw import FusedAdamW
-from .checkpoints import History, holding, write_json
-from .labeller import Labeller
-from .loop import run_steps
+from .evaluation.scoring import Tally, score_scans
+from .labelling.labeller import Labeller
+from .loop.adamw import FusedAdamW
+from .loop.checkpoints import History, holding, write_json
+from .loop.fit import run_steps
+from .loop.ranks import Ranks
+from .loop.watchdog import ending_with_neighbours
 from .metrics import ConfusionMatrix
 from .preparation import Prepared, earlier_run, prepare, split_scans
-from .ranks import Ranks
-from .run import LOSS_PICTURE, METRICS, PREDICTION_PICTURE, VALIDATION_PICTURE, Run
-from .run_files import RUN_FILES, RunFiles, finish_replacing
-from .schema import schema_from
-from .scoring import Tally, score_scans
-from .segmentation import Segmentation
-from .settings import DTYPES, Settings
-from .watchdog import ending_with_neighbours
+from .runs.run import LOSS_PICTURE, METRICS, PREDICTION_PICTURE, VALIDATION_PICTURE, Run
+from .runs.run_files import RUN_FILES, RunFiles, finish_replacing
+from .runs.settings import DTYPES, Settings
+from .scans.schema import schema_from
+from .segmentation.objective import Segmentation
 
 
 def _from_rank_zero(earlier: Run | None, folder: Path, ranks: Ranks) -> Run | None:

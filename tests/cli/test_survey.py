@@ -20,7 +20,7 @@ import pytest
 from mlx_lattice import training
 from mlx_lattice.cli import main
 from mlx_lattice.io import PointCloud, read_points, write_points
-from mlx_lattice.training.checkpoints import holding
+from mlx_lattice.training.loop.checkpoints import holding
 
 SMALL = ["--widths", "8,8", "--crops", "2", "--crop-voxels", "400"]
 COMMAND = [sys.executable, "-P", "-m", "mlx_lattice.cli"]

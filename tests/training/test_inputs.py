@@ -9,7 +9,7 @@ import pytest
 
 from mlx_lattice import training
 from mlx_lattice.io import PointCloud, write_points
-from mlx_lattice.training.heights import heights
+from mlx_lattice.training.scans.heights import heights
 
 from support import SHARED, needs_shared
 
@@ -129,7 +129,7 @@ def test_a_dataset_outlives_its_original(tmp_path):
 )
 def test_the_kind_of_a_real_scan_is_told(name, kind):
     from mlx_lattice.io import read_chunks
-    from mlx_lattice.training import overview, presets
+    from mlx_lattice.training.scans import overview, presets
 
     assert presets.kind_of(overview.Overview.of(read_chunks(SHARED / "data" / name), 2)) == kind
 

@@ -10,8 +10,8 @@ from mlx_lattice import models, ops, training
 from mlx_lattice.io import PointCloud, write_points
 from mlx_lattice.models import MinkUNet
 from mlx_lattice.training import IGNORE, Sample
-from mlx_lattice.training.features import point_features
-from mlx_lattice.training.tiling import tiles
+from mlx_lattice.training.labelling.tiles import tiles
+from mlx_lattice.training.scans.intake import point_features
 
 from support import assert_close, f64, line, python, random_tensor
 

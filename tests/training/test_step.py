@@ -6,7 +6,8 @@ from mlx.utils import tree_flatten, tree_map
 
 from mlx_lattice import io, kernels, training
 from mlx_lattice.models import MinkUNet
-from mlx_lattice.training import loop, step
+from mlx_lattice.training.loop import fit as loop
+from mlx_lattice.training.loop import step
 
 from support import assert_close, assert_gradient, randn
 

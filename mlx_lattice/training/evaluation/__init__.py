@@ -1,0 +1,1 @@
+"""Scores a model, or the files that it labelled, against true labels."""

@@ -1,0 +1,1 @@
+"""Labels scans of any size."""

@@ -1,0 +1,140 @@
+"""One optimizer step, on one machine or summed over several."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.optimizers import Optimizer
+from mlx.utils import tree_map
+
+from ...kernels import alias, concatenate
+from ..segmentation.batches import Batch
+from ..segmentation.losses import segmentation_share
+from .optimizer import Layout, Places, layout_of, set_layout, update
+from .ranks import Ranks
+from .task import scalar_loss
+
+_FLOAT16_LOSS_SCALE = 256.0  # keeps small gradients above float16's smallest numbers
+
+
+def _snapshot(tree: Any) -> Any:
+    return tree_map(lambda leaf: alias(leaf) if isinstance(leaf, mx.array) else leaf, tree)
+
+
+class _Earlier:
+    """A model and an optimizer as they are now, to go back to."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self.places, self.optimizer = Places(model, model), optimizer
+        self._arrays, self._state = self.places.read(), _snapshot(optimizer.state)
+        self._layout: Layout | None = layout_of(optimizer)
+
+    def restore(self) -> None:
+        self.places.write(self._arrays)
+        self.optimizer.state = self._state
+        set_layout(self.optimizer, self._layout)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that the model and the optimizer already hold, but whose loss is not yet known."""
+
+    dtype: mx.Dtype
+    loss: mx.array
+    changed: Any
+    earlier: _Earlier
+
+    def start(self) -> "Step":
+        # Apart, so that the loss can be read while the update still runs.
+        mx.async_eval(self.loss)
+        mx.async_eval(self.changed)
+        return self
+
+    def finish(self) -> float:
+        """Wait for the loss. If it is not finite, undo this step and any later one, and raise."""
+        if not math.isnan(value := float(self.loss)):
+            return value
+        self.earlier.restore()
+        advice = "use --dtype bfloat16 or float32, or " if self.dtype == mx.float16 else ""
+        raise FloatingPointError(
+            f"the loss or its gradient is NaN or infinite; {advice}lower --learning-rate"
+        )
+
+
+def train_step(
+    model: nn.Module,
+    optimizer: Optimizer,
+    batch: Batch,
+    weights: mx.array,
+    *,
+    dtype: mx.Dtype = mx.float32,
+    group: Any = None,
+) -> float:
+    """Descend the labelled points' mean weighted cross-entropy plus soft IoU loss, and return it.
+
+    A loss or gradient that is not finite raises FloatingPointError. After any error, the weights,
+    the running statistics and the optimizer are as they were.
+
+    Args:
+        model: Maps ``batch.x`` to a score for each class on the same rows.
+        optimizer: Any of MLX's, with parameter groups too.
+        batch: From ``collate``.
+        weights: ``(classes,)``, as from ``class_weights``.
+        dtype: Of the features.
+        group: An ``mx.distributed`` group. The mean is then over every rank's points.
+    """
+    return build_step(model, optimizer, batch, weights, dtype, group).start().finish()
+
+
+def build_step(
+    model: nn.Module,
+    optimizer: Optimizer,
+    batch: Batch,
+    weights: mx.array,
+    dtype: mx.Dtype = mx.float32,
+    group: Any = None,
+) -> Step:
+    """The graph of ``train_step``, with nothing evaluated."""
+
+    ranks, cast = Ranks(group), replace(batch, x=batch.x.astype(dtype))
+    return descend(
+        model, optimizer, lambda: segmentation_share(model, cast, weights, ranks), dtype, ranks
+    )
+
+
+def descend(
+    model: nn.Module,
+    optimizer: Optimizer,
+    share: Callable[[], mx.array],
+    dtype: mx.Dtype,
+    ranks: Ranks,
+    counts: bool = True,
+) -> Step:
+    """The graph of a step down the sum of the ``share()`` of every rank that ``counts``."""
+    scale = _FLOAT16_LOSS_SCALE if dtype == mx.float16 else 1.0
+    earlier, trainable = _Earlier(model, optimizer), Places.trainable(model)
+    if not (parameters := trainable.read()):
+        raise ValueError("the model has no trainable parameter; unfreeze some")
+
+    def scaled_loss(arrays: list[mx.array]) -> mx.array:
+        trainable.write(arrays)
+        return scalar_loss(share()).astype(mx.float32) * scale
+
+    try:
+        loss, grads = mx.value_and_grad(scaled_loss)(parameters)
+        flat = concatenate([loss, *(grad.astype(mx.float32) for grad in grads)])
+        # The graph stays, since other ranks may wait on its shared statistics.
+        flat = ranks.total(flat if counts else mx.where(mx.array(False), flat, 0))
+        flat = flat if scale == 1 else flat / scale
+        trainable.write([p.astype(mx.float32) for p in parameters])
+        update(optimizer, model, trainable, flat[1:])
+        after = trainable.read()
+        trainable.write([new.astype(old.dtype) for new, old in zip(after, parameters)])
+    except BaseException:
+        earlier.restore()
+        raise
+    checked = mx.where(mx.isfinite(flat.sum()), flat[0], math.nan)
+    return Step(dtype, checked, (earlier.places.read(), _snapshot(optimizer.state)), earlier)

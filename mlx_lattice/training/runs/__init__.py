@@ -1,0 +1,1 @@
+"""What a run is asked to do, its network and its folder."""

@@ -1,0 +1,1 @@
+"""From the points of a file to a network's input."""

@@ -1,0 +1,98 @@
+"""Intensity and colour, freed of the scale that their sensor or their file gave them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...io import PointCloud
+from ...io.colour import RGB
+from ...kernels import Array
+from .fields import field_of, has_field, plain
+
+RETURNS = ("returnnumber", "numberofreturns")
+SENSORS = ("intensity", *RETURNS, *RGB, "nir")
+"""The fields that are features by default, and that a scan may lack. See ``fields.plain``."""
+
+_WHITES = (1, 255, 4095, 65535)
+_KNOTS = 129
+_FAR = 10  # spreads beyond the bulk of the values
+_NO_LIMIT = float(np.finfo(np.float32).max)
+UNLIMITED = -_NO_LIMIT, _NO_LIMIT
+
+
+def usual_range(values: Array) -> tuple[float, float]:
+    """Beyond it lie no-data marks such as -9999. A mark is one value, however often it comes."""
+    distinct = np.unique(values[np.isfinite(values)]).astype(np.float64)
+    if len(distinct) < 4:
+        return UNLIMITED
+    cut = max(1, len(distinct) // 20)
+    low, high = float(distinct[cut]), float(distinct[-1 - cut])
+    return max(low - _FAR * (high - low), -_NO_LIMIT), min(high + _FAR * (high - low), _NO_LIMIT)
+
+
+def within(values: Array, limits: Sequence[float] | Array) -> Array:
+    return np.asarray((values >= limits[0]) & (values <= limits[1]))
+
+
+class Curve(NamedTuple):
+    """Takes stored values to what the network sees. Those beyond ``limits`` are missing."""
+
+    stored: Array
+    seen: Array
+    limits: tuple[float, float]
+
+    def __call__(self, values: Array) -> Array:
+        seen = np.interp(values, self.stored, self.seen).astype(np.float32)
+        seen[~within(values, self.limits)] = np.nan
+        return seen
+
+
+def _by_rank(values: Array) -> Curve:
+    """Any two sensors agree on which of two surfaces is brighter, and on little else."""
+    values = np.sort(values[within(values, limits := usual_range(values))]).astype(np.float64)
+    knots = np.unique(values[np.linspace(0, len(values) - 1, _KNOTS).astype(int)])
+    ranks = sum(np.searchsorted(values, knots, side) for side in ("left", "right"))
+    return Curve(knots, np.asarray(ranks) / (2 * len(values)), limits)
+
+
+def _by_depth(channels: list[Array]) -> Curve:
+    values = np.concatenate(channels).astype(np.float64)
+    highest = np.quantile(values[within(values, limits := usual_range(values))], 0.999)
+    white = next((white for white in _WHITES if highest <= white), highest)
+    low = -white if values.min() < 0 and white == 1 else 0  # as some data sets store colour
+    return Curve(np.array([low, white]), np.array([0.0, 1]), (low, max(white, limits[1])))
+
+
+def varies(cloud: PointCloud, name: str) -> bool:
+    if not has_field(cloud, name) or (values := field_of(cloud, name)).dtype.kind not in "biuf":
+        return False
+    values = values[np.isfinite(values)]
+    return bool((values != values[:1]).any())
+
+
+def curves_for(sample: PointCloud, names: Sequence[str]) -> dict[str, Curve | None]:
+    """For each sensor field among ``names``, its curve, or None if the sample lacks its values."""
+    curves: dict[str, Curve | None] = {}
+    for name in (name for name in names if plain(name) in SENSORS):
+        group = [c for c in (RGB if plain(name) in RGB else [name]) if varies(sample, c)]
+        if not group or not has_field(sample, name):
+            curves[name] = None
+        elif plain(name) == "intensity":
+            curves[name] = _by_rank(field_of(sample, name).ravel())
+        elif plain(name) in RETURNS:
+            curves[name] = Curve(np.array([0, 15]), np.array([0, 15]), (1, 15))
+        else:
+            curves[name] = _by_depth([field_of(sample, c).ravel() for c in group])
+    return curves
+
+
+def shared_intensity(curves: Sequence[Curve]) -> Curve:
+    """One curve for tiles of one survey, so that a forest tile and a road tile agree."""
+    ranks = np.linspace(0, 1, _KNOTS)
+    return _by_rank(np.concatenate([np.interp(ranks, c.seen, c.stored) for c in curves]))
+
+
+def brightness(curve: Curve) -> float:
+    """The spread of the stored values, by which one sensor's scale is told from another's."""
+    return float(np.ptp(np.interp([0.05, 0.95], curve.seen, curve.stored)))

@@ -1,0 +1,1 @@
+"""Labelling points, as a task for the loop."""
