@@ -16,8 +16,8 @@ from mlx_lattice.extend import KernelSpec, link_down
 from mlx_lattice.io import read_points
 from mlx_lattice.kernels import Array, Table
 from mlx_lattice.models import MinkUNet
+from mlx_lattice.ops.spacing import point_spacing, voxel_size_for
 from mlx_lattice.training import synthetic_town
-from mlx_lattice.training.scans.units import point_spacing, voxel_size_for
 
 type Work = Callable[[], Any]
 

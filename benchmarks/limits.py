@@ -1,19 +1,14 @@
-"""Three promises that are ratios: hashing of regular coordinates, artifacts, and large scans."""
+"""Two promises that are ratios: the hashing of regular coordinates, and the cost of artifacts."""
 
 import argparse
-import math
-import subprocess
-import sys
 import tempfile
-import time
 from functools import partial
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import SparseTensor, artifact, training
-from mlx_lattice.io import PointCloud, read_points, write_points
+from mlx_lattice.io import PointCloud, read_points
 from mlx_lattice.kernels import Array
 from mlx_lattice.models import MinkUNet
 
@@ -58,59 +53,13 @@ def replay(cloud: PointCloud) -> None:
     print(f"artifact: {times['artifact'] / times['module']:.2f}x the module's time")
 
 
-def _repeated(cloud: PointCloud, size: int) -> PointCloud:
-    """Copies of a scan side by side in a square, cut to ``size`` points."""
-    copy, rows = np.divmod(np.arange(size), len(cloud))
-    side, repeated = math.ceil(math.sqrt(copy[-1] + 1)), cloud.select(rows)
-    repeated.xyz[:, :2] += np.stack(np.divmod(copy, side), axis=1) * np.ptp(
-        cloud.xyz[:, :2], axis=0
-    )
-    return repeated
-
-
-def _command(*arguments: object) -> tuple[float, int]:
-    """The seconds and the peak resident bytes of an ``mlx-lattice`` command."""
-    command = [sys.executable, "-P", "-m", "mlx_lattice.cli", *map(str, arguments)]
-    start, child, peak = time.perf_counter(), subprocess.Popen(command), 0
-    while child.poll() is None:  # getrusage would also count this process, before the exec
-        lines = Path(f"/proc/{child.pid}/status").read_text().splitlines()
-        peak = max([peak, *(1024 * int(s.split()[1]) for s in lines if s.startswith("VmHWM"))])
-        time.sleep(0.05)
-    if child.returncode:
-        raise subprocess.CalledProcessError(child.returncode, command)
-    return time.perf_counter() - start, peak
-
-
-def large_scan(cloud: PointCloud, folder: Path) -> None:
-    """``predict`` on ten and on forty million points, and in tiles against all at once."""
-    times = []
-    with tempfile.TemporaryDirectory() as work:
-        for size in (10**7, 4 * 10**7):
-            write_points(f"{work}/{size}.laz", _repeated(cloud, size))
-        for i, size in enumerate((10**7, 4 * 10**7, 10**7)):  # the machine's speed drifts
-            seconds, peak = _command(
-                "predict", folder, f"{work}/{size}.laz", "-o", f"{work}/{i}.laz", "--views", "1"
-            )
-            times.append(seconds)
-            print(
-                f"predict, {size:,} points: {seconds:.1f} s, peak {peak / 1e9:.2f} GB", flush=True
-            )
-    print(f"predict: {times.pop(1) / np.mean(times):.2f}x the time for four times the points")
-    run, tenth = training.Run.open(folder), _repeated(cloud, 10**6)
-    whole, tiles = (training.predict(run.model(), run.schema, tenth, memory=m) for m in (16, 0.15))
-    print(f"predict: tiles agree with the untiled result on {(whole == tiles).mean():.4%}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scan", nargs="?", help="an airborne scan; default: a generated scene")
-    parser.add_argument("--run", type=Path, help="a run for that scan, to measure predict (Linux)")
     arguments = parser.parse_args()
     cloud = read_points(arguments.scan) if arguments.scan else training.synthetic_town(128)
     hashing()
     replay(cloud)
-    if arguments.run:
-        large_scan(cloud, arguments.run)
 
 
 if __name__ == "__main__":

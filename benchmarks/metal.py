@@ -23,7 +23,8 @@ from mlx_lattice import io, kernels, training
 from mlx_lattice.kernels.backends import plans
 from mlx_lattice.kernels.backends.metal import checked, launch
 from mlx_lattice.models import MinkUNet
-from mlx_lattice.training.loop.step import Step, build_step
+from mlx_lattice.training.loop.step import Step
+from mlx_lattice.training.segmentation.objective import build_step
 
 from . import cases
 from .cases import Scan

@@ -2,47 +2,16 @@
 
 from importlib.metadata import version
 
-from . import artifact, core, events, extend, interop, io, models, nn, ops, validation
-from .core import (
-    Coordinates,
-    PointTensor,
-    QuantizedWeight,
-    SparseTensor,
-    SparseTensorComponents,
-    dequantize_weight,
-    quantize_weight,
-)
-from .kernels import LatticeWarning, backend_info, set_num_threads, use_backend
-
-# Not in __all__, or a star import would hide Python's own.
-from .transforms import compile as compile
-from .transforms import eval as eval
-from .validation import summary
+import lazy_loader
 
 __version__ = version("mlx-lattice")
 
-__all__ = [
-    "Coordinates",
-    "LatticeWarning",
-    "PointTensor",
-    "QuantizedWeight",
-    "SparseTensor",
-    "SparseTensorComponents",
-    "__version__",
-    "artifact",
-    "backend_info",
-    "core",
-    "dequantize_weight",
-    "events",
-    "extend",
-    "interop",
-    "io",
-    "models",
-    "nn",
-    "ops",
-    "quantize_weight",
-    "set_num_threads",
-    "summary",
-    "use_backend",
-    "validation",
-]
+# The names in __init__.pyi are imported on first use, so that the command's help needs no MLX.
+__getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
+
+# A star import must not hide Python's own compile and eval.
+__all__ = sorted({*_names, "__version__"} - {"compile", "eval"})
+
+
+def __dir__() -> list[str]:
+    return sorted({*_names, *globals()})

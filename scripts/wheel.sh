@@ -2,7 +2,7 @@
 # Prints the path of a wheel of this checkout, made from its sdist. It is built again only on change.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-sources=$(find pyproject.toml CMakeLists.txt native mlx_lattice mlx_lattice_launcher metal lowering \
+sources=$(find pyproject.toml CMakeLists.txt native mlx_lattice metal lowering \
   -type f -not -name '*.pyc' | sort | xargs cksum | cksum | cut -d ' ' -f 1)
 folder=$PWD/build/wheel/$sources
 if ! ls "$folder"/*.whl 2>/dev/null; then

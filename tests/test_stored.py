@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -43,7 +44,7 @@ def test_entropy_streams_decode():
 
 def test_a_run_of_version_2_and_its_quantized_bundle_give_the_same_scores():
     run, bundle = training.Run.open(V2 / "run"), training.Labeller.open(V2 / "bundle")
-    assert bundle.schema == run.schema
+    assert bundle.schema == replace(run.schema, training_units=None)  # which it did not store
     x, _ = training.network_input(run.schema, io.read_points(V1 / "scan.csv"))
     for model, name in ((run.model(), "scores"), (bundle.model, "quantized")):
         assert_close(model(x).feats[:: x.capacity // 4], EXPECTED_V2[name])

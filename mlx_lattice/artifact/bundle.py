@@ -2,9 +2,8 @@
 
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,10 +12,14 @@ import mlx.core as mx
 from lattice_contract import ARTIFACT_GRAPH_FILE, ARTIFACT_WEIGHT_FILE
 
 from ..core.types import as_array
-from ..io.storage import PathLike, encode_tensors, load_tensors, write_bytes
+from ..storage.files import PathLike, replacing_files, whole_files, write_bytes
+from ..storage.records import encode_tensors, load_tensors
 from .inference import infer
 from .plan import RuntimePlan, require
 from .weights import StoredWeights
+
+SCHEMA_FILE = "schema.json"
+"""Beside the artifact of a training run."""
 
 MAX_GRAPH_BYTES = 4 * 2**20
 MAX_GRAPH_TOKENS = 2**18
@@ -67,7 +70,7 @@ def verified_plan(graph: str) -> RuntimePlan:
 
 def load_lattice_artifact(path: PathLike) -> LatticeArtifact:
     """Read a bundle's two files, without verifying the graph."""
-    folder = Path(path)
+    folder = whole_files(Path(path))
     require(folder.is_dir(), f"{folder} is not an artifact: there is no such folder")
     for name in (ARTIFACT_GRAPH_FILE, ARTIFACT_WEIGHT_FILE):
         require((folder / name).is_file(), f"{folder} is not an artifact: {name} is missing")
@@ -100,43 +103,19 @@ def save_lattice_artifact(
     """
     if verify:
         verified_plan(graph)
+    arrays = {key: as_array(value, key) for key, value in (weights or {}).items()}
+    metadata = weights.metadata if isinstance(weights, StoredWeights) else None
+    with replacing_bundle(path) as stage:
+        write_bytes(stage / ARTIFACT_WEIGHT_FILE, encode_tensors(arrays, metadata))
+        write_bytes(stage / ARTIFACT_GRAPH_FILE, graph.encode())
+
+
+def replacing_bundle(path: PathLike) -> AbstractContextManager[Path]:
+    """A folder to write a bundle in, which then replaces the one at ``path`` whole."""
     folder = Path(path).resolve()
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file, not a folder")
     require(
-        not (folder / "run.json").exists(),
+        not (whole_files(folder) / "run.json").exists(),
         f"{folder} holds a training run, whose weights would be lost; choose another folder",
     )
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    stage = (
-        folder if folder.exists() else folder.parent
-    ) / f".artifact.{secrets.token_hex(4)}.partial"
-    stage.mkdir()
-    try:
-        arrays = {key: as_array(value, key) for key, value in (weights or {}).items()}
-        metadata = weights.metadata if isinstance(weights, StoredWeights) else None
-        write_bytes(stage / ARTIFACT_WEIGHT_FILE, encode_tensors(arrays, metadata))
-        write_bytes(stage / ARTIFACT_GRAPH_FILE, graph.encode())
-        if folder.exists():
-            _swap(stage, folder)
-        else:
-            stage.rename(folder)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-
-
-def _swap(stage: Path, folder: Path) -> None:
-    """The graph leaves first and arrives last, so no reader meets it with the other's weights."""
-    names = ARTIFACT_GRAPH_FILE, ARTIFACT_WEIGHT_FILE
-    moves = [
-        (folder / name, stage / f"earlier.{name}")
-        for name in names
-        if os.path.lexists(folder / name)
-    ]
-    moves += [(stage / name, folder / name) for name in reversed(names)]
-    for done, move in enumerate(moves):
-        try:
-            os.replace(*move)
-        except BaseException:
-            for source, target in reversed(moves[:done]):
-                os.rename(target, source)
-            raise
+    return replacing_files(folder, (ARTIFACT_GRAPH_FILE, ARTIFACT_WEIGHT_FILE, SCHEMA_FILE))

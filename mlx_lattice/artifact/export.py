@@ -13,9 +13,9 @@ from ..core import records
 from ..core.coordinates import Coordinates
 from ..core.tensor import SparseTensor, value_of
 from ..core.types import as_array
-from ..io.storage import PathLike
 from ..kernels import Identity, alias
 from ..nn.inspection import LayerNames, evaluating
+from ..storage.files import PathLike
 from .bundle import LatticeArtifact, save_lattice_artifact, verified_plan
 from .conventions import first_returning, lists_the_same_rows, padding_under
 from .emission import write

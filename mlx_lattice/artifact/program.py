@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from ..core.conventions import assuming_lattice
 from ..core.tensor import SparseTensor
-from ..io.storage import PathLike
+from ..storage.files import PathLike
 from .arguments import bind_arguments
 from .bundle import LatticeArtifact, load_lattice_artifact, verified_plan
 from .conventions import convention_of, returning_to_earlier_rows

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..io.storage import PathLike
+from ..storage.files import PathLike
 from .bundle import LatticeArtifact, load_lattice_artifact, verified_plan
 from .program import LatticeProgram
 

@@ -1,48 +1,56 @@
 """The ``mlx-lattice`` command."""
 
 import argparse
+import importlib
 import io
 import os
 import re
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from .. import __version__
-from . import artifacts, doctor, files, measure, scans, train
+from .parser import build_parser
 
 __all__ = ["main"]
 
 # MLX reports whatever goes wrong on a GPU as a RuntimeError.
 _EXPECTED = ValueError, OSError, ImportError, MemoryError, FloatingPointError, RuntimeError
 _OVERLOADED = re.compile(r"malloc|memory|timeout|interactivity|resource limit", re.IGNORECASE)
+# The library names an argument as `name` or `name=value`.
+_ARGUMENT = re.compile(r"`(\w+)(?:='?([^`']*)'?)?`")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+def _with_flags(message: str, arguments: argparse.Namespace) -> str:
+    """The message, with the flags that stand for the arguments that it names."""
+    actions = arguments.parser._actions if "parser" in arguments else ()  # noqa: SLF001
+    flags = {action.dest: action.option_strings[-1] for action in actions if action.option_strings}
+
+    def as_flag(match: re.Match[str]) -> str:
+        name, value = match.groups()
+        if name not in flags and value is None:
+            return match[0]
+        flag = flags.get(name, "--" + name.replace("_", "-"))
+        return flag if value in (None, "True") else f"{flag} {value}"
+
+    return _ARGUMENT.sub(as_flag, message)
 
 
-def _say(kind: str, message: Any) -> None:
-    print(f"mlx-lattice: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+def _say(kind: str, message: Any, arguments: argparse.Namespace) -> None:
+    line = _with_flags(" ".join(str(message).split()), arguments)
+    print(f"mlx-lattice: {kind}: {line}", file=sys.stderr)
 
 
-def _run(argv: Sequence[str] | None) -> int:
-    parser = _Parser(
-        prog="mlx-lattice", description="Train on point clouds, label them and run artifacts."
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (train, scans, files, artifacts, doctor, measure):
-        module.register(commands)
+def _run(argv: Sequence[str] | None, arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a field's name may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments = parser.parse_args(argv)
+        vars(arguments).update(vars(build_parser().parse_args(argv)))
+        module, function = arguments.handler
+        command = getattr(importlib.import_module(f".{module}", __name__), function)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            return int(arguments.run(arguments) or 0)
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message, arguments)
+            return int(command(arguments) or 0)
     finally:
         if sys.stdout:
             sys.stdout.flush()  # so that a closed pipe shows here, and not as Python exits
@@ -61,10 +69,11 @@ def _explained(error: Exception) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake is one line, not a traceback."""
+    arguments = argparse.Namespace()
     try:
-        return _run(argv)
+        return _run(argv, arguments)
     except KeyboardInterrupt as interrupt:
-        _say("interrupted", str(interrupt) or "nothing was changed since the last save")
+        _say("interrupted", str(interrupt) or "nothing was changed since the last save", arguments)
         return 130
     except BrokenPipeError:
         # The reader has seen enough. What is still buffered must go somewhere.
@@ -72,5 +81,5 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return 141
     except _EXPECTED as error:
-        _say("error", _explained(error))
+        _say("error", _explained(error), arguments)
         return 1

@@ -2,75 +2,25 @@
 
 import argparse
 from collections import Counter
-from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
-import mlx.nn
 
 from .. import artifact, training
 from ..artifact.arguments import physical_coords
 from ..core.tensor import SparseTensor
-from ..core.window import CONVENTIONS
-from ..io.storage import encode_tensors, load_tensors, write_bytes
-from ..training.labelling.labeller import file_checksum
-from ..training.loop.checkpoints import WEIGHTS, write_json
-from ..training.runs.run import SCHEMA
-from ..training.scans.schema import schema_record
-from .options import add_output, check_output, command
+from ..storage.files import write_bytes
+from ..storage.records import encode_tensors, load_tensors
+from .options import check_output
 
 
-def register(commands: Any) -> None:
-    parser = command(commands, "export", _export)
-    parser.add_argument("folder", type=Path, metavar="RUN", help="a folder written by train")
-    add_output(parser, "BUNDLE", "the artifact folder to write")
-    parser.add_argument("--bits", type=int, choices=(4, 8), help="pack the weights")
-    parser.add_argument(
-        "--best", action="store_true", help="take the weights that scored best on --val"
-    )
-
-    group = commands.add_parser("artifact", help="Inspect, verify or run a lattice artifact.")
-    actions = group.add_subparsers(title="actions", metavar="ACTION", required=True)
-    for name, run in (("inspect", _inspect), ("verify", _verify), ("run", _run)):
-        parser = command(actions, name, run)
-        parser.add_argument(
-            "bundle",
-            type=Path,
-            metavar="BUNDLE",
-            help="a folder with graph.mlir and weights.safetensors",
-        )
-    parser.add_argument(
-        "inputs", type=Path, metavar="INPUTS", help="a safetensors file, keyed by input name"
-    )
-    add_output(parser, "OUT", "the safetensors file to write")
-    parser.add_argument(
-        "--convention", choices=CONVENTIONS, help="by default, what the bundle says"
-    )
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    """Turn a run into a lattice artifact.
-
-    The graph takes voxels and gives class scores. schema.json beside it says how to make the
-    voxels.
-    """
+def export_command(arguments: argparse.Namespace) -> None:
     run = training.Run.open(arguments.folder)
     check_output(arguments)
-    model = run.model(best=arguments.best)
-    if arguments.bits:
-        mlx.nn.quantize(model, bits=arguments.bits)
-    example = SparseTensor([[0, i, 0, 0] for i in range(3)], mx.ones((3, len(run.schema.mean))))
-    artifact.export_lattice_artifact(model, example, arguments.out)
-    record = schema_record(run.schema, run.version)
-    if run.version > 1:
-        record["weights_sha256"] = file_checksum(arguments.out / WEIGHTS)
-        record["missing"] = run.settings.ignore_label or 0
-    write_json(arguments.out / SCHEMA, record, run.version)
+    run.export(arguments.out, bits=arguments.bits, best=arguments.best)
     print(f"Wrote {arguments.out}")
 
 
-def _inspect(arguments: argparse.Namespace) -> None:
-    """List an artifact's inputs, outputs, ops and weights."""
+def inspect_command(arguments: argparse.Namespace) -> None:
     program = artifact.load_lattice_program(arguments.bundle)
     plan = program.plan
     print(f"IR version {plan.ir_version}")
@@ -87,17 +37,12 @@ def _inspect(arguments: argparse.Namespace) -> None:
     )
 
 
-def _verify(arguments: argparse.Namespace) -> None:
-    """Check an artifact's graph, and its weights against the graph."""
+def verify_command(arguments: argparse.Namespace) -> None:
     artifact.validate_lattice_artifact(arguments.bundle)
     print(f"{arguments.bundle} is valid")
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    """Run an artifact on plain tensors.
-
-    A sparse output N is written as N.coords (physical), N.features and N.active.
-    """
+def run_command(arguments: argparse.Namespace) -> None:
     if arguments.out.suffix not in ("", ".safetensors"):
         raise ValueError(f"the output is a safetensors file; do not name it {arguments.out.name}")
     check_output(arguments)

@@ -7,12 +7,6 @@ from itertools import groupby
 from typing import Any
 
 from ..validation import self_check
-from .options import command
-
-
-def register(commands: Any) -> None:
-    parser = command(commands, "doctor", _doctor)
-    parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -49,11 +43,7 @@ def _print(report: dict[str, Any]) -> None:
     )
 
 
-def _doctor(arguments: argparse.Namespace) -> int:
-    """Check every op and its gradient on this machine's back end.
-
-    The exit status is 1 on a mismatch, or if a Metal kernel fell back to the portable path.
-    """
+def doctor_command(arguments: argparse.Namespace) -> int:
     os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 would round what is to be held to float32
     report = self_check()
     if arguments.json:

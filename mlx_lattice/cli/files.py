@@ -5,36 +5,18 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..io import PointCloud, find_scans, read_chunks, write_chunks
 from ..io.chunks import Repeatable
+from ..io.fields import default_label_field, labels_of
 from ..io.formats import known_suffix
+from ..io.units import metres_per_unit
 from ..kernels import Array
-from ..training.scans.fields import default_label_field, labels_of
-from ..training.scans.units import metres_per_unit, patch_around, point_spacing, voxel_size_for
-from .options import add_reading_options, check_output, command, listed, reading_options
-
-
-def register(commands: Any) -> None:
-    parser = command(commands, "info", _info)
-    parser.add_argument(
-        "scan", type=Path, metavar="SCAN", help="a point-cloud file, or a folder of them"
-    )
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each scan")
-    add_reading_options(parser)
-
-    parser = command(commands, "convert", _convert)
-    parser.add_argument("scan", type=Path, metavar="IN", help="a point-cloud file")
-    parser.add_argument("out", type=Path, metavar="OUT", help="its extension sets the format")
-    parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
-    parser.add_argument(
-        "--fields", type=listed(str), metavar="A,B,...", help="those to keep; default: all"
-    )
-    add_reading_options(parser)
+from ..ops.spacing import patch_around, point_spacing, voxel_size_for
+from .options import check_output, reading_options
 
 
 def _with_ends(ends: Array | None, values: Array) -> Array | None:
@@ -100,8 +82,7 @@ def _show(record: dict[str, Any]) -> None:
         print(f"{key.replace('_', ' ')}:{''.join(lines)}")
 
 
-def _info(arguments: argparse.Namespace) -> None:
-    """Describe a scan, or each in a folder: its points, bounds, units, fields and classes."""
+def info_command(arguments: argparse.Namespace) -> None:
     for number, scan in enumerate(find_scans(arguments.scan)):
         record = {} if scan == arguments.scan else {"scan": str(scan)}
         record |= _describe(read_chunks(scan, **reading_options(arguments)))
@@ -112,12 +93,7 @@ def _info(arguments: argparse.Namespace) -> None:
             _show(record)
 
 
-def _convert(arguments: argparse.Namespace) -> None:
-    """Write a scan in another format.
-
-    What that format has no place for is left out, with a warning that names it. Between LAS, LAZ,
-    binary PLY and .bin, a file of any size takes the same memory.
-    """
+def convert_command(arguments: argparse.Namespace) -> None:
     known_suffix(arguments.out)
     check_output(arguments)
     chunks = read_chunks(arguments.scan, **reading_options(arguments))

@@ -4,54 +4,24 @@ import argparse
 import platform
 from importlib.metadata import version
 from itertools import product
-from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 from tqdm import tqdm
 
 from ..core.types import integer
+from ..defaults import DTYPES, SETTINGS
 from ..io import read_points
 from ..kernels import Array, backend_info, tuning
 from ..models import MinkUNet
-from .options import add_reading_options, command, listed, reading_options
-from .train import NEW_RUN
+from .options import reading_options
 
-_DTYPES = ("float32", "float16", "bfloat16")
 # Those of `train` and of `MinkUNet`, by default.
-_WIDTHS = NEW_RUN["widths"], (32, 32, 64, 128)
-
-
-def register(commands: Any) -> None:
-    bench, tune = command(commands, "bench", _bench), command(commands, "tune", _tune)
-    for parser in (bench, tune):
-        parser.add_argument("scan", nargs="?", type=Path, help="default: a generated scene")
-        parser.add_argument("--voxel-size", type=float, help="default: from the point spacing")
-        add_reading_options(parser)
-    bench.add_argument(
-        "--voxels", type=int, help="how many to use (default: 50000 with a GPU, else 10000)"
-    )
-    tune.add_argument(
-        "--voxels",
-        type=listed(int),
-        default=(20_000, 150_000),
-        metavar="N,...",
-        help="the sizes of the inputs (default: 20000,150000)",
-    )
-    tune.add_argument(
-        "--widths",
-        type=listed(int),
-        metavar="N,...",
-        help="the U-Net's channels (default: those of train, then those of MinkUNet)",
-    )
-    tune.add_argument(
-        "--dtype", choices=_DTYPES, action="append", help="may be repeated (default: all three)"
-    )
+_WIDTHS = SETTINGS["widths"], (32, 32, 64, 128)
 
 
 def _voxels(arguments: argparse.Namespace, counts: tuple[int, ...]) -> list[Array]:
     from ..measure.workloads import generated_voxels, nearest_voxels
-    from ..training.scans.units import point_spacing, voxel_size_for
+    from ..ops.spacing import point_spacing, voxel_size_for
 
     counts = tuple(integer(count, "--voxels", 1, 10**7) for count in counts)
     if arguments.scan is None:
@@ -72,11 +42,7 @@ def _print_table(rows: list[list[str]]) -> None:
         print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
 
 
-def _bench(arguments: argparse.Namespace) -> None:
-    """Time a convolution and a U-Net on each back end, in about a minute.
-
-    The table is in Markdown, ready to paste into a report.
-    """
+def bench_command(arguments: argparse.Namespace) -> None:
     from ..measure import bench, timing
 
     backends, stopwatch = bench.available_backends(), timing.Stopwatch(sample=0.3)
@@ -99,12 +65,7 @@ def _bench(arguments: argparse.Namespace) -> None:
         print(f"\nThe Metal kernel {kernel} fell back {cause}")
 
 
-def _tune(arguments: argparse.Namespace) -> None:
-    """Time the Metal convolution variants on this Mac, and keep the fastest.
-
-    Later runs use them. Each variant adds in its own order, so results then differ in rounding from
-    those of an untuned machine.
-    """
+def tune_command(arguments: argparse.Namespace) -> None:
     from ..measure import timing, tune, workloads
 
     if not mx.metal.is_available() and backend_info()["backend"] != "metal":
@@ -113,7 +74,7 @@ def _tune(arguments: argparse.Namespace) -> None:
     work = (
         (model, workloads.random_tensor(coords, 7, getattr(mx, dtype)))
         for coords, model, dtype in product(
-            _voxels(arguments, arguments.voxels), models, arguments.dtype or _DTYPES
+            _voxels(arguments, arguments.voxels), models, arguments.dtype or DTYPES
         )
     )
     results = list(

@@ -2,23 +2,10 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ..io.options import ReadOptions
-
-
-def command(
-    commands: Any, name: str, run: Callable[[argparse.Namespace], int | None]
-) -> argparse.ArgumentParser:
-    """Add a command, described by the docstring of the function that runs it."""
-    text = run.__doc__ or ""
-    parser: argparse.ArgumentParser = commands.add_parser(
-        name, help=text.split("\n")[0], description=text
-    )
-    parser.set_defaults(run=run)
-    return parser
+_READING = ("columns", "delimiter", "decimal", "encoding")
 
 
 def listed[T](item: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
@@ -66,7 +53,7 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for ``read_points`` that were given."""
-    given = {field.name: getattr(arguments, field.name) for field in fields(ReadOptions)}
+    given = {name: getattr(arguments, name) for name in _READING}
     return {name: value for name, value in given.items() if value is not None}
 
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -186,3 +187,12 @@ def check_fill(fill: Any, dtype: mx.Dtype, name: str) -> float:
     if not (low <= value <= high and value == int(value)):
         raise ValueError(f"{name} must be a value of {dtype}, got {fill!r}")
     return int(value)
+
+
+def as_tuple(value: Any) -> Any:
+    """One name, path or number, or any sequence of them, as a tuple. None stays None."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if value is None or isinstance(value, str | os.PathLike | int | float):
+        return value if value is None else (value,)
+    return tuple(item.item() if isinstance(item, np.generic) else item for item in value)

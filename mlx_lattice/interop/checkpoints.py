@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..io.storage import PathLike
+from ..storage.files import PathLike
 from .elements import decoded, element_named
 from .pickles import Call
 from .torch_files import TorchFile, is_number, is_tensor

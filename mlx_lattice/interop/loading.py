@@ -9,9 +9,9 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from ..io.storage import PathLike
 from ..nn.conv import Convolution, QuantizedConvolution
 from ..nn.feature import QuantizedLinear
+from ..storage.files import PathLike
 from .checkpoints import read_checkpoint
 from .layouts import (
     SPCONV,

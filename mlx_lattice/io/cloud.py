@@ -124,3 +124,13 @@ def joined(clouds: Iterable[PointCloud]) -> PointCloud:
 def plain(name: str) -> str:
     """The same for ``return_number``, ``ReturnNumber`` and CloudCompare's ``scalar_`` form."""
     return name.lower().removeprefix("scalar_").replace("_", "").replace(" ", "")
+
+
+def have_same_points(first: PointCloud, second: PointCloud) -> bool:
+    """Writing may round positions, but by far less than the bulk of the points spreads."""
+    if len(first) != len(second) or (first.finite != second.finite).any():
+        return False
+    xyz = second.xyz[second.finite]
+    spread = np.ptp(np.quantile(xyz, [0.25, 0.75], axis=0), axis=0).max() if len(xyz) else 0
+    rounding = sum(np.max(getattr(cloud.header, "scales", 0)) for cloud in (first, second))
+    return np.allclose(first.xyz[first.finite], xyz, rtol=0, atol=1e-3 * spread + 1e-6 + rounding)

@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 # Other code pages cannot be told apart by the few words of a scan, and differ only in those words.
 _USUAL = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -23,6 +24,10 @@ def file_encoding(path: Path) -> str:
             if not block.isascii() or b"\0" in block:
                 break
     return encoding_of(block)
+
+
+def open_text(path: Path, encoding: str | None = None) -> TextIO:
+    return open(path, encoding=encoding or file_encoding(path), errors="replace")
 
 
 def decode(data: bytes, encoding: str | None = None) -> str:

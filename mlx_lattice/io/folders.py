@@ -5,16 +5,28 @@ from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 
 from ..kernels import warn
+from ..storage.files import PathLike
 from .layouts import COMPOSITE, WITH_PARTS
-from .storage import PathLike
 from .text import holds_no_points
 
 PREDICTED = ".predicted.json"
 """Marks a folder of predictions among the true scans, so that it is not taken for more."""
 
 
+def identity(path: Path) -> tuple[int, int] | None:
+    """The same for all names of one file or folder, on a disk that ignores case too."""
+    if not path.exists():
+        return None
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
 def is_inside(path: Path, folder: Path) -> bool:
-    return path.resolve().is_relative_to(folder.resolve())
+    """Whether ``path``, which need not exist, is the folder or lies below it."""
+    real = path.resolve()
+    if not folder.exists():
+        return real.is_relative_to(folder.resolve())
+    return identity(folder) in map(identity, (real, *real.parents))
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
@@ -36,7 +48,7 @@ def _without_side_tables(scans: list[Path]) -> list[Path]:
     """If there is nothing else they stay, and reading them tells what is wrong."""
     others = [scan for scan in scans if not (scan.is_file() and holds_no_points(scan))]
     for table in sorted(set(scans) - set(others)) if others else ():
-        warn(f"passed over {table}: it is a table without positions")
+        warn(f"passed over {table}: it holds no positions")
     return others or scans
 
 
@@ -52,9 +64,9 @@ def scans_in(paths: PathLike | Iterable[PathLike], suffixes: Set[str]) -> list[P
         scans = [
             p
             for p in inside
-            if p.suffix.lower() in suffixes - {".txt"} or any(c.is_scan(p) for c in COMPOSITE)
+            if p.suffix.lower() in suffixes or any(c.is_scan(p) for c in COMPOSITE)
         ]
-        if not (scans := scans or [p for p in inside if p.suffix.lower() == ".txt"]):
+        if not scans:
             raise ValueError(f"the folder {path} holds no point-cloud files")
         found += _without_side_tables(scans)
     return found

@@ -10,15 +10,15 @@ from typing import Any, BinaryIO
 
 from ..core.types import integer
 from ..kernels import warn
+from ..storage.files import PathLike, replacing
 from . import arrays, e57, las, pcd, ply, ptx, sweep, text
 from .chunks import POINTS, Chunks, Repeatable, pieces
 from .cloud import PointCloud, joined
 from .folders import scans_in
 from .layouts import COMPOSITE
 from .options import Columns, ReadOptions
-from .problems import explained
+from .problems import UnheldFields, explained
 from .records import not_numbers
-from .storage import PathLike, replacing
 
 type Reader = Callable[[Path, ReadOptions, int | None], Iterator[PointCloud]]
 """Gives at least one chunk. The number is the points wanted in each, or None if all are kept."""
@@ -139,7 +139,9 @@ class _Fitter:
     def __call__(self, cloud: PointCloud) -> PointCloud:
         if unheld := _FORMATS[self._suffix].unheld(cloud, self._path):
             if not self._lossy:
-                raise ValueError(f"a {self._suffix} file cannot hold {', '.join(unheld)}; use .npz")
+                error = UnheldFields(f"{self._path} cannot hold {', '.join(unheld)}; use .npz")
+                error.fields = unheld
+                raise error
             self._losses[f"the fields {', '.join(unheld)}"] = None
             cloud.fields = {name: v for name, v in cloud.fields.items() if name not in unheld}
         if self._lossy and self._suffix in (".las", ".laz") and not cloud.finite.all():
@@ -205,10 +207,18 @@ def find_scans(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     """The files named, and the scans in the folders named, at any depth and in sorted order.
 
     A room of S3DIS and a scene of Pointcept are folders, and each is one scan. Hidden files are
-    passed over, and so are subfolders that ``predict`` made for its results. A ``.txt`` file
-    counts only if it has labels beside it, or there is nothing else.
+    passed over, and so are subfolders that ``predict`` made for its results. So are text files
+    without positions, such as an index or a readme, with a warning.
 
     Args:
         paths: One file or folder, or several.
     """
     return scans_in(paths, _FORMATS.keys())
+
+
+def files_of(scan: Path) -> list[Path]:
+    """The files that hold a scan: those in its folder, or itself and the labels beside it."""
+    if scan.is_dir():
+        return sorted(filter(Path.is_file, scan.rglob("*")))
+    labels = {".bin": ".label", ".txt": ".labels"}.get(scan.suffix.lower())
+    return [scan, *filter(Path.is_file, [scan.with_suffix(labels)] if labels else [])]

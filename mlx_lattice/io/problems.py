@@ -1,7 +1,18 @@
 """How readers and writers complain."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+
+
+class FileError(ValueError):
+    """An error whose message names its file already."""
+
+
+class UnheldFields(FileError):
+    """A format has no place for these ``fields``."""
+
+    fields: Sequence[str] = ()
 
 
 def check_size(promised: int, available: int, what: str) -> None:
@@ -17,6 +28,8 @@ def explained(prefix: str, foreign: str) -> Iterator[None]:
     """Turn whatever a library raises into a ValueError, which starts with ``prefix``."""
     try:
         yield
+    except FileError:
+        raise
     except (KeyboardInterrupt, SystemExit, GeneratorExit, MemoryError, ImportError, Warning):
         raise
     except BaseException as error:  # each library has its own, and a Rust panic is no Exception
@@ -25,4 +38,15 @@ def explained(prefix: str, foreign: str) -> Iterator[None]:
         cause = " ".join(str(error).split())
         if type(error) is not ValueError:
             cause = f"{foreign} ({type(error).__name__}: {cause})"
-        raise ValueError(cause if cause.startswith("cannot ") else f"{prefix}: {cause}") from error
+        raise FileError(f"{prefix}: {cause}") from error
+
+
+@contextmanager
+def naming(path: Path | None) -> Iterator[None]:
+    """Put the scan's name on a ValueError from the block."""
+    try:
+        yield
+    except ValueError as error:
+        if path is None or isinstance(error, FileError):
+            raise
+        raise FileError(f"{path}: {error}") from None

@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from ..kernels import Array, warn
+from ..storage.files import replacing
 from .chunks import POINTS, Chunks
 from .cloud import PointCloud
 from .colour import RGB, has_colour
@@ -16,7 +17,6 @@ from .columns import NORMAL, conventional_names, from_unnamed, whole_within
 from .layouts.semantic_kitti import in_velodyne, label_files, labels_of_sweep
 from .options import ReadOptions
 from .records import holds, not_numbers
-from .storage import replacing
 from .sweep_layout import guess_width, refuse_other_data
 
 _LABELS = ("label", "instance")

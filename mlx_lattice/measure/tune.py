@@ -7,8 +7,8 @@ from typing import NamedTuple
 from mlx import nn
 
 from ..core.tensor import SparseTensor
-from ..io.storage import write_bytes
 from ..kernels import Call, candidates, passes, runner, tuning, use_backend, watching
+from ..storage.files import write_bytes
 from .timing import Stopwatch
 from .workloads import gradients
 

@@ -11,8 +11,9 @@ from mlx.utils import tree_flatten
 
 from ..core.conventions import assuming_lattice
 from ..core.state import keeping_random_state
-from ..io.storage import PathLike, encode_tensors, load_tensors, write_bytes
 from ..nn import EventLinear
+from ..storage.files import PathLike, write_bytes
+from ..storage.records import encode_tensors, load_tensors
 from .attributes import ARRAY_PREFIX, Place, describe, dotted, kinds_in, restore
 from .registry import build_model, model_class, model_config
 

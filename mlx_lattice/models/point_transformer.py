@@ -15,7 +15,9 @@ from ..core.types import chance, choice, integer
 from ..extend import Coordinates, link_down
 from ..kernels import plan_ahead, to_numpy
 from ..nn.transformer import MakeNorm
-from .registry import register_model
+from .registry import MAX_DEPTH, register_model
+
+_HEAD_SIZE, _PATCH_SIZE = 16, 128  # of a run's network
 
 
 class _Level(NamedTuple):
@@ -69,6 +71,7 @@ def _sizes(values: Sequence[int], name: str, count: int, least: int = 1) -> list
 
 def _ramps(top: float, depths: Sequence[int]) -> list[list[float]]:
     """Stochastic depth's rates, which rise over all blocks, stage by stage."""
+    integer(max(depths, default=0), "a stage's depth", 0, MAX_DEPTH)
     rates = np.linspace(0, top, sum(depths))
     return [part.tolist() for part in np.split(rates, np.cumsum(depths)[:-1])]
 
@@ -128,6 +131,9 @@ class PointTransformerV3(Module):
     Attributes:
         out_channels: The channels of the result.
     """
+
+    segmenter = "PointTransformerSegmenter"
+    """The model that a run builds when it is given this one's name."""
 
     def __init__(
         self,
@@ -366,6 +372,28 @@ class PointTransformerSegmenter(Module):
         self.seg_head = nn.Linear(
             self.backbone.out_channels, integer(out_channels, "out_channels", 1)
         )
+
+    @staticmethod
+    def config_from_widths(widths: Sequence[int], depth: int) -> dict[str, Any]:
+        """The constructor's arguments for a run's settings. Its defaults have 46 million weights.
+
+        Args:
+            widths: The channels of each level.
+            depth: The blocks of each stage.
+        """
+        config: dict[str, Any] = {
+            "stride": [2] * (len(widths) - 1),
+            "drop_path": 0.0,
+            "mlp_ratio": 2,
+        }
+        for side, channels in (("enc", widths), ("dec", widths[:-1])):
+            config |= {
+                f"{side}_channels": list(channels),
+                f"{side}_depths": [depth] * len(channels),
+                f"{side}_num_head": [1 if c % _HEAD_SIZE else c // _HEAD_SIZE for c in channels],
+                f"{side}_patch_size": [_PATCH_SIZE] * len(channels),
+            }
+        return config
 
     def prepare(self, x: SparseTensor) -> None:
         """As ``PointTransformerV3.prepare``."""

@@ -10,6 +10,9 @@ import mlx.core as mx
 import numpy as np
 from mlx.nn import Module
 
+MAX_DEPTH = 256
+"""The blocks of a stage."""
+
 _MODELS: dict[str, type[Module]] = {}
 _TASKS: dict[type[Module], str | None] = {}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from mlx.nn import Module, Sequential
 
@@ -12,7 +13,7 @@ from ..extend import link_down
 from ..kernels import plan_ahead
 from ..nn.blocks import submanifold_block
 from ..ops.fusion import two_readers
-from .registry import register_model
+from .registry import MAX_DEPTH, register_model
 
 
 def stages_of(widths: Sequence[int], depths: int | Sequence[int]) -> list[tuple[int, int, int]]:
@@ -23,7 +24,9 @@ def stages_of(widths: Sequence[int], depths: int | Sequence[int]) -> list[tuple[
     depths = depths if isinstance(depths, Sequence) else [depths] * len(levels)
     if len(depths) != len(levels):
         raise ValueError(f"expected one depth fewer than widths, got {depths} and {widths}")
-    return [(*level, integer(depth, "depths", 1)) for level, depth in zip(levels, depths)]
+    return [
+        (*level, integer(depth, "depths", 1, MAX_DEPTH)) for level, depth in zip(levels, depths)
+    ]
 
 
 def _stage(inputs: int, width: int, depth: int, dimension: int) -> Sequential:
@@ -90,6 +93,21 @@ class MinkUNet(Module):
             _Up(coarse, fine, depth, dimension) for fine, coarse, depth in reversed(stages)
         ]
         self.head = nn.Linear(widths[0], out_channels)
+
+    @staticmethod
+    def config_from_widths(widths: Sequence[int], depth: int) -> dict[str, Any]:
+        """The constructor's arguments for a run's settings.
+
+        Args:
+            widths: The channels of each level.
+            depth: The blocks of each stage.
+        """
+        return {"widths": list(widths), "depths": depth}
+
+    @property
+    def reach(self) -> int:
+        """The voxels of context that a tile needs: two cells of the coarsest level."""
+        return 2 << len(self.encoder)
 
     def prepare(self, x: SparseTensor) -> None:
         """Build the coordinate sets, tables and launch plans that a training step on ``x`` needs.

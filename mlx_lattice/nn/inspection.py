@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import mlx.core as mx
 from mlx import nn
-
-from ..core.trees import map_leaves
-from ..core.wrappers import Wrapper
 
 _patching = threading.RLock()
 
@@ -27,31 +25,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.train(training)
 
 
-def _with_new_layers(value: Any, copies: dict[int, Any]) -> Any:
-    if isinstance(value, list):
-        return [_with_new_layers(item, copies) for item in value]
-    if not isinstance(value, dict):
-        return value
-    made = copies[id(value)] = copy.copy(value)
-    dict.update(made, {key: _with_new_layers(child, copies) for key, child in value.items()})
-    return made
-
-
 def in_evaluation_mode(model: Any) -> Any:
     """The model, or new layers around the same arrays: another thread may be training it."""
     if not (isinstance(model, nn.Module) and any(module.training for module in model.modules())):
         return model
-    copies: dict[int, Any] = {}
-    made = _with_new_layers(model, copies)
-
-    def redirected(leaf: Any) -> Any:
-        return copy.deepcopy(leaf, copies) if isinstance(leaf, Wrapper) else leaf
-
-    for layer in made.modules():
-        for held in (layer, vars(layer)):
-            found = {key: map_leaves(redirected, v, whole=nn.Module) for key, v in held.items()}
-            dict.update(held, found)
-    return made.eval()
+    held = (value for layer in model.modules() for value in vars(layer).values())
+    groups = {id(value): value for value in held if isinstance(value, mx.distributed.Group)}
+    return copy.deepcopy(model, groups).eval()
 
 
 class LayerNames:

@@ -40,7 +40,7 @@ from ..extend import (
     Segments,
     gather_rows,
 )
-from ..kernels import Array, geometry, int32
+from ..kernels import Array, geometry, int32, native, use_backend
 
 
 def _merged(
@@ -330,3 +330,20 @@ def from_dense(
     coords = cells.astype(np.int32) if cells.max(initial=0) <= INT32_MAX else cells
     out = Coordinates(coords, stride, dimension=dimension)
     return SparseTensor.on(out, gather_rows(grid.flatten(0, dimension), rows), grid.shape[0])
+
+
+def mean_voxels(
+    xyz: Array, features: ArrayLike, size: Vector, batches: Array | None = None
+) -> tuple[SparseTensor, mx.array]:
+    """Voxels with mean features, and each point's row. Both are evaluated, and on the CPU."""
+    index, rows = Points(xyz, size, 0.0, batches, None).cells()
+    voxels = Coordinates.trusted(index, (1, 1, 1))
+    if native is None:  # the portable path would run on the default device, which may be the GPU
+        sums = np.zeros((len(voxels), np.shape(features)[1]))
+        np.add.at(sums, np.asarray(rows), np.asarray(features))
+        return SparseTensor.on(voxels, (sums / np.bincount(rows)[:, None]).astype(np.float32)), rows
+    with use_backend("native"):
+        points = Segments.trusted_grouping(rows, len(voxels))
+        means = REDUCTIONS["mean"](as_floats(features, "features"), points)
+    mx.eval(means)
+    return SparseTensor.on(voxels, means), rows

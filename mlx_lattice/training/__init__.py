@@ -1,28 +1,22 @@
 """The pieces of ``mlx-lattice train`` and ``predict``, each usable alone."""
 
-from .labelling.labeller import Labeller
-from .labelling.outputs import LabelledFiles, label_files
+from .labelling.labeller import Labeller, predict, predict_with_confidence
+from .labelling.outputs import FailedScans, LabelledFiles, label_files
 from .labelling.tiles import tiled_scores
-from .labelling.votes import Prediction, network_input, predict, predict_with_confidence
-from .loop.adamw import FusedAdamW
+from .labelling.votes import Prediction, network_input
 from .loop.checkpoints import History
 from .loop.fit import fit
+from .loop.optimizer import FusedAdamW
 from .loop.ranks import Ranks
-from .loop.step import train_step
 from .loop.task import Task
 from .metrics import IGNORE, ConfusionMatrix, class_indices, class_weights
-from .runs.run import Run, Settings, load_schema
-from .segmentation.batches import (
-    Augmentation,
-    Batch,
-    Sample,
-    collate,
-    crop,
-    cross_entropy,
-    prefetch,
-)
-from .segmentation.dataset import ScanDataset, Schema
-from .segmentation.objective import Segmentation
+from .runs.run import Run, load_schema
+from .runs.settings import Settings
+from .scans.schema import Schema
+from .segmentation.batches import Augmentation, Batch, Sample, collate, crop
+from .segmentation.dataset import ScanDataset
+from .segmentation.objective import Segmentation, cross_entropy, train_step
+from .stages import prefetch
 from .synthetic import synthetic_town
 from .trainer import train
 
@@ -31,6 +25,7 @@ __all__ = [
     "Augmentation",
     "Batch",
     "ConfusionMatrix",
+    "FailedScans",
     "FusedAdamW",
     "History",
     "LabelledFiles",

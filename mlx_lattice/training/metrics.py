@@ -1,14 +1,32 @@
 """Scores and class weights for segmentation."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..io import PointCloud
 from ..kernels import Array
 
 IGNORE = -1
 """The class index of a point that is neither trained on nor scored."""
+
+_MOST_CLASSES = 4096  # whose matrix takes 134 MB
+
+
+def _check_classes(count: int) -> None:
+    if count > _MOST_CLASSES:
+        raise ValueError(
+            f"{count} distinct labels are over the limit of {_MOST_CLASSES} for scoring; "
+            "check that the field holds classes"
+        )
+
+
+def holdout_line(chunks: Iterable[PointCloud], share: float) -> float:
+    """The x beyond which this share of a scan's points lies."""
+    x = np.concatenate([chunk.xyz[chunk.finite, 0] for chunk in chunks])
+    return float(np.quantile(x, 1 - share)) if len(x) else np.inf
 
 
 def class_indices(labels: Array, classes: Sequence[int]) -> Array:
@@ -50,10 +68,11 @@ class ConfusionMatrix:
 
     Args:
         classes: The labels that are scored.
-        names: Of some or all of them, by label, for the tables.
+        names: The names of some or all of them, by label, for the tables.
     """
 
     def __init__(self, classes: Sequence[int], names: Mapping[int, str] | None = None) -> None:
+        _check_classes(len(classes))
         self.names = dict(names or {})
         self.classes = [int(code) for code in classes]
         self.ignored = 0
@@ -129,3 +148,32 @@ class ConfusionMatrix:
         if self.ignored:
             lines.append(f"{'other':>{width}} {self.ignored:>10,} not scored")
         return "\n".join([*lines, f"accuracy {self.accuracy:.3f}, mIoU {self.miou:.3f}"])
+
+
+class LabelPairCounts:
+    """Counts pairs of a true and a predicted label, before the classes are known."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[tuple[int, int]]()
+
+    def add(self, truth: Array, predicted: Array) -> None:
+        (rows, left), (columns, right) = (np.unique_inverse(side) for side in (truth, predicted))
+        _check_classes(max(len(rows), len(columns)))
+        cells, counts = np.unique_counts(left * len(columns) + right)
+        pairs = zip(map(int, rows[cells // len(columns)]), map(int, columns[cells % len(columns)]))
+        self._counts.update(dict(zip(pairs, counts.tolist())))
+
+    @property
+    def true_labels(self) -> list[int]:
+        """Those that are not negative."""
+        return sorted({truth for truth, _ in self._counts if truth >= 0})
+
+    def matrix(self, classes: Sequence[int], names: Mapping[int, str]) -> ConfusionMatrix:
+        matrix = ConfusionMatrix(classes, names)
+        if self._counts and classes:
+            sides = np.transpose(list(self._counts))
+            rows, columns = (class_indices(side, classes) for side in sides)
+            counts, scored = np.array(list(self._counts.values())), rows != IGNORE
+            np.add.at(matrix.counts, (rows[scored], columns[scored]), counts[scored])
+            matrix.ignored = int(counts[~scored].sum())
+        return matrix

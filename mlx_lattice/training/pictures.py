@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..io.storage import replacing
 from ..kernels import Array
+from ..storage.files import replacing
 from .metrics import IGNORE, class_indices
+
+LOSS, PREDICTION, VALIDATION = NAMES = "loss.png", "prediction.png", "validation.png"
 
 _LAS_CLASSES = {
     1: ("unclassified", "#9e9e9e"),

@@ -12,11 +12,9 @@ _LOT = 12.0
 def synthetic_town(size: float = 96.0, density: float = 12.0, seed: int = 0) -> PointCloud:
     """Houses, trees and shrubs on rolling ground, ``size`` metres a side, labelled with LAS codes.
 
-    ``density`` is in points per square metre.
-
     Args:
         size: The side of the square.
-        density: Of the points.
+        density: The points in a square metre.
         seed: Decides the scene.
     """
     rng = np.random.default_rng(seed)

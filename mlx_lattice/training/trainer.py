@@ -1,32 +1,62 @@
 """A run from its settings to its scores, as ``mlx-lattice train`` does it."""
 
+import math
 import time
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mlx.optimizers import AdamW
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
 
 from ..core.types import integer
-from ..io.storage import PathLike
-from ..kernels import watching
+from ..defaults import CHECKPOINT_EVERY
+from ..io import find_scans
+from ..io.folders import identity
+from ..kernels import warn, watching
+from ..models.transfer import inherit
 from ..nn import SyncBatchNorm
+from ..storage.files import PathLike, locked, undo_replacing
+from ..storage.records import write_json
 from . import pictures
 from .evaluation.scoring import Tally, score_scans
 from .labelling.labeller import Labeller
-from .loop.adamw import FusedAdamW
-from .loop.checkpoints import History, holding, write_json
-from .loop.fit import run_steps
-from .loop.ranks import Ranks
-from .loop.watchdog import ending_with_neighbours
+from .loop.checkpoints import CHECKPOINT, WEIGHTS, History
+from .loop.fit import fit
+from .loop.optimizer import FusedAdamW
+from .loop.ranks import Ranks, ending_with_neighbours
 from .metrics import ConfusionMatrix
-from .preparation import Prepared, earlier_run, prepare, split_scans
-from .runs.run import LOSS_PICTURE, METRICS, PREDICTION_PICTURE, VALIDATION_PICTURE, Run
-from .runs.run_files import RUN_FILES, RunFiles, finish_replacing
-from .runs.settings import DTYPES, Settings
-from .scans.schema import schema_from
+from .runs.networks import (
+    build_network,
+    check_trainable,
+    network_config,
+    segmenter_name,
+    takes_widths,
+)
+from .runs.run import CONFIG, METRICS, RUN_FILES, Run, RunFiles
+from .runs.settings import Settings, fine_tuning, given_settings, named_classes, resumed
+from .scans.schema import Schema, schema_from
+from .segmentation.dataset import ScanDataset
 from .segmentation.objective import Segmentation
+
+_SCORINGS = 10
+
+
+def _earlier_run(folder: Path, settings: Settings, resume: bool, overwrite: bool) -> Run | None:
+    """The run to resume, if any. The folder is locked."""
+    undo_replacing(folder, RUN_FILES)
+    held = [name for name in RUN_FILES if (folder / name).exists()]
+    earlier = Run.open(folder) if resume and (CONFIG in held or not settings.scans) else None
+    if held and not (earlier or overwrite):
+        what = "a run" if CONFIG in held else f"a run's {held[0]}"
+        raise FileExistsError(
+            f"{folder} holds {what}; pass `resume=True`, `overwrite=True` or another folder"
+        )
+    if earlier and WEIGHTS in held and CHECKPOINT not in held:
+        raise ValueError(f"the run in {folder} is finished, and has no checkpoint to resume from")
+    return earlier
 
 
 def _from_rank_zero(earlier: Run | None, folder: Path, ranks: Ranks) -> Run | None:
@@ -34,10 +64,140 @@ def _from_rank_zero(earlier: Run | None, folder: Path, ranks: Ranks) -> Run | No
     if record is None:
         return None
     settings, schema = Settings(**record["settings"]), schema_from(record["schema"])
-    return Run(folder, settings, schema, record["version"], tuple(record["scans_mean"]))
+    mean = tuple(record["scans_mean"])
+    return Run(folder, settings, schema, scans_mean=mean, network=record["network"])
 
 
-def _announce(ready: Prepared) -> None:
+@dataclass(frozen=True)
+class _Prepared:
+    run: Run
+    model: Any
+    dataset: ScanDataset
+    validation: ScanDataset | None
+
+
+def _split_scans(settings: Settings) -> tuple[list[Path], list[Path]]:
+    """Those to train on and those to score whole. If all are to be scored, all are trained on."""
+    scans, val = find_scans(settings.scans), find_scans(settings.val)
+    scored, named = (set(map(identity, paths)) for paths in (val, scans))
+    if named <= scored:
+        return scans, [path for path in val if identity(path) not in named]
+    return [path for path in scans if identity(path) not in scored], val
+
+
+def _from_folders(scans: list[Path], given: tuple[str, ...]) -> list[Path]:
+    named = set(map(Path, given))
+    return [path for path in scans if path not in named]
+
+
+def _dataset(settings: Settings, scans: list[Path], like: Schema | None) -> ScanDataset:
+    names = "label_field features classes ignore_label voxel_size holdout preset units class_map"
+    options = {name: getattr(settings, name) for name in names.split()}
+    # The labels are these scans' own, whichever run the features come from.
+    like = like and replace(like, label_field="", classes=(), class_map=())
+    optional = _from_folders(scans, settings.scans)
+    return ScanDataset(scans, **options, reading=settings.reading, like=like, optional=optional)
+
+
+def _validation(settings: Settings, scans: list[Path], schema: Schema) -> ScanDataset | None:
+    if not scans:
+        return None
+    try:
+        return ScanDataset(
+            scans,
+            features=settings.features,
+            units=settings.units,
+            reading=settings.reading,
+            like=schema,
+            optional=_from_folders(scans, settings.val),
+        )
+    except ValueError as error:
+        raise ValueError(f"`val`: {error}") from None
+
+
+def _check_same_scans(earlier: Run, dataset: ScanDataset) -> None:
+    mean = earlier.scans_mean if earlier.settings.init else earlier.schema.mean
+    same = earlier.schema.classes == dataset.schema.classes and (
+        not mean or np.allclose(mean, dataset.measured_mean, rtol=1e-6)
+    )
+    if not same:
+        raise ValueError(
+            f"cannot resume: these are not the scans that {earlier.folder} was started on"
+        )
+
+
+def _agreed(schema: Schema, ranks: Ranks) -> Schema:
+    """Rank 0's, if the others differ from it only by rounding, as other machines may."""
+    first, own = schema_from(ranks.gather(asdict(schema))[0]), asdict(schema)
+    for name in ("mean", "deviation", "spacing", "limits"):
+        theirs = getattr(first, name)
+        if np.shape(own[name]) == np.shape(theirs) and np.allclose(own[name], theirs, 1e-4, 1e-6):
+            own[name] = theirs
+    ranks.agree(own)
+    return first
+
+
+def _settled(settings: Settings, earlier: Run | None) -> tuple[Settings, Run | None]:
+    """The settings with what they leave to an earlier run, and the run to start from."""
+    asked = given_settings(settings)
+    if "model" in asked:
+        asked["model"] = segmenter_name(asked["model"])
+    if earlier:
+        return resumed(asked, earlier.settings, earlier.schema), None
+    if not settings.scans:
+        raise ValueError("name at least one scan or folder to train on")
+    if settings.init:
+        start = Run.open(settings.init)
+        return fine_tuning(asked, start.settings, start.schema), start
+    settings = Settings(**asked)
+    if asked.keys() & {"widths", "depth"} and not takes_widths(settings.model):
+        raise ValueError(
+            f"{settings.model} has no config_from_widths, so it takes neither `widths` nor "
+            "`depth`; give its own arguments in `model_config`"
+        )
+    # Without the reading that a stored run is built with.
+    check_trainable(build_network(settings.model, network_config(settings), 1, 2))
+    return settings, None
+
+
+def _new_schema(settings: Settings, found: Schema, start: Run | None) -> Schema:
+    new_classes = sorted(set(found.classes) - set(start.schema.classes)) if start else []
+    if new_classes and not settings.classes:
+        warn(f"the labels {new_classes} become new classes; `classes` names those to learn")
+    has_same_classes = start and start.schema.classes == found.classes
+    inherited = found.class_names if has_same_classes else ()
+    return replace(
+        found, class_names=named_classes(settings.class_names, found.classes) or inherited
+    )
+
+
+def _prepare(settings: Settings, folder: Path, earlier: Run | None, ranks: Ranks) -> _Prepared:
+    """``earlier`` is the run that rank 0 resumes."""
+    settings, start = _settled(settings, earlier)
+    weights = dict(tree_flatten(start.model().parameters())) if start else {}
+    ranks.agree({k: v for k, v in asdict(settings).items() if k not in ("scans", "val", "init")})
+    scans, val = _split_scans(settings)
+    if len(val) < len(find_scans(settings.val)):
+        warn("every training scan is also in `val`; they are trained on")
+    base = earlier or start
+    dataset = _dataset(settings, scans, base.schema if base else None)
+    if earlier:
+        _check_same_scans(earlier, dataset)
+    schema = earlier.schema if earlier else _new_schema(settings, dataset.schema, start)
+    dataset.schema = schema = _agreed(schema, ranks)
+    run = replace(earlier, settings=settings) if earlier else Run(folder, settings, schema)
+    if start:
+        run = replace(run, scans_mean=tuple(dataset.measured_mean.tolist()), network=start.network)
+    mx.random.seed(settings.seed)
+    model = run.new_model()
+    if start:
+        wider = replace(run, schema=replace(schema, classes=(*schema.classes, 0))).new_model()
+        inherit(model, wider, weights, start.schema.classes, schema.classes)
+    validation = None if ranks.rank else _validation(settings, val, schema)
+    return _Prepared(run, model, dataset, validation)
+
+
+def _announce(ready: _Prepared) -> None:
     schema, dataset = ready.run.schema, ready.dataset
     print(
         f"{len(dataset)} scan(s), {sum(dataset.class_counts):,} labelled points, "
@@ -48,38 +208,30 @@ def _announce(ready: Prepared) -> None:
     )
 
 
-def _names(paths: tuple[str, ...]) -> set[str]:
-    return {Path(path).name for path in paths}
-
-
-def _fit(ready: Prepared, ranks: Ranks, earlier: Run | None, every: int, progress: bool) -> History:
-    run, model, settings = ready.run, ready.model, ready.run.settings
-    kind = FusedAdamW if run.version > 1 else AdamW  # which rounds otherwise
-    optimizer = kind(0.0, weight_decay=0.05, bias_correction=True)
+def _fit(
+    ready: _Prepared, ranks: Ranks, earlier: Run | None, every: int, progress: bool
+) -> History:
+    model, settings, files = ready.model, ready.run.settings, RunFiles(ready.run, earlier)
     if settings.sync_batch_norm and ranks.group:
         SyncBatchNorm.convert(model, ranks.group)
-    replacing = not earlier and any((run.folder / name).exists() for name in RUN_FILES)
-    files = RunFiles(run, replacing)
-    history = files.restore(model, optimizer) if earlier and not ranks.rank else History()
-    if earlier and _names(earlier.settings.val) != _names(settings.val):
-        history.scores.clear()  # scores on other scans say nothing of which weights are best
-    task = Segmentation(ready.dataset, settings, ready.validation, getattr(model, "prepare", None))
+    score_every = settings.score_every or math.ceil(settings.steps / _SCORINGS)
     with watching(files.note):
-        run_steps(
+        return fit(
             model,
-            optimizer,
-            task,
+            FusedAdamW(0.0, weight_decay=0.05, bias_correction=True),
+            Segmentation(
+                ready.dataset, settings, ready.validation, getattr(model, "prepare", None)
+            ),
             settings.steps,
-            history,
-            None if ranks.rank else files,
-            ranks,
-            dtype=DTYPES[settings.dtype],
+            folder=files,
+            resume=True,
+            dtype=getattr(mx, settings.dtype),
+            group=ranks.group,
             seed=settings.seed,
             checkpoint_every=every,
-            score_every=bool(ready.validation) * (settings.score_every or -(-settings.steps // 10)),
+            score_every=score_every if ready.validation else 0,
             progress=progress,
         )
-    return history
 
 
 def _score(
@@ -90,13 +242,13 @@ def _score(
     labeller = Labeller(
         model, schema, units=settings.units, reading=settings.reading, progress=progress
     )
-    trained_on, val = split_scans(settings)
+    trained_on, val = _split_scans(settings)
     tally = Tally(schema.class_map, keep_points=picture is not None)
     score_scans(labeller, val, tally)
     if settings.holdout or not val:
         score_scans(labeller, trained_on, tally, holdout=settings.holdout, quiet=True)
     if picture:
-        tally.draw(picture, schema)
+        tally.view.draw(picture, schema.classes, dict(schema.class_names), schema.label_field)
     matrix = tally.matrix(schema.classes, dict(schema.class_names))
     return matrix, "held-out" if val or settings.holdout else "training"
 
@@ -105,18 +257,19 @@ def _conclude(
     run: Run, model: Any, history: History, started: float, progress: bool
 ) -> dict[str, Any]:
     run.save_weights(model)
-    pictures.loss_curve(run.folder / LOSS_PICTURE, history.losses)
-    pictures.score_curve(run.folder / VALIDATION_PICTURE, history.scores)
-    matrix, scored = _score(run, model, run.folder / PREDICTION_PICTURE, progress)
+    pictures.loss_curve(run.folder / pictures.LOSS, history.losses)
+    pictures.score_curve(run.folder / pictures.VALIDATION, history.scores)
+    matrix, scored = _score(run, model, run.folder / pictures.PREDICTION, progress)
     metrics = {**matrix.report(), "scored": scored, "steps": len(history.losses)}
     if best := history.best:
         metrics |= {"validation": history.scores, "best_step": best["step"]}
-    write_json(run.folder / METRICS, metrics := metrics | {"seconds": time.monotonic() - started})
+    metrics["seconds"] = time.monotonic() - started
+    write_json(run.folder / METRICS, metrics)
     if progress:
         print(f"Scores on the {scored} points:\n{matrix}")
         if best and best["step"] != len(history.losses):
             print(
-                f"Step {best['step']} scored best on the validation crops; --best takes its weights"
+                f"Step {best['step']} scored best on the validation crops; its weights are kept too"
             )
         print(f"The run is in {run.folder}")
     return metrics
@@ -128,7 +281,7 @@ def train(
     *,
     resume: bool = False,
     overwrite: bool = False,
-    checkpoint_every: int = 50,
+    checkpoint_every: int = CHECKPOINT_EVERY,
     group: Any = None,
     progress: bool = False,
 ) -> dict[str, Any] | None:
@@ -150,10 +303,10 @@ def train(
     with ending_with_neighbours(ranks), ExitStack() as held:
         earlier = None
         if not ranks.rank:
-            held.enter_context(holding(folder))
-            held.callback(finish_replacing, folder)
-            earlier = earlier_run(folder, resume, overwrite)
-        ready = prepare(settings, folder, earlier := _from_rank_zero(earlier, folder, ranks), ranks)
+            held.enter_context(locked(folder))
+            earlier = _earlier_run(folder, settings, resume, overwrite)
+        earlier = _from_rank_zero(earlier, folder, ranks)
+        ready = _prepare(settings, folder, earlier, ranks)
         if progress and not ranks.rank:
             _announce(ready)
         history = _fit(ready, ranks, earlier, checkpoint_every, progress)

@@ -11,9 +11,9 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from ..core.records import Record, recording
-from ..io.storage import PathLike, write_bytes
 from ..kernels import Identity
 from ..nn.inspection import LayerNames, evaluating
+from ..storage.files import PathLike, write_bytes
 from .costs import cost_of
 
 

@@ -1,12 +1,15 @@
 // Searches, sampling, normals and boxes, for the module _geometry.
 #include "geometry/points.h"
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/tuple.h>
 
 #include "bind/host_arrays.h"
 #include "geometry/boxes.h"
+#include "geometry/heights.h"
 #include "geometry/matching.h"
 #include "geometry/nearest.h"
+#include "geometry/surfaces.h"
 
 namespace lattice {
 namespace {
@@ -54,6 +57,26 @@ nb::object normals(const Rows<double, 4>& points, const Rows<int32_t, -1>& rows)
   eagerly([&] {
     surface_normals(coords_of<4>(points.data()), rows.data(), rows.shape(0), rows.shape(1),
                     out.data);
+  });
+  return out.array;
+}
+
+nb::object heights(const Rows<double, 3>& xyz, size_t wanted, std::array<double, 3> origin,
+                   std::array<double, 3> size, bool finds_terrain) {
+  require(wanted > 0 && wanted <= xyz.shape(0), "expected some of the points to be wanted");
+  Result<float> out(wanted, finds_terrain ? kTerrainHeights : kFloorHeights);
+  eagerly([&] {
+    log_heights(xyz.data(), xyz.shape(0), wanted, origin, size, finds_terrain, out.data);
+  });
+  return out.array;
+}
+
+nb::object shapes(const Rows<double, 4>& points, int neighbours, double unit, double floor) {
+  require(neighbours > 0, "expected at least one neighbour");
+  Result<float> out(points.shape(0), 2);
+  eagerly([&] {
+    surface_shapes(coords_of<4>(points.data()), points.shape(0), neighbours, unit, floor,
+                   reinterpret_cast<std::array<float, 2>*>(out.data));
   });
   return out.array;
 }
@@ -112,6 +135,8 @@ void bind_points(nb::module_& m) {
   bind_searches<4>(m);
   bind_searches<5>(m);
   m.def("surface_normals", normals);
+  m.def("log_heights", heights);
+  m.def("surface_shapes", shapes);
   m.def("sift_matches", sift);
   m.def("box_overlaps", overlaps);
   m.def("unsuppressed", suppress);

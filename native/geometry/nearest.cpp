@@ -307,6 +307,20 @@ void nearest_padded(const Coord<double, N>* sources, int64_t source_count,
   });
 }
 
+void for_each_neighbourhood(
+    const Coord<double, 4>* points, int64_t count, int64_t most,
+    const std::function<void(int32_t, const std::vector<Neighbour>&)>& take) {
+  const Tree<double, 4> tree(points, count);
+  Hulls<double, 4> hulls(tree);
+  parallel_ranges(count, 2048, [&](int64_t begin, int64_t end) {
+    Search<double, 4> search(tree, hulls, most, INFINITY);
+    for (int64_t i = begin; i < end; ++i) {
+      const int32_t row = tree.points[i].row;
+      take(row, search(points[row]));
+    }
+  });
+}
+
 #define LATTICE_SEARCHES(N)                                                                        \
   template Neighbourhoods nearest(const Coord<int64_t, N>*, int64_t, const Coord<int64_t, N>*,     \
                                   int64_t, int64_t, double, int64_t);                              \

@@ -1,6 +1,8 @@
 // Nearest neighbours within a batch, by a k-d tree.
 #pragma once
 
+#include <functional>
+
 #include "geometry/index.h"
 
 namespace lattice {
@@ -31,5 +33,10 @@ template <size_t N>
 void nearest_padded(const Coord<double, N>* sources, int64_t source_count,
                     const Coord<double, N>* queries, int64_t query_count, int64_t most,
                     double reach, int32_t* rows, float* distances);
+
+// Calls take(row, neighbours) with the `most` nearest of each point, on any thread.
+void for_each_neighbourhood(
+    const Coord<double, 4>* points, int64_t count, int64_t most,
+    const std::function<void(int32_t, const std::vector<Neighbour>&)>& take);
 
 }  // namespace lattice

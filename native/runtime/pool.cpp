@@ -19,6 +19,8 @@ namespace {
 // Long enough to bridge the gap between two layers, short enough to go unnoticed when idle.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 
+thread_local bool is_helping = false;  // with a job that a crew shares
+
 struct Job {
   int64_t count;
   void (*task)(void*, int64_t);
@@ -52,7 +54,9 @@ class Pool {
       std::lock_guard lock(mutex_);
       wake_.notify_all();
     }
+    is_helping = true;
     job.work();
+    is_helping = false;
     // The job lives on this stack: withdraw it, then wait for those who saw it.
     job_ = nullptr;
     for (; working_ > 0; std::this_thread::yield())
@@ -71,6 +75,7 @@ class Pool {
   }
 
   void serve(int rank) {
+    is_helping = true;
     for (uint64_t seen = 0;;) {
       wait_past(seen);
       seen = generation_;
@@ -112,12 +117,15 @@ double divisible_share(int64_t tasks) {
   return (1 - double(rounds) / tasks) * kThreads / (kThreads - 1);
 }
 
-// Never destroyed, since detached workers outlive static destructors. A forked child has none of
-// the workers and perhaps a held mutex, so it starts afresh.
-Pool* pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
-  return new Pool;
+// A second crew serves a second caller, so that a long job of a loader never leaves a network
+// with one thread. Never destroyed, since detached workers outlive static destructors. A forked
+// child has none of the workers and perhaps a held mutex, so it starts afresh.
+Pool* crews = [] {
+  pthread_atfork(nullptr, nullptr, [] { crews = new Pool[2]; });
+  return new Pool[2];
 }();
+
+bool try_crews(Job& job) { return !is_helping && (crews[0].try_run(job) || crews[1].try_run(job)); }
 
 }  // namespace
 
@@ -139,7 +147,7 @@ void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context) {
   using Clock = std::chrono::steady_clock;
   const auto start = timing && count > 1 ? Clock::now() : Clock::time_point{};
   Job job{count, task, context, threads - 1};
-  if (count < 2 || job.helpers == 0 || !pool->try_run(job)) job.work();
+  if (count < 2 || job.helpers == 0 || !try_crews(job)) job.work();
   if (start != Clock::time_point{}) {
     const double shared = divisible_share(count);
     shared_nanoseconds += int64_t(shared * std::chrono::nanoseconds(Clock::now() - start).count());

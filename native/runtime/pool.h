@@ -9,8 +9,8 @@ namespace lattice {
 int thread_count();
 void set_thread_count(int threads);
 
-// Runs task(context, 0 .. count-1) and rethrows the first exception. A caller that finds the pool
-// busy does its own work, so concurrent and nested calls never wait for each other.
+// Runs task(context, 0 .. count-1) and rethrows the first exception. Two callers at once get
+// helpers. A third, and a nested call, do their own work, so no call ever waits for another.
 void run_tasks(int64_t count, void (*task)(void*, int64_t), void* context);
 
 // For benchmarks. The second gives the seconds that tasks took since the first, less what eight

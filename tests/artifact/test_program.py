@@ -153,7 +153,7 @@ def test_a_bad_bundle_is_refused(bundle, name, damage, cause):
 
 
 @pytest.mark.parametrize(
-    ("call", "nth"), [("fsync", 0), ("fsync", 1), *(("replace", n) for n in range(6))]
+    ("call", "nth"), [("fsync", 0), ("fsync", 1), *(("replace", n) for n in range(4))]
 )
 def test_a_failed_save_leaves_the_earlier_bundle_whole(bundle, monkeypatch, call, nth):
     before = {p.name: p.read_bytes() for p in bundle.iterdir()}

@@ -207,6 +207,10 @@ def test_two_ranks_match_one_process_on_the_joined_batch(scan, tmp_path):
             "train {scan} -o {new} --learning-rate 1e30 --widths 8,8 --crop-voxels 99",
             "lower --learning-rate",
         ),
+        ("train {scan} -o {new} --widths 100000,100000", "GB for its weights"),
+        ("train {scan} -o {new} --depth 10000000", "depths must be"),
+        ("train {scan} -o {new} --init {run} --widths 16,32,32,48,48", "the run has (8, 8)"),
+        ("train {scan} -o {run} --resume --crops 4", "the run has 2"),
         ("train {scan} -o {new} --widths 0,8", "widths must be"),
         ("evaluate {run} {scan} --predicted-field a", "not for a run"),
         ("artifact run {run} {scan} -o {new}.npz", "is a safetensors file"),
@@ -300,13 +304,16 @@ def test_scans_that_name_their_fields_differently_train_together(scan, tmp_path,
         (1, np.nan, "no values in intensity"),
     ],
 )
-def test_other_units_are_pointed_out(scan, trained, tmp_path, capsys, positions, intensity, cause):
+def test_other_units_are_refused_and_missing_values_pointed_out(
+    scan, trained, tmp_path, capsys, positions, intensity, cause
+):
     cloud = read_points(scan)
     other = PointCloud(
         (cloud.xyz - cloud.xyz[0]) * positions, {"intensity": cloud["intensity"] * intensity}
     )
     write_points(tmp_path / "a.npz", other)
-    assert run("predict", trained, tmp_path / "a.npz", "-o", tmp_path / "b.npz", "--views", 1) == 0
+    status = run("predict", trained, tmp_path / "a.npz", "-o", tmp_path / "b.npz", "--views", 1)
+    assert status == (0 if positions == 1 else 1)
     assert cause in capsys.readouterr().err
 
 

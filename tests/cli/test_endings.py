@@ -1,7 +1,6 @@
 """No way for a command to end prints a traceback."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -30,11 +29,24 @@ def test_a_closed_pipe(arguments):
 def test_ctrl_c_while_the_package_is_imported():
     done = python("""
 import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.addaudithook(lambda e, a: e == "import" and a[0] == "numpy" and os.kill(os.getpid(), 2))
-import mlx_lattice_launcher
-mlx_lattice_launcher.main()
+from mlx_lattice.cli import main
+sys.exit(main(["doctor"]))
 """)
-    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
+    assert (done.returncode, done.stderr.count("\n")) == (130, 1)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["predict", "--nonsense"]])
+def test_help_and_mistyped_flags_need_no_mlx(arguments):
+    done = python(f"""
+import sys
+sys.modules["mlx"] = sys.modules["numpy"] = None
+from mlx_lattice.cli import main
+main({arguments})
+""")
+    assert done.returncode == (0 if "--help" in arguments else 2)
+    assert "mlx-lattice" in done.stdout + done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_broken_setup_is_one_line():

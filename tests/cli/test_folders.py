@@ -1,6 +1,7 @@
 """Folders as people really keep them: outputs among the scans, side files, repeated names."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,7 +79,7 @@ def wrong(labels, share):
 
 
 @pytest.mark.parametrize("old", ["corrected", "unclassified", "earlier model"])
-def test_the_field_that_predict_wrote_last_is_scored(scan, capsys, old):
+def test_of_several_changed_fields_the_user_picks_one(scan, capsys, old):
     labels = scan("truth.laz")["classification"]
     fields = {
         "corrected": {"classification": wrong(labels, 1e-3)},
@@ -86,17 +87,10 @@ def test_the_field_that_predict_wrote_last_is_scored(scan, capsys, old):
         "earlier model": {"first": wrong(labels, 0.5)},
     }[old]
     scan("out.laz", **fields, second=wrong(labels, 0.25))
-    accuracy, warning = scores(capsys, "out.laz truth.laz")
+    assert main(["evaluate", "out.laz", "truth.laz"]) == 1
+    assert f"{next(iter(fields))}, second; name the" in capsys.readouterr().err
+    accuracy, _ = scores(capsys, "out.laz truth.laz --predicted-field second")
     assert accuracy == pytest.approx(0.75, abs=0.01)
-    assert f"scoring the field 'second', and not {next(iter(fields))!r}" in warning
-
-
-def test_a_scanners_flags_are_no_predictions(scan, capsys):
-    town = scan("town.laz")
-    labels = town["classification"]
-    write_points("truth.csv", PointCloud(town.xyz, {"classification": labels}))
-    scan("out.laz", classification=wrong(labels, 5e-3), point_source_id=wrong(labels, 0.5))
-    assert scores(capsys, "out.laz truth.csv") == (pytest.approx(0.995, abs=2e-3), "")
 
 
 def test_files_are_paired_by_their_whole_names(scan, capsys):
@@ -123,8 +117,9 @@ def test_a_scan_without_true_labels_is_passed_over(scan, capsys):
 @pytest.mark.parametrize(
     "text", ["tile,date,operator\na,2024-01-02,B\n", "tile;xmin;ymin;xmax;ymax\n1;0;0;20;20\n"]
 )
-def test_an_index_of_the_tiles_is_passed_over(scan, tmp_path, text):
-    (tmp_path / "index.csv").write_text(text)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_an_index_of_the_tiles_is_passed_over(scan, tmp_path, text, encoding):
+    (tmp_path / "index.csv").write_text(text, encoding)
     assert [path.name for path in find_scans(".")] == ["index.csv"]
     for name in ("a.laz", "b.csv"):
         scan(name)
@@ -135,18 +130,75 @@ def test_an_index_of_the_tiles_is_passed_over(scan, tmp_path, text):
         assert [path.stem for path in find_scans(".")] == ["a", "b", "c", "coded", "damaged"]
 
 
-def test_what_a_run_cannot_know_of_a_new_file_is_pointed_out(scan, capsys):
+def test_a_run_in_feet_takes_no_unnamed_unit_for_metres(scan, capsys):
     labels = scan("a.ply")["classification"].astype(np.int32)
     scan("a.ply", classification=labels + 300)
     small = "--steps 1 --widths 8,8 --crops 1 --crop-voxels 200"
     assert not main(f"train a.ply --units ft -o run {small}".split())
-    for flags, warned in (("-o a.las", True), ("-o b.las --units ft", False)):
+    assert not main(["export", "run", "-o", "bundle"])
+    for words, cause in (
+        ("run a.ply -o b.ply", "trained with --units ft"),
+        ("bundle a.ply -o b.ply", "trained with --units ft"),
+        ("run a.ply -o b.las --units ft", "do not fit LAS's classification"),
+    ):
+        assert main(f"predict {words}".split()) == 1
+        assert cause in capsys.readouterr().err
+    assert not main(["predict", "run", "a.ply", "-o", "b.ply", "--units", "ft"])
+    assert read_points("b.ply")["classification"].min() > 300
+
+
+def test_classes_that_the_model_lacks_stay_and_noise_is_no_context(scan):
+    town = scan("clean.laz")
+    marked = town.select(np.r_[np.arange(len(town)), np.arange(200)])
+    marked.xyz[-200:, 2] -= 3
+    marked["classification"][-200:] = np.repeat([7, 18], 100)
+    marked["classification"][:30] = np.repeat([9, 12, 64], 10)
+    write_points("marked.laz", marked)
+    for words in ("clean.laz -o a.laz", "marked.laz -o b.laz", "marked.laz -o c.laz --relabel"):
+        assert not predict(words)
+    clean, kept, anew = (read_points(f"{name}.laz")["classification"] for name in "abc")
+    assert (kept == np.r_[marked["classification"][:30], clean[30:], [7] * 100, [18] * 100]).all()
+    assert not {9, 12, 64} & set(anew)
+
+
+def test_an_output_is_finished_only_for_the_same_scan_and_options(scan, tmp_path, capsys):
+    def skipped(words="s -o out"):
         capsys.readouterr()
-        assert not main(f"predict run a.ply --views 1 {flags}".split())
-        notes = capsys.readouterr().err
-        assert ("trained with --units ft" in notes) == warned
-        assert "go into extra_classification" in notes
-    assert read_points("a.las")["classification"].min() > 300
+        assert not predict(words)
+        return "Skipped" in capsys.readouterr().out
+
+    scan("s/a.laz")
+    assert (skipped(), skipped(), skipped("s -o out --confidence"), skipped()) == (0, 1, 0, 0)
+    scan("s/a.laz", 1)
+    assert (skipped(), skipped()) == (False, True)
+    scan("out/a.laz", 2)
+    theirs = files(tmp_path / "out")
+    assert predict("s -o out") == 1 and "--overwrite" in capsys.readouterr().err
+    assert files(tmp_path / "out") == theirs
+
+
+@pytest.mark.parametrize("damaged", ["a.laz", "b.ply", "c.txt"])
+def test_a_damaged_tile_is_reported_once_the_others_are_labelled(scan, tmp_path, capsys, damaged):
+    names = ["a.laz", "b.ply", "c.txt"]
+    for number, name in enumerate(names):
+        town = scan(f"s/{name}", number)
+        write_points(f"s/{name}", PointCloud(town.xyz + np.array([20 * number, 0, 0]), town.fields))
+    (tmp_path / "s/readme.txt").write_text("Flown in 2020.\n", encoding="utf-16")
+    path = tmp_path / "s" / damaged
+    path.write_bytes(path.read_bytes()[:3000] + b"\n1 2\nx\n1 2 3 4 5 6 7 8 9\n")
+    assert predict("s -o out") == 1
+    said = capsys.readouterr().err
+    assert "1 of 3 scans failed" in said and damaged in said and "readme.txt" in said
+    assert sorted(p.name for p in tmp_path.glob("out/[!.]*")) == sorted(set(names) - {damaged})
+
+
+def test_a_folder_under_another_name_is_still_the_scans_own(scan, tmp_path, monkeypatch):
+    scan("tiles/a.laz")
+    (tmp_path / "other").symlink_to("tiles")
+    monkeypatch.setattr(Path, "resolve", Path.absolute)  # as on a disk that ignores case
+    before = files(tmp_path)
+    assert predict("tiles -o other --overwrite") == 1
+    assert files(tmp_path) == before
 
 
 def test_a_sweep_is_told_the_field_that_it_can_hold(scan, capsys):

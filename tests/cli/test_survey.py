@@ -1,15 +1,18 @@
 """From a folder of tiles to labelled tiles."""
 
+import itertools
 import json
+import os
 import resource
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from dataclasses import replace
 
 import laspy
 import mlx.core as mx
@@ -20,7 +23,8 @@ import pytest
 from mlx_lattice import training
 from mlx_lattice.cli import main
 from mlx_lattice.io import PointCloud, read_points, write_points
-from mlx_lattice.training.loop.checkpoints import holding
+from mlx_lattice.storage.files import locked
+from mlx_lattice.training.labelling.pipeline import Pipeline
 
 SMALL = ["--widths", "8,8", "--crops", "2", "--crop-voxels", "400"]
 COMMAND = [sys.executable, "-P", "-m", "mlx_lattice.cli"]
@@ -96,21 +100,79 @@ def test_tiles_on_disk_and_neighbouring_files_give_the_labels_of_the_whole(
     assert (tmp_path / "a.png").exists()
 
 
-@pytest.mark.parametrize(("size", "density", "agreement"), [(260, 1, 0.999), (30, 60, 0.97)])
-def test_a_small_memory_changes_few_labels(survey, tmp_path, size, density, agreement):
-    """The second scan is too dense to be cut."""
-    cloud = training.synthetic_town(size, density, 2)
+def test_a_small_memory_changes_few_labels_or_is_refused(survey, tmp_path):
+    cloud = training.synthetic_town(260, 1, 2)
     write_points(tmp_path / "a.ply", cloud.select(np.random.default_rng(0).permutation(len(cloud))))
-    found = []
-    with ExitStack() as expected:
-        for cause in ("too dense", "apart") if density > 1 else ():
-            expected.enter_context(pytest.warns(UserWarning, match=cause))
-        for memory in (4, 0.025 if density > 1 else 0.04):
-            labeller = training.Labeller.open(survey / "run", views=1, memory=memory)
-            found.append(
-                np.concatenate([part.labels for _, part in labeller.label(tmp_path / "a.ply")])
-            )
-    assert (found[0] == found[1]).mean() > agreement
+
+    def labels(memory):
+        labeller = training.Labeller.open(survey / "run", views=1, memory=memory)
+        return np.concatenate([part.labels for _, part in labeller.label(tmp_path / "a.ply")])
+
+    assert (labels(4) == labels(0.04)).mean() > 0.999
+    with pytest.raises(ValueError, match=r"one tile alone needs 0.0\d+ GB"):
+        labels(0.001)
+
+
+@pytest.mark.parametrize("buffer", [0, 3])
+def test_more_tiles_than_a_group_holds_leave_no_seam(survey, tmp_path, buffer):
+    town, labeller = (
+        training.synthetic_town(120, 3),
+        training.Labeller.open(survey / "run", views=1),
+    )
+    town.xyz, town.fields["id"] = town.xyz.round(3), np.arange(len(town))
+    (tmp_path / "in").mkdir()
+    for i, j in np.ndindex(6, 6):
+        is_inside = (np.abs(town.xyz[:, :2] + 1e-4 - [20 * i + 10, 20 * j + 10]) < 10 + buffer).all(
+            1
+        )
+        write_points(tmp_path / f"in/{i}{j}.laz", town.select(is_inside))
+    done = training.label_files(labeller, tmp_path / "in", tmp_path / "out")
+    want = training.predict(labeller.model, labeller.schema, town, views=1)
+    tiles = list(map(read_points, done.files))
+    same = np.concatenate([tile["classification"] == want[tile["id"]] for tile in tiles])
+    assert len(tiles) == 36 and same.mean() > 0.995
+
+
+def test_an_error_in_the_network_stops_every_stage_and_writes_nothing(survey, tmp_path):
+    labeller, threads = training.Labeller.open(survey / "run"), threading.active_count()
+
+    def failing(x):
+        y = labeller.model(x)
+        error = mx.linalg.inv(mx.zeros((3, 3)) * y.values.sum(), stream=mx.cpu)[0, 0]
+        return y.with_values(y.values + error)
+
+    with pytest.raises(RuntimeError, match="LU factorization"):
+        training.label_files(replace(labeller, model=failing), survey / "tiles", tmp_path)
+    assert (list(tmp_path.iterdir()), threading.active_count()) == ([], threads)
+
+
+def test_more_loader_threads_give_the_same_bits(survey):
+    dataset, found = training.ScanDataset(survey / "town.laz"), []
+    for threads in (1, 3):
+        settings = training.Settings((), widths=(4, 4), crop_voxels=200, steps=9)
+        mx.random.seed(0)
+        model = training.Run(survey, settings, dataset.schema).new_model()
+        task = training.Segmentation(dataset, settings, prepare=model.prepare)
+        task.loader_threads = threads
+        found.append(training.fit(model, training.FusedAdamW(0.0), task, 9).losses)
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("moves", range(1, 9))
+def test_a_killed_export_leaves_a_bundle_that_opens(survey, tmp_path, monkeypatch, moves):
+    opened, real, count = training.Run.open(survey / "run"), os.replace, itertools.count(1)
+    opened.export(tmp_path / "a", bits=8)
+
+    def copying(*arguments):  # what a kill at this instant would leave
+        real(*arguments)
+        if next(count) == moves:
+            shutil.copytree(tmp_path / "a", tmp_path / "b")
+
+    monkeypatch.setattr(os, "replace", copying)
+    opened.export(tmp_path / "a")
+    assert training.Labeller.open(tmp_path / "b").schema == opened.schema
+    opened.export(tmp_path / "b")
+    assert contents(tmp_path / "b") == contents(tmp_path / "a")
 
 
 def test_a_killed_folder_is_finished_by_a_rerun(survey, tmp_path, capsys):
@@ -143,7 +205,7 @@ def test_a_crs_in_feet_is_converted_and_a_withheld_point_keeps_its_label(survey,
     cloud = PointCloud(np.c_[las.x, las.y, las.z] * 3937 / 1200, {"intensity": las.intensity})
     cloud.fields |= {
         "withheld": np.arange(len(cloud)) == 0,
-        "classification": np.full(len(cloud), 7),
+        "classification": np.where(np.arange(len(cloud)) == 0, 7, 1),
     }
     write_points(tmp_path / "a.laz", cloud)
     (cloud := read_points(tmp_path / "a.laz")).header.add_crs(pyproj.CRS(2263))
@@ -223,8 +285,8 @@ def test_the_other_models_train_and_predict(survey, tmp_path, capsys, model):
 )
 def test_a_mistake_shows_before_the_work(survey, tmp_path, capsys, monkeypatch, arguments, cause):
     write_points(tmp_path / "bare.ply", PointCloud(training.synthetic_town(9).xyz))
-    monkeypatch.setattr(training.trainer, "run_steps", None)
-    monkeypatch.setattr(training.Labeller, "label", None)
+    monkeypatch.setattr(training.trainer, "fit", None)
+    monkeypatch.setattr(Pipeline, "run", None)
     assert run(*arguments.format(s=survey, t=tmp_path).split()) == 1
     assert cause in capsys.readouterr().err
 
@@ -254,7 +316,7 @@ def test_nothing_is_lost_to_a_second_process_a_full_disk_or_damage(survey, tmp_p
         contents(folder),
         ["train", survey / "other.laz", "--steps", "2", "--overwrite", "-o", folder],
     )
-    with holding(folder):
+    with locked(folder):
         assert (
             "another process"
             in subprocess.run([*COMMAND, *command], capture_output=True, text=True).stderr
@@ -362,7 +424,7 @@ def test_fine_tuning_refuses_another_preset(survey, tmp_path, capsys):
     assert run(
         "train", survey / "other.laz", "--init", survey / "run", "--preset=indoor", "-o", tmp_path
     )
-    assert "other preset" in capsys.readouterr().err
+    assert "preset=indoor" in capsys.readouterr().err
 
 
 def test_predictions_in_a_standard_field_are_found_and_a_confidence_is_kept(

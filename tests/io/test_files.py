@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 from mlx_lattice.io import PointCloud, find_scans, read_points, write_points
-from mlx_lattice.io.storage import load_tensors
+from mlx_lattice.storage.records import load_tensors
 
 from support import SHARED, needs_shared
 

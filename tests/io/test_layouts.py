@@ -18,6 +18,7 @@ def only_scan(folder):
     return cloud
 
 
+@pytest.mark.filterwarnings("ignore:passed over")
 def test_s3dis(tmp_path):
     np.savetxt(at(tmp_path / "Area_1/Area_1_alignmentAngle.txt"), [1])
     for name, rows in {"office_1": TABLE, "Annotations/chair_1": TABLE[:2]}.items():

@@ -8,7 +8,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_lattice import PointTensor, SparseTensor, events, models, nn
-from mlx_lattice.io.storage import load_tensors
+from mlx_lattice.storage.records import load_tensors
 
 from support import ROOT, assert_close, f64, randn
 

@@ -26,7 +26,9 @@ def assert_takes_the_same_calls(now, then):
         position, new_kind, new_default = current.pop(name)
         assert new_kind in (kind, "POSITIONAL_OR_KEYWORD"), name
         assert kind == "KEYWORD_ONLY" or position == i, name
-        assert name == "convention" or default in (None, new_default), name  # see CHANGELOG.md
+        assert default in (None, new_default) or new_default == "None", (
+            name
+        )  # which means "not given"
     assert all(default or kind.startswith("VAR_") for _, kind, default in current.values())
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from mlx_lattice import artifact, interop, training
 from mlx_lattice.io import PointCloud, read_points, write_points
-from mlx_lattice.io.storage import encode_tensors
+from mlx_lattice.storage.records import encode_tensors
 
 from . import graphs, peak_resident, torch_files
 

@@ -30,7 +30,9 @@ def test_it_labels_a_scene_unlike_its_own_from_positions_alone(density):
 
 @pytest.mark.filterwarnings("ignore:.*(intensity|return)")
 @pytest.mark.parametrize("scale", [0.01, 100])
-def test_it_warns_of_a_scan_at_another_scale(scale):
+def test_it_refuses_a_scan_at_another_scale_until_its_units_are_named(scale):
     town, labeller = training.synthetic_town(30, 2), training.Labeller.open("builtin:airborne")
-    with pytest.warns(UserWarning, match="check its units"):
+    with pytest.raises(ValueError, match="check its units"):
         training.network_input(labeller.schema, replace(town, xyz=town.xyz * scale))
+    with pytest.warns(UserWarning, match="do not suit"):
+        training.network_input(labeller.schema, replace(town, xyz=town.xyz * scale), units="m")

@@ -9,7 +9,8 @@ import pytest
 
 from mlx_lattice import training
 from mlx_lattice.io import PointCloud, write_points
-from mlx_lattice.training.scans.heights import heights
+from mlx_lattice.training.scans.heights import fill_heights
+from mlx_lattice.training.scans.schema import RECIPES
 
 from support import SHARED, needs_shared
 
@@ -62,7 +63,9 @@ def test_height_above_the_terrain_follows_a_slope_under_a_roof():
     xy = np.random.default_rng(0).uniform(0, 60, (30000, 2))
     roof = (np.abs(xy - 30) < 5).all(axis=1)
     xyz = np.c_[xy, 0.2 * xy[:, 0] + 6 * roof]
-    above = np.expm1(heights(xyz, (0.5, 0.5, 0.125), np.zeros(3), 2)[7]) * 0.125
+    heights = np.empty((len(xyz), 11), np.float32)
+    fill_heights(heights, xyz, (0.5, 0.5, 0.125), np.zeros(3), RECIPES[2])
+    above = np.expm1(heights[:, 7]) * 0.125
     inner = (np.abs(xy - 30) < 15).all(axis=1)
     assert np.quantile(np.abs(above[inner & ~roof]), 0.95) < 0.3
     assert np.abs(above[roof] - 6).max() < 1.5
@@ -128,10 +131,12 @@ def test_a_dataset_outlives_its_original(tmp_path):
     ],
 )
 def test_the_kind_of_a_real_scan_is_told(name, kind):
-    from mlx_lattice.io import read_chunks
+    from mlx_lattice.io import read_points
     from mlx_lattice.training.scans import overview, presets
 
-    assert presets.kind_of(overview.Overview.of(read_chunks(SHARED / "data" / name), 2)) == kind
+    cloud = read_points(SHARED / "data" / name)
+    found = overview.Overview.of(None, [cloud.select(cloud.finite)], RECIPES[2], None)
+    assert presets.kind_of(found) == kind
 
 
 def test_validation_scans_keep_the_classes_of_the_training_scans(tmp_path):
@@ -145,3 +150,14 @@ def test_validation_scans_keep_the_classes_of_the_training_scans(tmp_path):
         training.Segmentation(
             dataset, training.Settings(()), training.ScanDataset(tmp_path / "fewer.npz")
         )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_surface_is_that_of_the_ten_nearest_points(seed):
+    xyz = np.random.default_rng(seed).normal(size=(400, 3)) * [3, 3, 10.0**-seed] + [6e5, 7e6, 9]
+    found = np.empty((400, 11), np.float32)
+    fill_heights(found, xyz, (0.5, 0.5, 0.125), xyz.min(axis=0), RECIPES[2])
+    nearest = xyz[np.argsort(np.linalg.norm(xyz[:, None] - xyz, axis=2), axis=1)[:, :10]] / 0.5
+    values, vectors = np.linalg.eigh([np.cov(near.T, bias=True) for near in nearest])
+    want = np.log(values[:, 0] + 0.02**2) / 2, np.abs(vectors[:, 2, 0])
+    np.testing.assert_allclose(found[:, -2:].T, want, atol=1e-4)

@@ -10,8 +10,7 @@ from mlx_lattice import models, ops, training
 from mlx_lattice.io import PointCloud, write_points
 from mlx_lattice.models import MinkUNet
 from mlx_lattice.training import IGNORE, Sample
-from mlx_lattice.training.labelling.tiles import tiles
-from mlx_lattice.training.scans.intake import point_features
+from mlx_lattice.training.labelling.tiles import Zone, cut
 
 from support import assert_close, f64, line, python, random_tensor
 
@@ -61,9 +60,9 @@ def test_prefetch_keeps_order_and_passes_errors_on():
 
 def test_height_is_above_the_lowest_point_nearby():
     cloud = PointCloud([[0.5, 0.5, 100], [1.5, 0.5, 103], [9.5, 0.5, 107]])
-    assert_close(
-        np.expm1(point_features(cloud, ["height"], (1, 1, 1))), [[0] * 4, [3] * 4, [0, 0, 7, 7]]
-    )
+    schema = training.Schema("label", (0, 1), ("height",), (0,) * 4, (1,) * 4, (1, 1, 1))
+    x, _ = training.network_input(schema, cloud)
+    assert_close(np.expm1(f64(x.values)), [[0] * 4, [3] * 4, [0, 0, 7, 7]])
 
 
 def test_a_crop_holds_exactly_the_points_around_its_centre(tmp_path):
@@ -124,6 +123,13 @@ def test_tiles_with_enough_overlap_equal_the_untiled_result():
         training.tiled_scores(model, x, 14, 30)
 
 
+def tiles(xyz, wanted, most, overlap):
+    places, zone = xyz.astype(np.int64), Zone((overlap,) * 3, np.ones(len(xyz)))
+    for low, high in cut(places, wanted, [zone], most, (1, 1, 1)):
+        rows = np.flatnonzero(((places >= low - overlap) & (places <= high + overlap)).all(axis=1))
+        yield rows, wanted[rows] & ((places[rows] >= low) & (places[rows] <= high)).all(axis=1)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_each_wanted_voxel_has_one_tile_that_holds_all_its_neighbours(seed):
     rng = np.random.default_rng(seed)
@@ -155,7 +161,7 @@ def test_prediction_in_tiles_or_in_part_equals_the_whole():
     whole, east = predict(cloud), cloud.xyz[:, 0] > np.nanmedian(cloud.xyz[:, 0])
     assert ((whole == -7) == ~cloud.finite).all()
     assert len(set(whole)) > 2
-    assert (predict(cloud, memory=0.004) == whole).all()
+    assert (predict(cloud, memory=0.009) == whole).all()
     assert (predict(cloud, only=east) == np.where(east, whole, -7)).all()
     assert set(predict(cloud, only=np.zeros(len(cloud), bool))) == {-7}
     assert predict(cloud.select(~cloud.finite)).tolist() == [-7] * (~cloud.finite).sum()
@@ -210,3 +216,8 @@ def test_any_model_that_scores_its_rows_can_predict():
     assert (labels == 4 + cloud["intensity"]).mean() > 0.95
     with pytest.raises(ValueError, match="must give 2 scores"):
         training.predict(lambda x: x, schema, cloud)
+
+
+def test_a_matrix_too_large_for_the_memory_is_refused():
+    with pytest.raises(ValueError, match="limit of 4096"):
+        training.ConfusionMatrix(range(10**6))

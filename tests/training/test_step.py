@@ -8,6 +8,7 @@ from mlx_lattice import io, kernels, training
 from mlx_lattice.models import MinkUNet
 from mlx_lattice.training.loop import fit as loop
 from mlx_lattice.training.loop import step
+from mlx_lattice.training.segmentation import objective
 
 from support import assert_close, assert_gradient, randn
 
@@ -31,8 +32,8 @@ def test_a_step_that_is_not_finite_changes_nothing(backend, good_steps):
     for _ in range(good_steps):
         training.train_step(model, optimizer, batch_of(0), weights)
     before = state(model, optimizer)
-    bad = step.build_step(model, optimizer, batch_of(np.nan), weights).start()
-    step.build_step(model, optimizer, batch_of(0), weights).start()
+    bad = objective.build_step(model, optimizer, batch_of(np.nan), weights).start()
+    objective.build_step(model, optimizer, batch_of(0), weights).start()
     with pytest.raises(FloatingPointError):
         bad.finish()
     assert state(model, optimizer) == before

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..cloud import PointCloud
 from ..colour import RGB
+from ..encoding import open_text
 from ..problems import explained
 
 
@@ -21,8 +22,8 @@ def read(path: Path, read_file: Callable[..., PointCloud]) -> PointCloud:
         names = ("intensity", *RGB)
         aliases = tuple((f"column_{i}", name) for i, name in enumerate(names, 4))
         cloud = replace(cloud, fields=dict(zip(names, cloud.fields.values())), aliases=aliases)
-    with explained(f"cannot read {file}", "it is damaged"):
-        labels = np.loadtxt(file, np.int32, ndmin=1, encoding="utf-8-sig")
+    with explained(f"cannot read {file}", "it is damaged"), open_text(file) as lines:
+        labels = np.loadtxt(lines, np.int32, ndmin=1)
         if labels.shape != (len(cloud),):
             raise ValueError(f"it has {labels.size} labels for {len(cloud)} points")
     cloud.fields.setdefault("label", labels)

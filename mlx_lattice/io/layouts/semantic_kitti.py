@@ -5,9 +5,10 @@ from pathlib import Path
 
 
 def is_part(path: Path) -> bool:
-    """The grids of the completion task, and nuScenes's labels, are ``.bin`` files too."""
-    grids = path.parent.name == "voxels" and (path.parent.parent / "velodyne").is_dir()
-    return grids or path.name.lower().endswith("_lidarseg.bin")
+    """Poses, calibrations and boxes are text. Completion grids and nuScenes's labels are .bin."""
+    is_beside_sweeps = any((folder / "velodyne").is_dir() for folder in path.parents[:2])
+    is_side_file = path.parent.name == "voxels" or path.suffix.lower() == ".txt"
+    return (is_beside_sweeps and is_side_file) or path.name.lower().endswith("_lidarseg.bin")
 
 
 def _folders(path: Path) -> list[Path]:

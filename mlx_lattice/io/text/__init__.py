@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..cloud import PointCloud
 from ..options import ReadOptions
-from .layout import is_other_table
+from .layout import has_a_point, is_other_table
 from .lines import blocks
 from .units import Header
 from .writer import write
@@ -15,8 +15,12 @@ SUFFIXES = (".xyz", ".pts", ".csv", ".txt", ".tsv", ".asc")
 
 
 def holds_no_points(path: Path) -> bool:
-    """Whether a file is a spreadsheet's table of something else."""
-    return path.suffix.lower() in (".csv", ".tsv") and is_other_table(blocks(path, "utf-8"))
+    """Whether a file is a spreadsheet's table of something else, or plain prose."""
+    if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
+        return False
+    start = next(blocks(path), "")
+    is_prose = path.suffix.lower() == ".txt" and not has_a_point(start)
+    return is_prose or is_other_table(iter([start]))
 
 
 def read(path: Path, options: ReadOptions) -> PointCloud:

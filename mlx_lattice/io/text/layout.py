@@ -270,3 +270,8 @@ def is_other_table(texts: Iterator[str]) -> bool:
                 for line in lines
             )
     return False
+
+
+def has_a_point(text: str) -> bool:
+    """Whether any line holds three numbers, or names the axes."""
+    return any(_as_point(line)[0] or _as_headers(line) for _, line in _records(iter([text])))

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..encoding import open_text
+
 _BLOCK = 2**21  # characters
 
 _TIDY = {
@@ -20,9 +22,9 @@ QUOTED = re.compile(r'(?:^|(?<=[,;\t| ]))"(?:[^"]|"")*"(?=[,;\t| ]|$)', re.MULTI
 """A cell in quotes, whatever the delimiter."""
 
 
-def blocks(path: Path, encoding: str) -> Iterator[str]:
+def blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Whole lines, each of which ends in a line feed."""
-    with open(path, encoding=encoding, errors="replace") as file:
+    with open_text(path, encoding) as file:
         while text := file.read(_BLOCK) + file.readline():
             for odd, plain in _TIDY.items():
                 text = text.replace(odd, plain)

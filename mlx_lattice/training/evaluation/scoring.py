@@ -1,26 +1,36 @@
-"""Scores a model against true labels."""
+"""Scores a model, or the files that it labelled, against true labels."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from ...io import PointCloud
-from ...kernels import Array
+from ...io import PointCloud, read_chunks
+from ...io.cloud import have_same_points, plain
+from ...io.colour import RGB
+from ...io.fields import labels_of, named_like
+from ...io.problems import naming
+from ...kernels import Array, warn
 from .. import pictures
-from ..labelling.labeller import Labeller
-from ..metrics import IGNORE, ConfusionMatrix, class_indices, mapped
-from ..scans.fields import labels_of
-from ..scans.overview import usable
-from ..scans.problems import about_scan
-from ..scans.schema import Pairs, Schema
-from ..scans.sources import SkippedScans
+from ..labelling.labeller import Labeller, label_survey
+from ..labelling.outputs import CONFIDENCE
+from ..metrics import LabelPairCounts, holdout_line, mapped
+from ..scans.fields import PassedOver
+from ..scans.overview import usable_points
+from ..scans.schema import NEWEST, RECIPES, Pairs
+from ..scans.sensors import RETURNS
+from ..scans.survey import CHUNK, Group
+from ..stages import Stages
+
+# A change of format may fill or rescale these.
+_NO_PREDICTIONS = (*RETURNS, *RGB, "intensity", "scan", "rgb", "rgba")
 
 
-class Tally:
-    """Counts pairs of a true and a predicted label, and keeps some points for a picture.
+class Tally(LabelPairCounts):
+    """Counts pairs of labels, and keeps some points of the first scan for a picture.
 
     ``truth_map`` comes first, and is for the true labels alone. ``merging`` is for both.
     """
@@ -28,54 +38,26 @@ class Tally:
     def __init__(
         self, truth_map: Pairs[int] = (), merging: Pairs[int] = (), keep_points: bool = False
     ) -> None:
-        self.truth_map, self.merging, self.keeps_points = truth_map, merging, keep_points
-        self.pairs = Counter[tuple[int, int]]()
+        super().__init__()
+        self._truth_map, self._merging, self._keeps_points = truth_map, merging, keep_points
         self.view = pictures.View()
 
-    def add(self, xyz: Array, truth: Array, predicted: Array) -> None:
-        truth, predicted = (
-            mapped(mapped(truth, self.truth_map), self.merging),
-            mapped(predicted, self.merging),
-        )
-        (rows, left), (columns, right) = (np.unique_inverse(side) for side in (truth, predicted))
-        for cell, count in zip(
-            *(a.tolist() for a in np.unique_counts(left * len(columns) + right))
-        ):
-            self.pairs[int(rows[cell // len(columns)]), int(columns[cell % len(columns)])] += count
-        if self.keeps_points:
+    def add_points(self, xyz: Array, truth: Array, predicted: Array) -> None:
+        truth = mapped(mapped(truth, self._truth_map), self._merging)
+        predicted = mapped(predicted, self._merging)
+        self.add(truth, predicted)
+        if self._keeps_points:
             self.view.add(xyz, predicted, truth)
 
     def end_scan(self) -> None:
-        """The picture shows the first scan that has points."""
-        self.keeps_points = self.keeps_points and not self.view
+        self._keeps_points = self._keeps_points and not self.view
 
-    @property
-    def found(self) -> list[int]:
-        """The true labels that are not negative."""
-        return sorted({truth for truth, _ in self.pairs if truth >= 0})
-
-    def matrix(self, classes: Sequence[int], names: Mapping[int, str]) -> ConfusionMatrix:
-        matrix = ConfusionMatrix(classes, names)
-        if self.pairs and classes:
-            rows, columns = (
-                class_indices(side, classes) for side in np.transpose(list(self.pairs))
-            )
-            counts = np.array(list(self.pairs.values()))
-            np.add.at(
-                matrix.counts,
-                (rows[rows != IGNORE], columns[rows != IGNORE]),
-                counts[rows != IGNORE],
-            )
-            matrix.ignored = int(counts[rows == IGNORE].sum())
-        return matrix
-
-    def draw(self, path: Path, schema: Schema) -> None:
-        self.view.draw(path, schema.classes, dict(schema.class_names), schema.label_field)
+    def merged(self, classes: Sequence[int]) -> list[int]:
+        return list(dict.fromkeys(mapped(np.array(classes), self._merging).tolist()))
 
 
-def _holdout_line(chunks: Iterable[PointCloud], fraction: float) -> float:
-    x = np.concatenate([chunk.xyz[chunk.finite, 0] for chunk in chunks])
-    return float(np.quantile(x, 1 - fraction)) if len(x) and fraction else -np.inf
+def _is_beyond(line: float, chunk: PointCloud) -> Array:
+    return chunk.xyz[:, 0] > line
 
 
 def score_scans(
@@ -88,31 +70,94 @@ def score_scans(
     quiet: bool = False,
 ) -> None:
     """Those without points or labels are passed over, with a note unless ``quiet``."""
-    among, passed, labelled, lacking = labeller.neighbourhood(scans), SkippedScans(), [], None
-    schema = labeller.schema
-    field = label_field or schema.label_field
+    survey, passed, labelled = labeller.neighbourhood(scans), PassedOver(), set()
+    field = label_field or labeller.schema.label_field
     for path in scans:
-        first = next(iter(among.chunks(path)))
+        first = next(iter(read_chunks(path, 100, **labeller.reading)))
         if not len(first):
             passed.add(path, "no points")
-            continue
-        try:
-            with about_scan(path):
-                labels_of(first.select(slice(0)), field, quiet=True)
-            labelled.append(path)
-        except ValueError as error:
-            lacking = lacking or error
-            passed.add(path, "no labels")
-    if lacking and not labelled:
-        raise lacking
+        elif passed.label_field(path, first, field):
+            labelled.add(path)
+    if passed.first_error and not labelled:
+        raise passed.first_error
     if not quiet:
         passed.warn()
-    for path in tqdm(
-        labelled, "scoring", unit="file", leave=False, delay=1, disable=not labeller.progress
-    ):
-        line = _holdout_line(among.chunks(path), holdout) if holdout else -np.inf
-        for chunk, found in labeller.label(path, among, only=lambda chunk: chunk.xyz[:, 0] > line):  # noqa: B023
-            rows = usable(chunk, schema.version) & (chunk.xyz[:, 0] > line)
-            with about_scan(path):
-                tally.add(chunk.xyz[rows], labels_of(chunk, field, quiet)[rows], found.labels[rows])
+    lines = {path: holdout_line(survey.chunks(path), holdout) for path in labelled if holdout}
+    masks = {path: partial(_is_beyond, line) for path, line in lines.items()}
+
+    def with_labels(margin: float) -> list[Group]:
+        return [group for group in survey.groups(margin) if labelled.intersection(group.members)]
+
+    with Stages() as stages:
+        for path, chunks in label_survey(labeller, survey, stages, with_labels, masks):
+            for chunk, found in chunks if path in labelled else ():
+                rows = usable_points(chunk, labeller.schema.recipe)
+                rows &= _is_beyond(lines.get(path, -np.inf), chunk)
+                with naming(path):
+                    truth = labels_of(chunk, field, quiet)
+                    tally.add_points(chunk.xyz[rows], truth[rows], found.labels[rows])
+            tally.end_scan()
+
+
+def _paired(path: Path, chunks: Iterable[PointCloud]) -> Iterator[tuple[PointCloud, PointCloud]]:
+    for labelled, cloud in zip_longest(read_chunks(path, CHUNK), chunks):
+        if labelled is None or cloud is None or not have_same_points(labelled, cloud):
+            raise ValueError(f"expected one scan with the points of {path}, in their order")
+        yield labelled, cloud
+
+
+def _differing(labelled: PointCloud, cloud: PointCloud) -> Iterable[str]:
+    """The fields of whole numbers that are filled in, and are not as in the scan."""
+    for name, values in labelled.fields.items():
+        if values.ndim == 1 and values.dtype.kind in "iuf" and plain(name) not in _NO_PREDICTIONS:
+            alike = named_like(cloud, (name,))
+            is_same = any(np.array_equal(values, cloud[other], equal_nan=True) for other in alike)
+            if not is_same and values.any() and not (np.nan_to_num(values) % 1).any():
+                yield name
+
+
+def _predicted_field(path: Path, chunks: Iterable[PointCloud], field: str) -> str:
+    """The one field that differs from the scan's."""
+    found: dict[str, None] = {}
+    for labelled, cloud in _paired(path, chunks):
+        found |= dict.fromkeys(_differing(labelled, cloud))
+    names = [name for name in found if not name.endswith(CONFIDENCE)]
+    if len(names) > 1:
+        raise ValueError(
+            f"{path} differs from its scan in {', '.join(names)}; name the predictions "
+            "as `predicted_field`"
+        )
+    if not names:
+        warn(f"{field!r} is the same in both files; `predicted_field` names another")
+    return names[0] if names else field
+
+
+def score_files(
+    pairs: Sequence[tuple[Path, Path]],
+    tally: Tally,
+    label_field: str | None,
+    predicted_field: str | None,
+    reading: Mapping[str, Any],
+) -> str:
+    """Add each labelled file against its scan, and return the field of the true labels.
+
+    Scans without labels are passed over, with a note.
+    """
+    passed, scored = PassedOver(), None
+    for path, truth in pairs:
+        chunks = read_chunks(truth, CHUNK, **reading)
+        field = passed.label_field(truth, next(iter(chunks)), label_field)
+        if field is None:
+            continue
+        scored, predicted = field, predicted_field or _predicted_field(path, chunks, field)
+        for labelled, cloud in _paired(path, chunks):
+            if predicted_field:
+                labelled[predicted_field]  # no other field may stand in: it could be the truth
+            rows = usable_points(cloud, RECIPES[NEWEST])
+            sides = labels_of(cloud, field), labels_of(labelled, predicted)
+            tally.add_points(cloud.xyz[rows], sides[0][rows], sides[1][rows])
         tally.end_scan()
+    if scored is None:
+        raise passed.first_error or ValueError("there is no scan to score")
+    passed.warn()
+    return scored

@@ -1,78 +1,48 @@
-"""Labels files of any size, through tiles on the disk."""
+"""A model with all that it takes to label scans of any size."""
 
-import bisect
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lattice_contract import ARTIFACT_GRAPH_FILE
 from tqdm import tqdm
 
-from ... import artifact, ops
+from ...core.types import integer, positive
+from ...defaults import MEMORY, VIEWS
 from ...io import PointCloud
-from ...io.chunks import Repeatable
-from ...io.storage import PathLike
-from ...kernels import Array, warn
-from ..loop.checkpoints import WEIGHTS, read_json
-from ..runs.run import SCHEMA, Run, load_schema
-from ..scans.heights import REACH
-from ..scans.problems import about_scan, warn_of_scan
+from ...io.chunks import Repeatable, pieces
+from ...io.problems import FileError
+from ...io.units import parse_units
+from ...kernels import Array
+from ...ops.spacing import highest_corner, lowest_corner
+from ...storage.files import PathLike
+from ...storage.store import Store
+from ..runs.networks import Model
+from ..runs.run import Run, is_bundle, open_bundle
+from ..scans.cells import StoredScan, noise_marks
+from ..scans.intake import Intake
 from ..scans.schema import Schema
-from ..scans.store import Place, Store
-from ..scans.units import parse_units
-from .disk_tiles import CONTEXT, Tile, as_cloud, as_records, split_to_fit
-from .neighbourhood import Neighbourhood
-from .tiles import Model
-from .votes import MEMORY, VIEWS, Prediction, Voter
+from ..scans.sensors import Calibration
+from ..scans.survey import CHUNK, Group, StoredGroup, Survey
+from ..stages import Stages
+from .pipeline import Labels, Pipeline
+from .votes import Prediction
 
 type Labelled = Iterable[tuple[PointCloud, Prediction]]
-
-_POINTS_SHARE = 0.4  # of the memory; the network has the rest
-_RESULT = np.dtype([("number", "i8"), ("index", "i4"), ("confidence", "f4")])
-
-
-def file_checksum(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+type Chunks = Callable[[], Iterable[PointCloud]]
+type Mask = Callable[[PointCloud], Array]
 
 
-def _open_bundle(folder: Path) -> tuple[Any, Schema, int]:
-    """Its program, its schema, and the label of a point that gets none."""
-    if not (folder / SCHEMA).is_file():
-        raise FileNotFoundError(
-            f"{folder} has no {SCHEMA}; make the bundle with mlx-lattice export"
+def _box_around(parts: Iterable[Array]) -> Array:
+    box = np.array([[np.inf] * 3, [-np.inf] * 3])
+    for xyz in filter(len, parts):
+        box = np.array(
+            [np.minimum(box[0], lowest_corner(xyz)), np.maximum(box[1], highest_corner(xyz))]
         )
-    program = artifact.load_lattice_program(folder)
-    with read_json(folder / SCHEMA) as (record, _):
-        if record.get("weights_sha256") not in (None, file_checksum(folder / WEIGHTS)):
-            raise ValueError(f"{folder / WEIGHTS} is damaged: it does not match its checksum")
-    return program, load_schema(folder), record.get("missing", 0)
-
-
-class _Results:
-    """Runs of results on the disk, each sorted by the points' numbers."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self._store = Store(folder)
-        self._runs: list[tuple[int, int, Place]] = []
-
-    def add(self, numbers: Array, found: Prediction) -> None:
-        if len(numbers):
-            records = np.empty(len(numbers), _RESULT)
-            records["number"], (records["index"], records["confidence"]) = numbers, found
-            self._runs.append((numbers[0], numbers[-1], self._store.add(records)))
-
-    def between(self, begin: int, end: int) -> Prediction:
-        found = Prediction(np.full(end - begin, -1, np.int32), np.zeros(end - begin, np.float32))
-        for place in (place for first, last, place in self._runs if first < end and last >= begin):
-            records = self._store[place]
-            ends = (bisect.bisect_left(records["number"], number) for number in (begin, end))
-            rows = (part := records[slice(*ends)])["number"] - begin
-            found.labels[rows], found.confidence[rows] = part["index"], part["confidence"]
-        return found
+    return box
 
 
 @dataclass(frozen=True)
@@ -81,17 +51,21 @@ class Labeller:
 
     Args:
         model: A module or a loaded artifact that keeps its input's rows.
-        schema: The one that it was trained with.
-        views: The rotations to average.
-        overlap: Between tiles, in voxels; by default 32, or two cells of a U-Net's coarsest level.
+        schema: The schema that it was trained with.
+        views: The number of rotations to average.
+        memory: The GB for all work in flight. Text, PCD, E57, PTX and NumPy files are held whole
+            besides.
+        overlap: The voxels that a tile sees beyond its own; by default the model's ``reach``, or
+            at least 32.
         missing: The label of a point that has no finite position.
-        units: Of the positions, such as ``'ft'``; by default the file's own, or else metres.
-        memory: The GB for the points and the network together. Text, PCD, E57, PTX and NumPy files
-            are held whole besides.
+        units: The unit of the positions, such as ``'ft'``; by default the file's own, or metres.
         reading: Keywords for ``io.read_points``.
         progress: Whether to show a bar.
-        training_units: Those that the training scans were said to be in. Unless they are metres, a
-            scan of unknown units then gets a warning.
+        training_units: The units that the training scans were said to be in; by default the
+            schema's. Unless they are metres, a scan that names no unit is refused.
+        relabel: Whether to label every point anew. Otherwise points that LAS's classes mark as
+            noise keep their mark and are no context, and ``label_files`` keeps every class that
+            the model cannot give.
     """
 
     model: Model
@@ -104,47 +78,116 @@ class Labeller:
     reading: Mapping[str, Any] = field(default_factory=dict)
     progress: bool = False
     training_units: str | None = None
+    relabel: bool = False
 
     def __post_init__(self) -> None:
-        self._voter()
+        integer(self.views, "views", 1)
+        positive(self.memory, "memory")
+        integer(self.overlap or 0, "overlap", 0, 2**30)
+        parse_units(self.units or "m")
 
     @classmethod
     def open(cls, source: PathLike, *, best: bool = False, **options: Any) -> "Labeller":
         """The model of a run folder, of a bundle from ``export``, or of ``builtin:airborne``.
 
         Args:
-            source: Which of those.
+            source: The folder, or the name.
             best: For a run, whether to take the weights that scored best on ``val``.
             options: The other arguments of the class.
         """
-        if (Path(source) / ARTIFACT_GRAPH_FILE).exists():
+        if is_bundle(source):
             if best:
                 raise ValueError(
-                    f"{source} is a bundle, which has one set of weights; --best is for runs"
+                    f"{source} is a bundle, with one set of weights; `best` is for runs"
                 )
-            program, schema, missing = _open_bundle(Path(source))
-            options.setdefault("missing", missing)
-            return cls(program, schema, **options)
-        run = Run.open(source)
-        options.setdefault("missing", run.settings.ignore_label or 0)
-        options.setdefault("training_units", run.settings.units)
-        return cls(run.model(best=best), run.schema, **options)
+            model, schema, missing = open_bundle(source)
+        else:
+            run = Run.open(source)
+            model, schema = run.model(best=best), run.schema
+            missing = run.settings.ignore_label or 0
+        return cls(model, schema, **{"missing": missing, **options})
 
-    def _voter(self) -> Voter:
-        voter = Voter.checked(self.model, self.schema, self.views, self.memory, self.overlap)
-        return replace(voter, memory=self.memory * (1 - _POINTS_SHARE))
-
-    def neighbourhood(self, scans: Sequence[Path]) -> Neighbourhood:
+    def neighbourhood(self, scans: Sequence[Path]) -> Survey:
         """For ``label``: the ``scans`` that give each other context."""
-        return Neighbourhood(scans, self.schema, self.units, self.reading)
+        units = self.training_units or self.schema.training_units
+        schema = replace(self.schema, training_units=units)
+        return Survey(list(map(Path, scans)), schema, self.units, self.reading, not self.relabel)
+
+    def _pipeline(self) -> Pipeline:
+        return Pipeline(self.model, self.schema, self.views, self.memory, self.overlap)
+
+    def _labelled(
+        self, labels: Labels, scan: StoredScan, chunks: Chunks, only: Mask | None
+    ) -> Iterator[tuple[PointCloud, Prediction]]:
+        codes = np.array([*self.schema.classes, self.missing])
+        for number, (chunk, size) in enumerate(zip_longest(chunks(), scan.chunk_sizes)):
+            if chunk is None or len(chunk) != size:
+                raise FileError(f"{scan.overview.path} changed while it was labelled")
+            indices, confidence = labels.of_chunk(scan, number)
+            found = codes[indices]
+            if not self.relabel:
+                marks = noise_marks(chunk, self.schema)
+                found = np.where(marks > 0, marks, found)
+            if only:
+                is_left_out = ~np.asarray(only(chunk))
+                found[is_left_out], confidence[is_left_out] = self.missing, 0
+            yield replace(chunk), Prediction(found, confidence)
+
+    def _label_cloud(self, cloud: PointCloud, only: Array | None) -> Prediction:
+        pipeline, chunks = self._pipeline(), list(pieces(cloud, CHUNK))
+        if only is not None:
+            pipeline.wanted[None] = _box_around([cloud.xyz[only & cloud.finite]])
+        store = pipeline.new_store()
+        scan = StoredScan(None, chunks, self.schema, self.units, store, not self.relabel)
+        intake = Intake.checked(self.schema, scan.overview, Calibration(self.schema.features))
+        with Stages() as stages:
+            (labels,) = pipeline.run(iter([StoredGroup([scan], [], {scan: intake})]), stages)
+        parts = (found for _, found in self._labelled(labels, scan, lambda: chunks, None))
+        whole = Prediction(*map(np.concatenate, zip(*parts)))
+        if only is not None:
+            whole.labels[~np.asarray(only)], whole.confidence[~np.asarray(only)] = self.missing, 0
+        return whole
+
+    def _label_survey(
+        self,
+        survey: Survey,
+        stages: Stages,
+        choose: Callable[[float], Sequence[Group]] | None = None,
+        masks: Mapping[Path, Mask] | None = None,
+    ) -> Iterator[tuple[Path, Labelled]]:
+        """Each scan of a survey with what ``label`` gives for it, in the order of their places.
+
+        ``choose`` gives the groups to label, for a margin in metres; by default all. ``masks`` has
+        for some scans the ``only`` of ``label``.
+        """
+        masks, pipeline, survey.guard = masks or {}, self._pipeline(), stages.while_running
+        groups = (choose or survey.groups)(pipeline.margin)
+        for own, mask in masks.items():
+            pipeline.wanted[own] = _box_around(
+                c.xyz[mask(c) & c.finite] for c in survey.chunks(own)
+            )
+        bar = tqdm(
+            None, "labelling", None, False, unit_scale=True, delay=1, disable=not self.progress
+        )
+        pipeline.advance = stages.enter_context(bar).update
+        pipeline.new_store, pipeline.failures = partial(Store, survey.scratch), survey.failures
+        for labels in pipeline.run(survey.read(groups), stages):
+            for scan in labels.group.members:
+                path = scan.overview.path
+                assert path
+                chunks = partial(survey.chunks, path)
+                yield (
+                    path,
+                    Repeatable(partial(self._labelled, labels, scan, chunks, masks.get(path))),
+                )
 
     def label(
         self,
         path: PathLike,
-        among: Neighbourhood | None = None,
+        among: Survey | None = None,
         *,
         scratch: Path | None = None,
-        only: Callable[[PointCloud], Array] | None = None,
+        only: Mask | None = None,
     ) -> Labelled:
         """Label a scan, and give its chunks in order, each with its ``Prediction``.
 
@@ -153,81 +196,88 @@ class Labeller:
         Args:
             path: The scan.
             among: From ``neighbourhood``, if the scan is one of several.
-            scratch: The folder for the tiles, which take about 130 bytes a point; by default the
+            scratch: The folder for the points, which take about 50 bytes each; by default the
                 temporary one.
             only: Gives for a chunk the mask of the points to label. The others get ``missing``.
         """
-        among, voter, path = among or self.neighbourhood([Path(path)]), self._voter(), Path(path)
-        chunks = among.chunks(path)
-        intake, root, start = among.intake(path, chunks), Tile(Store(scratch)), 0
-        told = self.training_units
-        if told and intake.overview.scale is None and (parse_units(told) != 1).any():
-            warn(f"a scan is taken to be in metres, but the run was trained with --units {told}")
-        margin = (voter.overlap + REACH) * np.array(self.schema.voxel_size[:2])
-        for chunk in chunks:
-            ready, kept = intake(chunk)
-            numbers = np.arange(start, start := start + len(chunk))
-            root.add(
-                as_records(
-                    ready, (np.where(only(chunk), numbers, CONTEXT) if only else numbers)[kept]
-                )
+        scan = Path(path)
+        survey = among or self.neighbourhood([scan])
+        survey.scratch, masks = scratch, {scan: only} if only else {}
+        with Stages() as stages:
+            found = self._label_survey(
+                survey, stages, lambda margin: [survey.group_of(scan, margin)], masks
             )
-        for near in among.context(path, margin) if root.owned else ():
-            root.add(as_records(near, np.full(len(near), CONTEXT)))
-        # A point has its position and its features several times over, and a row in each view.
-        most = max(
-            1000,
-            int(
-                _POINTS_SHARE
-                * self.memory
-                * 1e9
-                / (130 + 14 * len(self.schema.mean) + 4 * self.views)
-            ),
-        )
-        results, names = _Results(scratch), list(ready.fields)
-        bar = tqdm(
-            total=root.owned,
-            desc=path.name,
-            unit=" points",
-            unit_scale=True,
-            leave=False,
-            delay=1,
-            disable=not self.progress,
-        )
-        with bar, about_scan(path):
-            for tile in split_to_fit(root, most, margin, scratch):
-                _label_tile(tile, most, names, voter, intake.origin, results)
-                bar.update(tile.owned)
-        codes = np.array([*self.schema.classes, self.missing])
-
-        def labelled() -> Iterator[Any]:
-            begin = 0
-            for chunk in chunks:
-                indices, confidence = results.between(begin, begin := begin + len(chunk))
-                yield replace(chunk), Prediction(codes[indices], confidence)
-            if begin != start:
-                raise ValueError(f"{path} changed while it was labelled")
-
-        return Repeatable(labelled)
+            return dict(found)[scan]
 
 
-def _label_tile(
-    tile: Tile, most: int, names: list[str], voter: Voter, origin: Array, results: _Results
-) -> None:
-    """Of a tile that is too dense to cut, a share is labelled, and the rest follow the nearest."""
-    records = tile.thinned(most)
-    cloud, numbers = as_cloud(records, names), np.array(records["number"])
-    del records
-    own = numbers != CONTEXT
-    found = voter(cloud, origin, own)
-    if own.sum() == tile.owned:
-        results.add(numbers[own], Prediction(found.labels[own], found.confidence[own]))
-        return
-    warn_of_scan("it is too dense for --memory, so some points take their neighbour's label")
-    known = np.flatnonzero(found.labels >= 0)
-    for part in (part[part["number"] != CONTEXT] for part in tile):
-        if len(part):
-            rows = known[
-                np.asarray(ops.nearest_points(cloud.xyz[known], part["xyz"], 1).rows)[:, 0]
-            ]
-            results.add(part["number"], Prediction(found.labels[rows], found.confidence[rows]))
+label_survey = Labeller._label_survey
+
+
+def predict_with_confidence(
+    model: Model,
+    schema: Schema,
+    cloud: PointCloud,
+    *,
+    views: int = VIEWS,
+    memory: float = MEMORY,
+    overlap: int | None = None,
+    missing: int = 0,
+    only: Array | None = None,
+    units: str | None = None,
+    relabel: bool = False,
+) -> Prediction:
+    """One label for each point of a cloud, as from ``predict``, and the confidence in each.
+
+    Args:
+        model: A module or a loaded artifact that keeps its input's rows.
+        schema: The schema that it was trained with.
+        cloud: The points.
+        views: The number of rotations to average.
+        memory: The GB for all work in flight.
+        overlap: The voxels that a tile sees beyond its own.
+        missing: The label of a point that gets none; its confidence is 0.
+        only: A mask of the points to label.
+        units: The unit of the positions, such as ``'ft'``.
+        relabel: Whether to label the points that are marked as noise too.
+    """
+    if only is not None and (np.shape(only) != (len(cloud),) or np.asarray(only).dtype != bool):
+        raise ValueError(f"only must be a mask with one bool for each of {len(cloud)} points")
+    labeller = Labeller(model, schema, views, memory, overlap, missing, units, relabel=relabel)
+    return labeller._label_cloud(cloud, only)
+
+
+def predict(
+    model: Model,
+    schema: Schema,
+    cloud: PointCloud,
+    *,
+    views: int = VIEWS,
+    memory: float = MEMORY,
+    overlap: int | None = None,
+    missing: int = 0,
+    only: Array | None = None,
+    units: str | None = None,
+    relabel: bool = False,
+) -> Array:
+    """One label for each point of a cloud in memory, in order. ``Labeller`` streams files.
+
+    Args:
+        model: A module or a loaded artifact that keeps its input's rows. It runs as in evaluation
+            mode, and is not changed.
+        schema: The schema that it was trained with.
+        cloud: The points.
+        views: Probabilities are averaged over this many rotations, whose differing grids also tell
+            apart points that share a voxel.
+        memory: The GB for all work in flight. The points take about 50 bytes each besides.
+        overlap: The voxels that a tile sees beyond its own; by default the model's ``reach``, or
+            at least 32.
+        missing: The label of a point that is withheld or has no finite position.
+        only: A mask. Other points serve as context, and get ``missing``.
+        units: The unit of the positions, as for ``ScanDataset``.
+        relabel: Whether to label the points that LAS's classes mark as noise too. Otherwise they
+            keep their mark, and are no context.
+    """
+    options: dict[str, Any] = {"views": views, "memory": memory, "overlap": overlap, "units": units}
+    return predict_with_confidence(
+        model, schema, cloud, missing=missing, only=only, relabel=relabel, **options
+    ).labels

@@ -1,145 +1,185 @@
 """Writes a scan, or every scan of a folder, again with its predicted labels."""
 
+import secrets
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
+from mlx.nn import Module
+from mlx.utils import tree_flatten
 
+from ...artifact import LatticeProgram
 from ...io import PointCloud, find_scans, read_chunks, read_points, write_chunks, write_points
 from ...io.chunks import Repeatable
-from ...io.folders import PREDICTED, is_inside
-from ...io.formats import known_suffix
-from ...io.storage import PathLike, remove_partial_files
-from ...kernels import warn
+from ...io.cloud import plain
+from ...io.fields import is_label_name, is_withheld
+from ...io.formats import files_of
+from ...io.problems import UnheldFields
+from ...io.targets import targets_in
+from ...kernels import Array, warn
+from ...storage.files import PathLike, remove_partial_files
+from ...storage.provenance import Provenance
+from ...storage.records import checksum
 from .. import pictures
-from ..loop.checkpoints import write_json
-from ..loop.ranks import Ranks
-from ..loop.watchdog import ending_with_neighbours
-from ..scans.fields import is_withheld
-from .labeller import Labeller
-from .neighbourhood import Neighbourhood
+from ..loop.ranks import Ranks, ending_with_neighbours
+from ..scans.survey import CHUNK, Group
+from ..stages import Stages
+from .labeller import Labelled, Labeller, label_survey
 from .votes import Prediction
 
 CONFIDENCE = "confidence"
 
 
-@dataclass(frozen=True)
+@dataclass
 class LabelledFiles:
     """What ``label_files`` did on this rank.
 
     Attributes:
-        files: Those that it wrote.
-        skipped: Those that were there already.
-        points: In the files that it wrote.
+        files: The files that it wrote.
+        skipped: The files that were finished already.
+        points: The number of points in the files that it wrote.
         unplaced: How many of them have no finite position.
+        classes: How many of them have each label.
+        kept: How many of them kept a class that the model did not give.
+        seconds: The time for which each stage was busy, and the network was ``'waiting'``.
     """
 
     files: list[Path]
     skipped: list[Path]
     points: int
     unplaced: int
+    classes: Counter[int] = field(default_factory=Counter)
+    kept: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
-def _is_displaced(field: str, written: Path) -> bool:
+class FailedScans(ValueError):
+    """Some scans of a folder could not be labelled. All the others were.
+
+    Attributes:
+        errors: The error of each scan that failed.
+        done: The ``LabelledFiles`` of the others.
+    """
+
+    errors: dict[Path, Exception]
+    done: LabelledFiles
+
+
+def _description(labeller: Labeller) -> dict[str, Any]:
+    """All that decides its labels."""
+    model: Any = labeller.model
+    if isinstance(model, Module):
+        model = repr(model), checksum(dict(tree_flatten(model.parameters())))
+    elif isinstance(model, LatticeProgram):
+        model = repr(model.plan), checksum(model.weights)
+    else:
+        model = secrets.token_hex()  # nothing tells what a function computes
+    return vars(labeller) | {"model": model, "progress": None}
+
+
+def _is_displaced(name: str, written: Path) -> bool:
     """Whether a LAS file keeps a standard field's values in extra bytes."""
     if written.suffix.lower() not in (".las", ".laz"):
         return False
-    return f"extra_{field}" in read_points(written).header.point_format.extra_dimension_names
+    return f"extra_{name}" in read_points(written).header.point_format.extra_dimension_names
 
 
 @dataclass(frozen=True)
 class _Writer:
     labeller: Labeller
-    field: str
+    name: str
     confidence: bool
+    records: Provenance | None
+    view: pictures.View | None
+    done: LabelledFiles
 
-    def _filled(self, chunk: PointCloud, found: Prediction) -> PointCloud:
+    def _keeps_class(self, earlier: Array) -> Array:
+        """The points whose class the model cannot give. 0, and in LAS 1, stand for none."""
+        schema = self.labeller.schema
+        holds_classes = is_label_name(self.name) or self.name == schema.label_field
+        if self.labeller.relabel or not holds_classes:
+            return np.zeros(len(earlier), bool)
+        replaced = [*schema.classes, *dict(schema.class_map), self.labeller.missing]
+        unclassified = 1 if plain(self.name) == "classification" else 0
+        return np.asarray((earlier > unclassified) & ~np.isin(earlier, replaced))
+
+    def _fill(self, chunk: PointCloud, found: Prediction) -> tuple[Array, Array]:
+        """Put the labels in the chunk. Returns them, and the mask of those that stayed."""
         codes = [*self.labeller.schema.classes, self.labeller.missing]
         kind = np.result_type(*(np.min_scalar_type(code) for code in (min(codes), max(codes))))
-        name = chunk.field_name(self.field) or self.field
-        labels = found.labels.astype(kind)
-        if name in chunk.fields and self.labeller.schema.version > 1 and "withheld" in chunk:
-            labels = np.where(is_withheld(chunk), chunk.fields[name], labels)
+        name = chunk.field_name(self.name) or self.name
+        labels, is_kept = found.labels.astype(kind), np.zeros(len(chunk), bool)
+        earlier = chunk.fields.get(name)
+        if earlier is not None and earlier.ndim == 1 and earlier.dtype.kind in "iuf":
+            is_kept = self._keeps_class(earlier)
+            if self.labeller.schema.recipe.reads_meanings:
+                is_kept |= is_withheld(chunk)
+            labels = np.where(is_kept, earlier, labels)
         chunk.fields[name] = labels
         if self.confidence:
-            name = f"{self.field}_{CONFIDENCE}" if CONFIDENCE in chunk else CONFIDENCE
+            name = f"{self.name}_{CONFIDENCE}" if CONFIDENCE in chunk else CONFIDENCE
             if name != CONFIDENCE:
                 warn(f"a scan has its own {CONFIDENCE!r}, so the labels' goes into {name!r}")
-            chunk.fields[name] = found.confidence
-        return chunk
+            chunk.fields[name] = np.where(is_kept, np.float32(0), found.confidence)
+        return labels, is_kept
 
-    def rehearse(self, scan: Path, out: Path, among: Neighbourhood, whole: bool) -> None:
+    def rehearse(self, first: PointCloud, out: Path) -> None:
         """Write a few points with every class, so that what the format cannot hold shows now."""
-        chunks = among.chunks(scan) if whole else read_chunks(scan, 100, **self.labeller.reading)
-        first = next(iter(chunks))
         codes = np.array([*self.labeller.schema.classes, self.labeller.missing])
-        rows = np.resize(
-            np.r_[np.flatnonzero(~first.finite)[:1], np.arange(len(first))], len(codes)
-        )
-        some = first.select(rows if len(first) else rows[:0])
-        found = Prediction(codes[: len(some)], np.full(len(some), 1 / 3, np.float32))
-        out.parent.mkdir(parents=True, exist_ok=True)
+        rows = np.r_[np.flatnonzero(~first.finite)[:1], np.arange(len(first))]
+        some = first.select(np.resize(rows, len(codes)) if len(first) else rows)
         with (
             tempfile.TemporaryFile(dir=out.parent),
             tempfile.TemporaryDirectory() as folder,
             warnings.catch_warnings(action="ignore"),
         ):
+            trial = Path(folder) / out.name
+            self._fill(some, Prediction(codes[: len(some)], np.full(len(some), 1 / 3, np.float32)))
             try:
-                write_points(trial := Path(folder) / out.name, self._filled(some, found))
+                write_points(trial, some)
             except ValueError as error:
-                cause = str(error).replace(str(trial), str(out))
-                sweep = out.suffix.lower() == ".bin" and f"cannot hold {self.field};" in cause
-                raise ValueError(cause + (", or --label-field label" if sweep else "")) from None
-            displaced = _is_displaced(self.field, trial)
-        if displaced:
-            warn(f"the labels do not fit LAS's {self.field}, so they go into extra_{self.field}")
+                is_labels = isinstance(error, UnheldFields) and self.name in error.fields
+                hint = ", or `field='label'`" if is_labels and out.suffix.lower() == ".bin" else ""
+                raise ValueError(str(error).replace(str(trial), str(out)) + hint) from None
+            if _is_displaced(self.name, trial):
+                raise ValueError(
+                    f"the labels do not fit LAS's {self.name}, where other tools would find none; "
+                    "name another `field`"
+                )
 
-    def write(self, scan: Path, out: Path, among: Neighbourhood, view: Any) -> tuple[int, int]:
-        labelled, counts = self.labeller.label(scan, among, scratch=out.parent), [0, 0]
+    def write(self, out: Path, labelled: Labelled, stages: Stages, scan: Path) -> None:
+        classes, counts = Counter[int](), Counter[str]()
 
         def chunks() -> Iterator[PointCloud]:
-            counts[:] = 0, 0
-            for chunk, found in labelled:
-                counts[:] = counts[0] + len(chunk), counts[1] + int((~chunk.finite).sum())
-                yield self._filled(chunk, found)
+            classes.clear()
+            counts.clear()
+            for chunk, found in stages.while_running(labelled):
+                labels, is_kept = self._fill(chunk, found)
+                codes, sizes = np.unique_counts(labels[np.isfinite(labels)])
+                classes.update(dict(zip(map(int, codes), sizes.tolist())))
+                unplaced = int(np.count_nonzero(~chunk.finite))
+                counts.update(points=len(chunk), unplaced=unplaced, kept=int(is_kept.sum()))
+                yield chunk
 
+        if self.records:
+            self.records.write(scan, out, is_written=False)
         write_chunks(out, Repeatable(chunks))
-        for chunk, found in labelled if view is not None else ():
-            view.add(chunk.xyz[chunk.finite], found.labels[chunk.finite])
-        return counts[0], counts[1]
-
-
-def _plan(source: Path, out: Path, suffix: str | None) -> dict[Path, Path]:
-    """For each scan of a folder, the file of the same name in ``out``. None may replace a scan."""
-    if out.is_file() or out.resolve() == source.resolve():
-        raise ValueError(f"for the folder {source}, the output must be another folder")
-    scans, inner = find_scans(source), is_inside(out, source)
-    if inner and (taken := [scan for scan in scans if is_inside(scan, out)]):
-        raise ValueError(
-            f"the output {out} holds {taken[0]}, which is one of the scans; choose another folder"
-        )
-    by_target: dict[Path, Path] = {}
-    originals = {scan.resolve() for scan in scans}
-    for scan in scans:
-        target = out / scan.relative_to(source)
-        if scan.is_dir():
-            target = target.with_name(target.name + (suffix or ".ply"))
-        known_suffix(target := target.with_suffix(suffix or target.suffix))
-        if target.resolve() in originals or (not inner and is_inside(target, source)):
-            raise ValueError(
-                f"{scan} would be written to {target}, among the scans; choose another folder"
-            )
-        if (other := by_target.setdefault(target, scan)) != scan:
-            raise ValueError(f"{other} and {scan} would be written to the same name, {target}")
-    if inner:
-        out.mkdir(parents=True, exist_ok=True)
-        write_json(out / PREDICTED, {})
-    return {scan: target for target, scan in by_target.items()}
+        if self.records:
+            self.records.write(scan, out, is_written=True)
+        for chunk, found in labelled if self.view is not None else ():
+            assert self.view is not None
+            self.view.add(chunk.xyz[chunk.finite], found.labels[chunk.finite])
+        self.done.files.append(out)
+        self.done.classes += classes
+        self.done.points += counts["points"]
+        self.done.unplaced += counts["unplaced"]
+        self.done.kept += counts["kept"]
 
 
 def label_files(
@@ -156,46 +196,84 @@ def label_files(
 ) -> LabelledFiles:
     """Write scans again with a label for every point. Their order and other fields are kept.
 
-    A withheld point keeps the label that it had. Each file appears only once it is whole.
+    A point keeps its label if it is withheld, or if the model cannot give that class and the
+    labeller does not ``relabel``. Each file appears only once it is whole. The scans of a folder
+    that cannot be labelled are raised as ``FailedScans``, once the others are done.
 
     Args:
         labeller: The model.
         source: A scan, or a folder of them. Airborne tiles give each other context at their edges.
-        out: The file, or the folder, to write. The tiles on the disk lie beside it meanwhile.
-        field: For the labels; by default the one that the model was trained on.
+        out: The file, or the folder, to write. The points lie on the disk beside it meanwhile.
+        field: The field for the labels; by default the one that the model was trained on.
         confidence: Whether to add the float32 field ``confidence``, from 0 to 1. If a scan has
             one of its own, the name starts with that of the labels' field.
         suffix: For a folder, the format to write, such as ``'.laz'``; by default each scan's own.
-        overwrite: Whether to write again the files that exist, which are otherwise skipped.
+        overwrite: Whether to replace any file that exists. Otherwise one that was made from the
+            same scan, model and options is skipped, another of ours is made again, and any other
+            is a FileExistsError.
         picture: A PNG file to draw the labels in, from above.
         group: An ``mx.distributed`` group, whose ranks share the files.
     """
     source, out, ranks = Path(source), Path(out), Ranks(group)
-    single = not source.is_dir() or find_scans(source) == [source]
+    is_folder = source.is_dir() and find_scans(source) != [source]
     suffix = suffix and f".{suffix.lstrip('.')}"
-    if single and suffix and suffix.lower() != out.suffix.lower():
+    if not is_folder and suffix and suffix.lower() != out.suffix.lower():
         raise ValueError(f"the format of one file follows its name, and {out} is no {suffix}")
-    plan = {source: out} if single else _plan(source, out, suffix)
-    writer = _Writer(labeller, (field or labeller.schema.label_field).lower(), confidence)
-    among, view = labeller.neighbourhood(list(plan)), pictures.View() if picture else None
-    own = list(plan.items())[ranks.rank :: ranks.size]
-    todo = [(scan, target) for scan, target in own if overwrite or not target.exists()]
-    counts = np.zeros(2, np.int64)
+    targets = targets_in(source, out, suffix) if is_folder else {source: out}
+    name = (field or labeller.schema.label_field).lower()
+    records = None
+    if is_folder or not overwrite:
+        records = Provenance([_description(labeller), name, confidence], files_of)
+    view, done = pictures.View() if picture else None, LabelledFiles([], [], 0, 0)
+    writer = _Writer(labeller, name, confidence, records, view, done)
+    survey = labeller.neighbourhood(list(targets))
+    survey.scratch = out if is_folder else out.parent
+    survey.failures = {} if is_folder else None
+    survey.scratch.mkdir(parents=True, exist_ok=True)
+    todo: set[Path] = set()
+
+    def first_chunk(scan: Path) -> PointCloud:
+        if records:
+            records.recipe(scan)
+        return next(iter(read_chunks(scan, 100 if is_folder else CHUNK, **labeller.reading)))
+
+    def unfinished(margin: float) -> list[Group]:
+        """This rank's groups. They are the same whatever is finished, and so are the labels."""
+        groups = survey.groups(margin)[ranks.rank :: ranks.size]
+        for scan in (scan for own in groups for scan in own.members):
+            target = targets[scan]
+            if records and not overwrite and records.is_finished(scan, target):
+                done.skipped.append(target)
+            elif (first := survey.attempt(scan, first_chunk)) is not None:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                writer.rehearse(first, target)
+                todo.add(scan)
+        return [own for own in groups if todo.intersection(own.members)]
+
+    def write(scan: Path, labelled: Labelled) -> None:
+        target = targets[scan]
+        for own in (target, target.with_suffix(".label")):
+            remove_partial_files(own.parent, own.name)
+        survey.attempt(scan, partial(writer.write, target, labelled, stages))
+
     with ending_with_neighbours(ranks):
-        for scan, target in todo:
-            writer.rehearse(scan, target, among, single)
-            remove_partial_files(target.parent, target.name)
-            remove_partial_files(target.parent, target.with_suffix(".label").name)
-        for scan, target in tqdm(
-            todo, "files", unit="file", disable=single or not labeller.progress
-        ):
-            counts += writer.write(scan, target, among, view)
-        if picture and len(todo) < len(plan) and not ranks.rank:
+        with Stages() as stages:
+            for scan, labelled in label_survey(labeller, survey, stages, unfinished):
+                if scan in todo:
+                    stages.behind("write", partial(write, scan, labelled))
+            stages.finish("write")
+        if picture and len(todo) < len(targets) and not ranks.rank:
             warn(f"{picture} can show only the {len(todo)} file(s) that this process labelled now")
         if picture and view and not ranks.rank:
             schema = labeller.schema
             view.draw(Path(picture), schema.classes, dict(schema.class_names), schema.label_field)
         ranks.wait()
-    written = [target for _, target in todo]
-    skipped = sorted({target for _, target in own} - set(written))
-    return LabelledFiles(written, skipped, *counts.tolist())
+    done.files.sort()
+    done.skipped.sort()
+    done.seconds = dict(stages.seconds)
+    if survey.failures:
+        listed = "; ".join(str(survey.failures[scan]) for scan in sorted(survey.failures))
+        error = FailedScans(f"{len(survey.failures)} of {len(targets)} scans failed: {listed}")
+        error.errors, error.done = survey.failures, done
+        raise error
+    return done

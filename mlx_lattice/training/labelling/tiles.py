@@ -1,9 +1,8 @@
-"""Overlapping tiles of voxels, for a scan that is too large for the network at once."""
+"""Cuts what is too large for the memory into overlapping tiles."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import mlx.core as mx
 import numpy as np
 
 from ... import ops
@@ -11,51 +10,88 @@ from ...core.tensor import SparseTensor, sparse
 from ...core.types import integer
 from ...kernels import Array, to_numpy
 from ...nn.inspection import in_evaluation_mode
+from ..runs.networks import Model, row_scores
+from ..scans.cells import inside
 
-type Model = Callable[[SparseTensor], SparseTensor]
+WHOLE = 2**61
+"""A margin that takes in a whole axis."""
 
-_OWN_SHARE = 0.85  # of a tile's budget; the rest is left for its margin
+
+class Zone(NamedTuple):
+    """A tile pays the ``cost`` of each place within a ``margin`` of its own, by axis."""
+
+    margin: tuple[int, int, int]
+    cost: Array
 
 
-def tiles(xyz: Array, wanted: Array, most: int, overlap: int) -> Iterator[tuple[Array, Array]]:
-    """The rows of each tile, at most ``most`` with its margin, and a mask of those that it owns.
+class TileTooLarge(ValueError):
+    """No cut brings a tile within the budget. ``cost`` is what it needs."""
 
-    Every ``wanted`` row has one owner. Margins are worked on twice, so tiles are cut to be few and
-    equally full, and always across their longest side.
+    cost = 0.0
+
+
+def widened(box: Array, margin: Sequence[int]) -> Array:
+    return np.array([box[0] - margin, box[1] + margin])
+
+
+def _bounds(places: Array) -> Array:
+    return np.array([(along.min(), along.max()) for along in places.T]).T
+
+
+def _parts(sides: Array, box: Array, near: list[tuple[Zone, Array, float]], budget: float) -> Array:
+    """Into how many to cut each axis, if the cost is spread evenly. The longest side goes first."""
+    parts, widths = np.ones(3), box[1] - box[0] + 1
+    while (can_cut := (parts < widths) & (sides > 0)).any():
+        axis = np.argmax(np.where(can_cut, sides / parts, 0))
+        parts[axis] += max(1, parts[axis] // 8)
+        cost = 0.0
+        for zone, spans, whole in near:
+            margin, outside = np.array(zone.margin, float), spans - widths
+            added = np.select([parts == 1, parts == 2], [outside, margin + outside / 2], 2 * margin)
+            cost += whole * np.prod(np.minimum((widths / parts + added) / spans, 1))
+        if cost <= budget:
+            break
+    return parts
+
+
+def cut(
+    places: Array, is_wanted: Array, zones: Sequence[Zone], budget: float, size: Sequence[float]
+) -> Iterator[Array]:
+    """Boxes, as their two corners, that share the wanted places and each cost ``budget`` at most.
+
+    ``places`` are ``(N, 3)`` int64 cells of this ``size``, and ``zones`` ever wider. Margins
+    are worked on twice, so the boxes are few, equally full, and cut across their longest side.
     """
-    pending = [(np.arange(len(xyz), dtype=np.int32), wanted)] if wanted.any() else []
+    pending = [(np.arange(len(places)), is_wanted)] if is_wanted.any() else []
     while pending:
-        rows, own = pending.pop()
-        extents = []
-        for axis in range(3):
-            along = xyz[rows, axis]
-            low, high = int(along[own].min()), int(along[own].max())
-            near = (along >= low - overlap) & (along <= high + overlap)
-            rows, own = (rows, own) if near.all() else (rows[near], own[near])
-            extents.append(high - low)
-        if len(rows) <= most:
-            yield rows, own
+        rows, is_own = pending.pop()
+        held = places.take(rows, axis=0)
+        own, own_cost = held[is_own], zones[0].cost[rows[is_own]]
+        box, near = _bounds(own), []
+        for zone in zones:
+            is_near = inside(held, widened(box, zone.margin))
+            spans = np.ptp(_bounds(held[is_near]), axis=0) + 1
+            near.append((zone, spans, float(zone.cost[rows[is_near]].sum())))
+        cost = sum(own_share for _, _, own_share in near)
+        if cost <= budget:
+            yield box
             continue
-        if max(extents) < max(overlap // 2, 1):
-            raise ValueError(
-                f"the smallest tile holds {len(rows)} voxels with its overlap, more than the "
-                f"budget of {most}; allow more memory or less overlap"
+        if (box[1] - box[0] < np.maximum(np.array(zones[0].margin) // 2, 1)).all():
+            error = TileTooLarge(
+                f"the smallest tile holds {cost:.0f} voxels with its overlap, more than the budget "
+                f"of {budget:.0f}; allow more memory or less overlap"
             )
-        along = xyz[rows, int(np.argmax(extents))]
-        parts = max(2, math.ceil(own.sum() / (_OWN_SHARE * most)))
-        cut = np.quantile(along[own], parts // 2 / parts, method="lower")
-        before = along < max(int(cut), int(along[own].min()) + 1)
-        pending += [(rows, own & before), (rows, own & ~before)]
-
-
-def row_scores(model: Model, x: SparseTensor) -> Array:
-    """The float32 features of ``model(x)``, which must keep its rows."""
-    y = sparse(model(x), "the model's result")
-    if not (
-        x.coordinates is y.coordinates or np.array_equal(x.coordinates.rows, y.coordinates.rows)
-    ):
-        raise ValueError("the model must return its input's rows, in their order")
-    return to_numpy(y.values.astype(mx.float32)).copy()
+            error.cost = cost
+            raise error
+        centred = own - np.average(own, axis=0, weights=own_cost)
+        sides = np.sqrt(np.average(centred**2, axis=0, weights=own_cost)) * size
+        parts = _parts(np.where(box[1] > box[0], sides + 1e-9, 0), box, near, budget)
+        axis = int(np.argmax(parts))
+        share = parts[axis] // 2 / parts[axis]
+        last = np.quantile(own[:, axis], share, weights=own_cost, method="inverted_cdf")
+        rows, is_own, along = rows[is_near], is_own[is_near], held[is_near, axis]
+        is_before = along <= min(last, box[1, axis] - 1)
+        pending += [(rows, is_own & ~is_before), (rows, is_own & is_before)]
 
 
 def tiled_scores(model: Model, x: SparseTensor, max_voxels: int, overlap: int) -> Array:
@@ -67,15 +103,17 @@ def tiled_scores(model: Model, x: SparseTensor, max_voxels: int, overlap: int) -
     Args:
         model: The network. It runs as in evaluation mode.
         x: A sparse tensor.
-        max_voxels: In a tile, its margin included.
+        max_voxels: The voxels in a tile, its margin included.
         overlap: The margin's width.
     """
-    most, overlap = integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap")
-    model = in_evaluation_mode(model)
-    xyz, scores = sparse(x).coordinates.rows[:, 1:], None
-    for rows, own in tiles(xyz, np.ones(len(xyz), bool), most, overlap):
-        tile = row_scores(model, ops.prune(x, rows))
+    most, overlap = integer(max_voxels, "max_voxels", 1), integer(overlap, "overlap", 0, WHOLE)
+    model, places = in_evaluation_mode(model), sparse(x).coordinates.rows[:, 1:].astype(np.int64)
+    places = np.pad(places, ((0, 0), (0, 2)))[:, :3]  # a fourth axis is never cut
+    zone, scores = Zone((overlap, overlap, overlap), np.ones(len(places))), None
+    for box in cut(places, np.ones(len(places), bool), [zone], most, (1, 1, 1)):
+        rows = np.flatnonzero(inside(places, widened(box, zone.margin)))
+        tile, is_own = to_numpy(row_scores(model, ops.prune(x, rows))), inside(places[rows], box)
         if scores is None:
-            scores = np.zeros((len(xyz), tile.shape[1]), np.float32)
-        scores[rows[own]] = tile[own]
-    return row_scores(model, ops.prune(x, [])) if scores is None else scores
+            scores = np.zeros((len(places), tile.shape[1]), np.float32)
+        scores[rows[is_own]] = tile[is_own]
+    return to_numpy(row_scores(model, ops.prune(x, []))) if scores is None else scores

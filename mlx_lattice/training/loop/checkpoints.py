@@ -1,78 +1,23 @@
 """The files of a training loop: weights with a checksum, and the state to resume from."""
 
-import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from lattice_contract import ARTIFACT_GRAPH_FILE
 from mlx.nn import Module
 from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten, tree_unflatten
 
-from ...io.storage import encode_tensors, load_tensors, remove_partial_files, write_bytes
-from ...kernels import to_numpy
-from .optimizer import Places, kind_of, layout_of, set_layout
+from ...nn.arrays import ModelArrays
+from ...storage.records import read_json, read_tensors, write_json, write_tensors
+from .optimizer import kind_of, layout_of, set_layout
 
-FORMAT_VERSION = 2
 CHECKPOINT, WEIGHTS, BEST = (f"{name}.safetensors" for name in ("checkpoint", "weights", "best"))
 VALIDATION = "validation.json"
-
-
-def check_version(version: Any, path: Path) -> int:
-    if version is None:
-        raise ValueError(f"{path} has no format version, so it was not written by a run")
-    if str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
-        raise ValueError(
-            f"{path} has format version {version}, and this mlx-lattice reads up to "
-            f"{FORMAT_VERSION}; upgrade it"
-        )
-    return int(version)
-
-
-def write_json(path: Path, record: dict[str, Any], version: int = 1) -> None:
-    write_bytes(path, json.dumps({"format_version": version, **record}, indent=2).encode() + b"\n")
-
-
-@contextmanager
-def read_json(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """The record and its version. What the block finds missing in it is damage."""
-    try:
-        record = json.loads(path.read_bytes())
-        yield record, check_version(record.pop("format_version"), path)
-    except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from None
-
-
-def checksum(tensors: Mapping[str, mx.array]) -> str:
-    """SHA-256 over each array's name and bytes, in the order of the names."""
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        digest.update(name.encode())
-        if tensors[name].size:
-            digest.update(
-                np.ascontiguousarray(to_numpy(tensors[name].flatten().view(mx.uint8))).data
-            )
-    return digest.hexdigest()
-
-
-def write_tensors(path: Path, tree: Any, version: int = FORMAT_VERSION, **metadata: Any) -> None:
-    tensors = dict(tree_flatten(tree))
-    metadata |= {"format_version": version, "sha256": checksum(tensors)}
-    write_bytes(path, encode_tensors(tensors, {key: str(v) for key, v in metadata.items()}))
-
-
-def read_tensors(path: Path) -> tuple[dict[str, mx.array], dict[str, str]]:
-    tensors, metadata = load_tensors(path)
-    required = check_version(metadata.get("format_version"), path) > 1
-    if (required or "sha256" in metadata) and metadata.get("sha256") != checksum(tensors):
-        raise ValueError(f"{path} is damaged: its contents do not match its checksum")
-    return tensors, metadata
 
 
 def load_into(model: Module, weights: Mapping[str, mx.array], path: Path | str) -> None:
@@ -80,7 +25,7 @@ def load_into(model: Module, weights: Mapping[str, mx.array], path: Path | str) 
     shapes = [{name: a.shape for name, a in arrays.items()}.items() for arrays in (own, weights)]
     if odd := shapes[0] ^ shapes[1]:
         raise ValueError(f"{path} holds another model's weights: they differ at {min(odd)[0]}")
-    places = Places(model, model.parameters())  # load_weights takes numbered keys for a list's
+    places = ModelArrays(model, model.parameters())  # load_weights takes numbered keys for a list's
     places.write([weights[name].astype(own[name].dtype) for name in places.names])
 
 
@@ -120,7 +65,7 @@ class History:
     """What a loop has done so far.
 
     Attributes:
-        losses: That of each step.
+        losses: The loss of each step.
         scores: For each scoring, the ``step`` after which it came, and the task's metrics.
     """
 
@@ -148,8 +93,10 @@ class Checkpoints:
             return History()
         history = History(take_state(model, optimizer, *read_tensors(path), path))
         if (self.folder / VALIDATION).exists():
-            with read_json(self.folder / VALIDATION) as (record, _):
-                history.scores = [s for s in record["scores"] if s["step"] <= len(history.losses)]
+            scores = read_json(self.folder / VALIDATION, History)[0].scores
+            history.scores = [row for row in scores if row["step"] <= len(history.losses)]
+            for row in history.scores:
+                row["step"] = int(row["step"])
         return history
 
     def begin(self) -> None:
@@ -157,7 +104,7 @@ class Checkpoints:
 
     def save_state(self, model: Module, optimizer: Optimizer, losses: list[float]) -> None:
         tree, metadata = state_of(model, optimizer, losses)
-        write_tensors(self.folder / CHECKPOINT, tree, FORMAT_VERSION, **metadata)
+        write_tensors(self.folder / CHECKPOINT, tree, **metadata)
 
     def save_scores(self, model: Module, history: History) -> None:
         if history.scores and history.best is history.scores[-1]:
@@ -169,19 +116,3 @@ class Checkpoints:
         if scored:
             self.save_scores(model, history)
         self.save_state(model, optimizer, history.losses)
-
-
-@contextmanager
-def holding(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other processes from training into it."""
-    import filelock
-
-    if folder.is_file() or (folder / ARTIFACT_GRAPH_FILE).exists():
-        raise FileExistsError(f"{folder} is a file or an artifact, not a run folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with filelock.FileLock(folder / ".lock", blocking=False):
-            remove_partial_files(folder)
-            yield
-    except filelock.Timeout:
-        raise FileExistsError(f"another process is training into {folder}") from None

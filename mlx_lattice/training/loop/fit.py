@@ -5,7 +5,8 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,23 +20,24 @@ from tqdm import tqdm
 
 from ... import transforms
 from ...core.types import integer
+from ...defaults import CHECKPOINT_EVERY
 from ...events.stored import refuse_bare_matrices
-from ...io.storage import PathLike, encode_tensors
 from ...nn.inspection import evaluating
-from ..segmentation.batches import prefetch
-from .checkpoints import CHECKPOINT, Checkpoints, History, holding, state_of, take_state
+from ...storage.files import PathLike, locked
+from ...storage.records import encode_tensors
+from ..stages import prefetch
+from .checkpoints import CHECKPOINT, Checkpoints, History, state_of, take_state
 from .optimizer import spread_state
-from .ranks import Ranks
+from .ranks import Ranks, ending_with_neighbours
 from .step import Step, descend
 from .task import Task
-from .watchdog import ending_with_neighbours
 
 _CACHE_BYTES = 2**27
 _LOADER = 1  # keeps the loader's draws apart from those of the step
 
 
 @contextmanager
-def bounded_cache() -> Iterator[None]:
+def _bounded_cache() -> Iterator[None]:
     """MLX keeps freed buffers by size, and here sizes never repeat."""
     earlier = mx.set_cache_limit(_CACHE_BYTES)
     try:
@@ -87,7 +89,8 @@ def _seed_thread(*numbers: int) -> None:
 def _loaded(task: Task[Any], seed: int, rank: int, step: int) -> Any:
     _seed_thread(seed, step, rank, _LOADER)
     try:
-        transforms.eval(batch := task.batch(step, rank))  # MLX ties a lazy array to its thread
+        batch = task.batch(step, rank)
+        transforms.eval(batch)  # MLX ties a lazy array to its thread
     except RuntimeError as error:
         if "in current thread" not in str(error):
             raise
@@ -110,76 +113,91 @@ def _scores(task: Task[Any], model: Module) -> dict[str, float]:
     return scores
 
 
-def run_steps(
-    model: Module,
-    optimizer: Optimizer,
-    task: Task[Any],
-    steps: int,
-    history: History,
-    files: Checkpoints | None,
-    ranks: Ranks,
-    *,
-    dtype: mx.Dtype,
-    seed: int,
-    checkpoint_every: int,
-    score_every: int,
-    progress: bool,
-) -> None:
-    """Go on from ``history``, and add to it. Only rank 0 has ``files``."""
-    ranks.agree({"steps": steps, "seed": seed, "dtype": str(dtype)})
-    if ranks.size > 1:
-        _follow_rank_zero(model, optimizer, history, ranks)
-        checkpoint_every, score_every = ranks.gather([checkpoint_every, score_every])[0]
-    losses, running = history.losses, deque[Step]()
-    if len(losses) > steps:
-        raise ValueError(f"the run has done {len(losses)} steps, which is more than {steps}")
-    todo, shown = range(len(losses), steps), progress and not ranks.rank
-    bar = tqdm(
-        total=steps,
-        initial=len(losses),
-        desc="training",
-        unit="step",
-        mininterval=0.5,
-        disable=not shown,
-    )
+def _is_due(step: int, every: int, steps: int) -> bool:
+    return every > 0 and (step % every == 0 or step == steps)
 
-    batches = prefetch(partial(_loaded, task, seed, ranks.rank), todo)
-    with bar, _deferred_interrupt() as interrupt, bounded_cache(), closing(batches):  # type: ignore[type-var]
-        for step, batch in zip(todo, batches):
-            _seed_thread(seed, step, ranks.rank)
-            task.before_step(step, model, optimizer)
-            mx.async_eval(asked := ranks.total(mx.array(int(interrupt.is_set()))))
-            cast = batch if dtype == mx.float32 else task.cast(batch, dtype)
-            share, counts = partial(task.loss_share, model, cast, ranks), bool(task.weight(batch))
-            running.append(descend(model, optimizer, share, dtype, ranks, counts).start())
-            stop, last = bool(asked), step + 1 == steps
-            scoring = bool(score_every) and (last or (step + 1) % score_every == 0)
-            due = stop or last or scoring or (step + 1) % checkpoint_every == 0
-            # The newest step runs on while the next is built, unless its result is to be saved.
-            while len(running) > (not due):
-                losses.append(running.popleft().finish())
-                note = "".join(
-                    f", {k} {v:.3f}" for row in history.scores[-1:] for k, v in [*row.items()][1:2]
-                )
-                bar.set_postfix_str(f"loss {np.mean(losses[-20:]):.3f}{note}", refresh=False)
-                bar.update()
-                if files and len(losses) == todo[0] + 1:
-                    files.begin()
-            if scoring and not ranks.rank:
-                scores = _scores(task, model)
-                history.scores += [{"step": step + 1, **scores}] if scores else []
-                scoring = bool(scores)
-            if files and due:
-                files.save(model, optimizer, history, scoring)
-            if stop or last:
-                ranks.wait()  # a launcher ends every rank as soon as one has gone
-            if stop:
-                if not files:
-                    raise KeyboardInterrupt(f"stopped after step {len(losses)}")
-                raise KeyboardInterrupt(
-                    f"saved step {len(losses)} in {files.folder}; "
-                    "continue with --resume, or resume=True"
-                )
+
+def _report(bar: Any, history: History) -> None:
+    note = f"loss {np.mean(history.losses[-20:]):.3f}"
+    if history.scores:
+        _, (name, score), *_ = history.scores[-1].items()
+        note += f", {name} {score:.3f}"
+    bar.set_postfix_str(note, refresh=False)
+    bar.update()
+
+
+@dataclass
+class _Loop:
+    """One call of ``fit``. Only rank 0 has ``files``."""
+
+    model: Module
+    optimizer: Optimizer
+    task: Task[Any]
+    history: History
+    files: Checkpoints | None
+    ranks: Ranks
+    dtype: mx.Dtype
+    seed: int
+
+    def start_step(self, step: int, batch: Any) -> Step:
+        _seed_thread(self.seed, step, self.ranks.rank)
+        self.task.before_step(step, self.model, self.optimizer)
+        cast = batch if self.dtype == mx.float32 else self.task.cast(batch, self.dtype)
+        share = partial(self.task.loss_share, self.model, cast, self.ranks)
+        counts = bool(self.task.weight(batch))
+        return descend(self.model, self.optimizer, share, self.dtype, self.ranks, counts).start()
+
+    def save(self, with_scores: bool) -> None:
+        scores = _scores(self.task, self.model) if with_scores and not self.ranks.rank else {}
+        if scores:
+            self.history.scores.append({"step": len(self.history.losses), **scores})
+        if self.files:
+            self.files.save(self.model, self.optimizer, self.history, bool(scores))
+
+    def interruption(self) -> KeyboardInterrupt:
+        step = len(self.history.losses)
+        if not self.files:
+            return KeyboardInterrupt(f"stopped after step {step}")
+        return KeyboardInterrupt(
+            f"saved step {step} in {self.files.folder}; continue with `resume=True`"
+        )
+
+    def run(self, todo: range, checkpoint_every: int, score_every: int, bar: Any) -> None:
+        load = partial(_loaded, self.task, self.seed, self.ranks.rank)
+        batches = prefetch(load, todo, threads=self.task.loader_threads)
+        running = deque[Step]()
+        with _deferred_interrupt() as interrupt, _bounded_cache(), closing(batches):
+            for step, batch in zip(todo, batches):
+                requests = self.ranks.total(mx.array(int(interrupt.is_set())))
+                mx.async_eval(requests)
+                running.append(self.start_step(step, batch))
+                stops = bool(requests)
+                scores = _is_due(step + 1, score_every, todo.stop)
+                saves = stops or scores or _is_due(step + 1, checkpoint_every, todo.stop)
+                # The newest step runs on while the next is built, unless its result is to be saved.
+                while len(running) > (0 if saves else 1):
+                    self.history.losses.append(running.popleft().finish())
+                    _report(bar, self.history)
+                    if self.files and len(self.history.losses) == todo.start + 1:
+                        self.files.begin()
+                if saves:
+                    self.save(scores)
+                if stops:
+                    self.ranks.wait()  # a launcher ends every rank as soon as one has gone
+                    raise self.interruption()
+        self.ranks.wait()
+
+
+def _opened(
+    folder: PathLike | Checkpoints | None, resume: bool, stack: ExitStack
+) -> Checkpoints | None:
+    """A run brings its own files, in a folder that it holds already."""
+    if folder is None or isinstance(folder, Checkpoints):
+        return folder
+    stack.enter_context(locked(Path(folder)))
+    if not resume and Path(folder, CHECKPOINT).exists():
+        raise FileExistsError(f"{folder} holds a checkpoint; resume it, or choose another folder")
+    return Checkpoints(Path(folder))
 
 
 def fit(
@@ -188,12 +206,12 @@ def fit(
     task: Task[Any],
     steps: int,
     *,
-    folder: PathLike | None = None,
+    folder: PathLike | Checkpoints | None = None,
     resume: bool = False,
     dtype: mx.Dtype = mx.float32,
     group: Any = None,
     seed: int = 0,
-    checkpoint_every: int = 50,
+    checkpoint_every: int = CHECKPOINT_EVERY,
     score_every: int = 0,
     progress: bool = False,
 ) -> History:
@@ -206,12 +224,12 @@ def fit(
         model: It runs in the mode that it is in, and in evaluation mode for the metrics.
         optimizer: Any of MLX's, with parameter groups too.
         task: Gives the batches, the loss and the metrics.
-        steps: In all, those before a resumption included.
+        steps: The steps in all, those before a resumption included.
         folder: Where to keep ``checkpoint.safetensors``, and with metrics ``best.safetensors`` and
             ``validation.json``. By default nothing is written.
         resume: Whether to go on from the folder's checkpoint, if it has one. The optimizer must be
             of the same kind, and takes the stored learning rate; ``before_step`` can change that.
-        dtype: Of the inputs. With float16 the loss is scaled.
+        dtype: The type of the inputs. With float16 the loss is scaled.
         group: An ``mx.distributed`` group. All ranks start from the state of rank 0, which alone
             reads and writes the folder. If one dies, the others end their process with one line.
         seed: Together with the step and the rank, it seeds MLX's generator before each step,
@@ -223,31 +241,27 @@ def fit(
     if not isinstance(task, Task):
         raise ValueError(f"task must be a training.Task, got {type(task).__name__}")
     refuse_bare_matrices(model)
+    steps, seed = integer(steps, "steps", 1), integer(seed, "seed")
+    periods = [
+        integer(checkpoint_every, "checkpoint_every", 1),
+        integer(score_every, "score_every"),
+    ]
     ranks = Ranks(group)
-    files = Checkpoints(Path(folder)) if folder and not ranks.rank else None
-    with (
-        ending_with_neighbours(ranks),
-        holding(files.folder) if files else nullcontext(),
-        ExitStack() as ending,
-    ):
-        if files and not resume and (files.folder / CHECKPOINT).exists():
-            raise FileExistsError(
-                f"{folder} holds a checkpoint; resume it, or choose another folder"
-            )
-        ending.callback(spread_state, optimizer, model)
-        history = files.restore(model, optimizer) if files else History()
-        run_steps(
-            model,
-            optimizer,
-            task,
-            integer(steps, "steps", 1),
-            history,
-            files,
-            ranks,
-            dtype=dtype,
-            seed=integer(seed, "seed"),
-            checkpoint_every=integer(checkpoint_every, "checkpoint_every", 1),
-            score_every=integer(score_every, "score_every"),
-            progress=progress,
+    with ending_with_neighbours(ranks), ExitStack() as stack:
+        files = None if ranks.rank else _opened(folder, resume, stack)
+        stack.callback(spread_state, optimizer, model)
+        history = files.restore(model, optimizer) if files and resume else History()
+        ranks.agree({"steps": steps, "seed": seed, "dtype": str(dtype)})
+        if ranks.size > 1:
+            _follow_rank_zero(model, optimizer, history, ranks)
+            periods = ranks.gather(periods)[0]
+        done = len(history.losses)
+        if done > steps:
+            raise ValueError(f"the run has done {done} steps, which is more than {steps}")
+        is_hidden = bool(ranks.rank) or not progress
+        bar = tqdm(
+            None, "training", steps, initial=done, unit="step", mininterval=0.5, disable=is_hidden
         )
+        loop = _Loop(model, optimizer, task, history, files, ranks, dtype, seed)
+        loop.run(range(done, steps), periods[0], periods[1], stack.enter_context(bar))
     return history

@@ -1,58 +1,60 @@
-"""Finds a model's arrays, and has an optimizer update them."""
+"""Has an optimizer update a model, as one vector where it can."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn, optimizers
 from mlx.utils import tree_flatten, tree_unflatten
 
-from ...kernels import alias, concatenate, cut_like
-from .adamw import FusedAdamW
+from ...kernels import AdamLaw, adam_step, concatenate, cut_like
+from ...nn.arrays import ModelArrays
 
 type Layout = list[tuple[str, int]]
 """The name and the size of each parameter that an optimizer's state is for."""
 
-_STATISTICS = ("running_mean", "running_var")
-_PLAIN = "SGD RMSprop Adagrad AdaDelta Adam AdamW Adamax Lion"
-_ELEMENTWISE = {FusedAdamW, *(getattr(optimizers, name) for name in _PLAIN.split())}
 _VECTOR = "all"
 
 
-def _is_learned(key: Any, array: mx.array) -> bool:
-    """``unfreeze`` on a parent also thaws running statistics, packed weights and indices."""
-    return key not in _STATISTICS and mx.issubdtype(array.dtype, mx.inexact)
+class FusedAdamW(optimizers.AdamW):
+    """MLX's ``AdamW``, with its arguments and its state, at a fraction of the cost on a CPU.
+
+    Each float32 array takes one kernel in place of a dozen passes. ``fit`` and ``train_step`` give
+    it all parameters as one vector, and so one kernel serves a whole model.
+
+    Args:
+        learning_rate: A number or a schedule.
+        betas: What the two running means keep of themselves.
+        eps: Keeps the divisor from 0.
+        weight_decay: A weight loses this times the learning rate of itself in each step.
+        bias_correction: Whether the means are corrected for starting at 0.
+    """
+
+    def apply_gradients(self, gradients: dict[Any, Any], parameters: dict[Any, Any]) -> Any:
+        """The ``parameters`` after one step down the ``gradients``, which are a tree like them."""
+        self._rates: mx.array | None = None
+        return super().apply_gradients(gradients, parameters)
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: dict[Any, Any]) -> Any:
+        """One ``parameter`` after a step down its ``gradient``. Its ``state`` is updated."""
+        arrays = parameter, gradient, state["m"], state["v"]
+        if any(array.dtype != mx.float32 for array in arrays):
+            return super().apply_single(gradient, parameter, state)
+        if self._rates is None:
+            rate = self.learning_rate.astype(mx.float32)
+            first, second = (
+                1 - beta**self.step if self.bias_correction else 1.0 for beta in self.betas
+            )
+            self._rates = mx.stack(
+                [1 - rate * self.weight_decay, rate / first, mx.rsqrt(mx.array(second))]
+            )
+        law = AdamLaw(*self.betas, self.eps)  # type: ignore[call-arg]
+        results = adam_step([*(array.reshape(-1) for array in arrays), self._rates], law)
+        after, state["m"], state["v"] = (array.reshape(parameter.shape) for array in results)
+        return after
 
 
-class Places:
-    """Where some of a model's arrays are kept. MLX's tree functions would walk it for every use."""
-
-    def __init__(
-        self, model: nn.Module, tree: Any, wanted: Callable[[Any, mx.array], bool] | None = None
-    ) -> None:
-        self._places: list[tuple[Any, Any]] = []
-        self._wanted = wanted
-        self.names: list[str] = []
-        self._find(model, tree, "")
-
-    @classmethod
-    def trainable(cls, model: nn.Module) -> "Places":
-        return cls(model, model.trainable_parameters(), _is_learned)
-
-    def _find(self, holder: Any, tree: Any, prefix: str) -> None:
-        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            if isinstance(child, dict | list):
-                self._find(holder[key], child, f"{prefix}{key}.")
-            elif isinstance(child, mx.array) and (not self._wanted or self._wanted(key, child)):
-                self._places.append((holder, key))
-                self.names.append(f"{prefix}{key}")
-
-    def read(self) -> list[mx.array]:
-        return [alias(holder[key]) for holder, key in self._places]
-
-    def write(self, arrays: Sequence[mx.array]) -> None:
-        for (holder, key), array in zip(self._places, arrays, strict=True):
-            holder[key] = array
+_PLAIN = "SGD RMSprop Adagrad AdaDelta Adam AdamW Adamax Lion"
+_ELEMENTWISE = {FusedAdamW, *(getattr(optimizers, name) for name in _PLAIN.split())}
 
 
 def kind_of(optimizer: optimizers.Optimizer) -> str:
@@ -88,7 +90,7 @@ def _recut(vector: mx.array, old: Layout, new: Layout) -> mx.array:
 
 
 def update(
-    optimizer: optimizers.Optimizer, model: nn.Module, places: Places, gradient: mx.array
+    optimizer: optimizers.Optimizer, model: nn.Module, places: ModelArrays, gradient: mx.array
 ) -> None:
     """One step on the arrays at ``places``. ``gradient`` is all of theirs as one vector."""
     parameters, earlier = places.read(), layout_of(optimizer)

@@ -2,16 +2,25 @@
 
 import json
 import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from ...kernels import to_numpy
+
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MLX_WORLD_SIZE")
+_GRACE = 3.0  # seconds that a rank may still need after its neighbour has ended in good order
+
+_ending = threading.Lock()  # watchers nest, and only one may speak
 
 
-def ring_addresses() -> list[list[str]]:
+def _ring_addresses() -> list[list[str]]:
     """For each rank of MLX's ring, the addresses that it listens on."""
     text = Path(name).read_text() if (name := os.environ.get("MLX_HOSTFILE")) else ""
     return list(json.loads(text.strip() or "[]"))
@@ -21,8 +30,9 @@ def launched_group() -> Any:
     """The group that ``mlx.launch`` or ``mpirun`` started, or None if this process is alone."""
     sizes = [int(os.environ[name]) for name in _SIZES if name in os.environ]
     if "MLX_HOSTFILE" in os.environ:
-        sizes.append(len(ring_addresses()))
-    if max(sizes, default=1 + ("MLX_RANK" in os.environ)) <= 1:
+        sizes.append(len(_ring_addresses()))
+    is_alone = max(sizes) <= 1 if sizes else "MLX_RANK" not in os.environ
+    if is_alone:
         return None
     group = mx.distributed.init(strict=bool(sizes))
     return group if group.size() > 1 else None
@@ -58,10 +68,10 @@ class Ranks:
         """
         if self.group is None:
             return data
-        own = self.rank == rank
-        size = int(self.total(mx.array(len(data) * own)))
-        words = np.frombuffer((data * own).ljust(size + -size % 4 + 4, b"\0"), np.int32)
-        return np.array(self.total(mx.array(words))).tobytes()[:size]
+        own = data if self.rank == rank else b""
+        size = int(self.total(mx.array(len(own))))
+        words = np.frombuffer(own.ljust(size + -size % 4 + 4, b"\0"), np.int32)
+        return to_numpy(self.total(mx.array(words))).tobytes()[:size]
 
     def gather(self, record: Any) -> list[Any]:
         """Every rank's ``record``, which is anything that JSON can hold."""
@@ -78,3 +88,39 @@ class Ranks:
                         f"the ranks disagree on {key}: rank 0 has {first.get(key)}, and rank "
                         f"{rank} has {other.get(key)}"
                     )
+
+
+def _ring_connections() -> int:
+    """How many of this process's connections to its neighbours in MLX's ring are open."""
+    import psutil
+
+    ports = {int(address.rsplit(":", 1)[1]) for own in _ring_addresses() for address in own}
+    return sum(
+        each.status == psutil.CONN_ESTABLISHED and bool(ports & {each.laddr.port, each.raddr.port})
+        for each in psutil.Process().net_connections("tcp")
+    )
+
+
+@contextmanager
+def ending_with_neighbours(ranks: Ranks) -> Iterator[None]:
+    """End this process with one line if a neighbour dies, since MLX's ring would wait for ever.
+
+    No exception can reach a thread that waits inside MLX. MPI and NCCL end a job themselves.
+    """
+    connections = _ring_connections() if ranks.group else 0
+    done = threading.Event()
+
+    def watch() -> None:
+        while connections and not done.wait(0.5):
+            if _ring_connections() < connections and not done.wait(_GRACE) and _ending.acquire():
+                message = f"\nmlx-lattice: error: rank {ranks.rank} lost another rank, and stops"
+                print(message, file=sys.stderr, flush=True)
+                os._exit(1)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -11,9 +11,8 @@ from mlx.optimizers import Optimizer
 from mlx.utils import tree_map
 
 from ...kernels import alias, concatenate
-from ..segmentation.batches import Batch
-from ..segmentation.losses import segmentation_share
-from .optimizer import Layout, Places, layout_of, set_layout, update
+from ...nn.arrays import ModelArrays
+from .optimizer import Layout, layout_of, set_layout, update
 from .ranks import Ranks
 from .task import scalar_loss
 
@@ -28,7 +27,7 @@ class _Earlier:
     """A model and an optimizer as they are now, to go back to."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self.places, self.optimizer = Places(model, model), optimizer
+        self.places, self.optimizer = ModelArrays(model, model), optimizer
         self._arrays, self._state = self.places.read(), _snapshot(optimizer.state)
         self._layout: Layout | None = layout_of(optimizer)
 
@@ -58,51 +57,10 @@ class Step:
         if not math.isnan(value := float(self.loss)):
             return value
         self.earlier.restore()
-        advice = "use --dtype bfloat16 or float32, or " if self.dtype == mx.float16 else ""
+        advice = "use `dtype='bfloat16'` or float32, or " if self.dtype == mx.float16 else ""
         raise FloatingPointError(
-            f"the loss or its gradient is NaN or infinite; {advice}lower --learning-rate"
+            f"the loss or its gradient is NaN or infinite; {advice}lower `learning_rate`"
         )
-
-
-def train_step(
-    model: nn.Module,
-    optimizer: Optimizer,
-    batch: Batch,
-    weights: mx.array,
-    *,
-    dtype: mx.Dtype = mx.float32,
-    group: Any = None,
-) -> float:
-    """Descend the labelled points' mean weighted cross-entropy plus soft IoU loss, and return it.
-
-    A loss or gradient that is not finite raises FloatingPointError. After any error, the weights,
-    the running statistics and the optimizer are as they were.
-
-    Args:
-        model: Maps ``batch.x`` to a score for each class on the same rows.
-        optimizer: Any of MLX's, with parameter groups too.
-        batch: From ``collate``.
-        weights: ``(classes,)``, as from ``class_weights``.
-        dtype: Of the features.
-        group: An ``mx.distributed`` group. The mean is then over every rank's points.
-    """
-    return build_step(model, optimizer, batch, weights, dtype, group).start().finish()
-
-
-def build_step(
-    model: nn.Module,
-    optimizer: Optimizer,
-    batch: Batch,
-    weights: mx.array,
-    dtype: mx.Dtype = mx.float32,
-    group: Any = None,
-) -> Step:
-    """The graph of ``train_step``, with nothing evaluated."""
-
-    ranks, cast = Ranks(group), replace(batch, x=batch.x.astype(dtype))
-    return descend(
-        model, optimizer, lambda: segmentation_share(model, cast, weights, ranks), dtype, ranks
-    )
 
 
 def descend(
@@ -115,7 +73,7 @@ def descend(
 ) -> Step:
     """The graph of a step down the sum of the ``share()`` of every rank that ``counts``."""
     scale = _FLOAT16_LOSS_SCALE if dtype == mx.float16 else 1.0
-    earlier, trainable = _Earlier(model, optimizer), Places.trainable(model)
+    earlier, trainable = _Earlier(model, optimizer), ModelArrays.trainable(model)
     if not (parameters := trainable.read()):
         raise ValueError("the model has no trainable parameter; unfreeze some")
 

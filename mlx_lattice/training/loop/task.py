@@ -30,6 +30,9 @@ def scalar_loss(loss: Any) -> mx.array:
 class Task[B](ABC):
     """A problem for ``fit``. A subclass gives ``batch`` and ``loss``; the rest is optional."""
 
+    loader_threads = 1
+    """How many threads call ``batch``. More need it to depend on its arguments alone."""
+
     @abstractmethod
     def batch(self, step: int, rank: int) -> B:
         """The samples of one step on one rank.

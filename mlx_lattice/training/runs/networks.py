@@ -1,76 +1,67 @@
-"""The network of a run: built from its settings, or taken over from another run."""
+"""Builds a run's network, and calls one."""
 
-import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_flatten
 
 from ... import models
+from ...core.tensor import SparseTensor, sparse
 from ...models.registry import model_class
 from .settings import Settings
 
-_HEAD_SIZE, _PATCH = 16, 128
+type Model = Callable[[SparseTensor], SparseTensor]
+
+_COPIES = 6  # of the weights in a step: the old and the new, the gradient, and AdamW's state
 
 
 def segmenter_name(name: str) -> str:
-    """The registry's own name for it. The transformer's backbone stands for its segmenter."""
-    found = model_class(name).__name__
-    found = {"PointTransformerV3": "PointTransformerSegmenter"}.get(found, found)
+    """The registry's own name for a model, or for the ``segmenter`` that stands for it."""
+    model = model_class(name)
+    found: str = getattr(model, "segmenter", model.__name__)
     if found not in (names := models.model_names("segmentation")):
         raise ValueError(f"{found} does not segment; these do: {', '.join(names)}")
     return found
 
 
-def _transformer_shape(widths: tuple[int, ...], depth: int) -> dict[str, Any]:
-    """V3 at the size that the settings ask for; its own defaults have 46 million weights."""
-    shape: dict[str, Any] = {"stride": [2] * (len(widths) - 1), "drop_path": 0.0, "mlp_ratio": 2}
-    for side, channels in (("enc", widths), ("dec", widths[:-1])):
-        shape |= {
-            f"{side}_channels": channels,
-            f"{side}_depths": [depth] * len(channels),
-            f"{side}_num_head": [1 if c % _HEAD_SIZE else c // _HEAD_SIZE for c in channels],
-            f"{side}_patch_size": [_PATCH] * len(channels),
-        }
-    return shape
+def takes_widths(name: str) -> bool:
+    return hasattr(model_class(name), "config_from_widths")
 
 
-def build_network(settings: Settings, inputs: int, outputs: int) -> Any:
-    name = segmenter_name(settings.model)
-    accepted = inspect.signature(model_class(name)).parameters
-    usual = {"widths": settings.widths, "depths": settings.depth, "depth": settings.depth}
-    shape = {key: value for key, value in usual.items() if key in accepted}
-    if name == "PointTransformerSegmenter":
-        shape = _transformer_shape(settings.widths, settings.depth)
-    given = json.loads(settings.model_config)
-    return models.build_model(
-        name, shape | given | {"in_channels": inputs, "out_channels": outputs}
-    )
+def network_config(settings: Settings) -> dict[str, Any]:
+    """The model's arguments, but for its input and output channels."""
+    model: Any = model_class(segmenter_name(settings.model))
+    shape = {}
+    if takes_widths(model.__name__):
+        shape = model.config_from_widths(settings.widths, settings.depth)
+    return {**shape, **json.loads(settings.model_config)}
 
 
-def inherit(
-    model: Any,
-    wider: Any,
-    weights: Mapping[str, mx.array],
-    old: tuple[int, ...],
-    new: tuple[int, ...],
-) -> None:
-    """Load the weights of a model for the ``old`` classes. A class that is new keeps its start.
+def build_network(name: str, config: Mapping[str, Any], inputs: int, outputs: int) -> Any:
+    channels = {"in_channels": inputs, "out_channels": outputs}
+    return models.build_model(segmenter_name(name), {**config, **channels})
 
-    ``wider`` is the same model with one more class, which shows where the classes lie.
-    """
-    own, other = (dict(tree_flatten(m.parameters())) for m in (model, wider))
-    taken = []
-    for name, array in own.items():
-        axes = [
-            i for i, sizes in enumerate(zip(array.shape, other[name].shape)) if len(set(sizes)) > 1
-        ]
-        if not axes:
-            taken.append((name, weights[name]))
-        elif len(axes) == 1 and array.shape[axes[0]] == len(new):
-            rows = [old.index(code) if code in old else len(old) + i for i, code in enumerate(new)]
-            both = mx.concatenate([weights[name], array], axis=axes[0])
-            taken.append((name, mx.take(both, mx.array(rows), axis=axes[0])))
-    model.load_weights(taken, strict=False)
+
+def check_trainable(model: Any) -> None:
+    """A new model's weights are not yet in memory, so one that cannot fit is refused at once."""
+    import psutil
+
+    size = sum(array.nbytes for array in dict(tree_flatten(model.parameters())).values())
+    memory = psutil.virtual_memory().total
+    if _COPIES * size > memory:
+        raise ValueError(
+            f"training this network needs {_COPIES * size / 1e9:,.0f} GB for its weights, and "
+            f"the machine has {memory / 1e9:,.0f}; lower `widths` or `depth`"
+        )
+
+
+def row_scores(model: Model, x: SparseTensor) -> mx.array:
+    """The float32 features of ``model(x)``, which must keep its rows."""
+    y = sparse(model(x), "the model's result")
+    rows, same_set = y.coordinates.rows, x.coordinates is y.coordinates
+    if not (same_set or np.array_equal(x.coordinates.rows, rows)):
+        raise ValueError("the model must return its input's rows, in their order")
+    return y.values.astype(mx.float32)

@@ -2,30 +2,24 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-import mlx.core as mx
-import numpy as np
-
+from ... import defaults
 from ...core.points import float_triple
-from ...core.types import choice, integer, positive
+from ...core.types import as_tuple, choice, integer, positive
 from ...io.options import Columns, ReadOptions
-from ..scans.presets import PRESETS
-from ..scans.schema import Pairs
-from ..scans.units import VoxelSize, parse_units
+from ...io.units import parse_units
+from ..scans.schema import Pairs, Schema, VoxelSize
 
-DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
+type LabelPairs[T] = Mapping[int, T] | Iterable[tuple[int, T]] | str
 
-
-def as_tuple(value: Any) -> Any:
-    """One name, path or number, or any sequence of them, as a tuple. None stays None."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if value is None or isinstance(value, str | os.PathLike | int | float):
-        return value if value is None else (value,)
-    return tuple(item.item() if isinstance(item, np.generic) else item for item in value)
+_NOT_GIVEN: Any = None
+_MOST_CROPS, _MOST_LEVELS = 4096, 30
+_NETWORK = ("model", "model_config", "widths", "depth")
+_INPUT = ("features", "voxel_size", "preset")
+_FREE_ON_RESUME = ("scans", "val", "steps", "score_every")
 
 
 def pairs[T](given: Any, kind: Callable[[Any], T], name: str) -> Pairs[T]:
@@ -45,11 +39,14 @@ def pairs[T](given: Any, kind: Callable[[Any], T], name: str) -> Pairs[T]:
 
 @dataclass(frozen=True)
 class Settings:
-    """What a run is asked to do. What is left as None is chosen from the scans.
+    """What a run is asked to do. None means that a setting is not given.
+
+    A resumed run then keeps its own, and ``init`` lends its network. Otherwise it is the default
+    below, which the attribute holds, or it is chosen from the scans.
 
     Args:
         scans: Labelled files and folders to train on.
-        val: Others to score, during training too.
+        val: Other scans to score, during training too.
         holdout: The share of each scan that is scored after training, and never looked at before.
         label_field: The field with the labels; by default one such as ``classification``.
         features: Fields, and the computed ``'height'``.
@@ -57,52 +54,52 @@ class Settings:
         ignore_label: A label that is no class.
         voxel_size: One edge or three, in metres.
         preset: ``'airborne'``, ``'indoor'`` or ``'driving'``.
-        units: Of the positions, such as ``'ft'``; by default the file's own, or else metres.
+        units: The unit of the positions, such as ``'ft'``; by default the file's own, or metres.
         class_map: For some labels, the label that they count as.
-        widths: The channels of each level of the network.
-        depth: The blocks of each stage.
-        steps: Of the optimizer.
-        crops: In a step, for each rank.
-        crop_voxels: In a typical crop.
-        learning_rate: At its peak.
-        dtype: Of the features. Weights and sums stay float32.
+        widths: The channels of each level of the network; by default 16, 32, 32, 48 and 48.
+        depth: The blocks of each stage; by default 1.
+        steps: The optimizer's steps; by default 1,100.
+        crops: The crops in a step, for each rank; by default 4.
+        crop_voxels: The voxels in a typical crop; by default 4,500.
+        learning_rate: The rate at its peak; by default 0.004.
+        dtype: The type of the features; by default ``'float32'``, which weights and sums keep.
         sync_batch_norm: Whether ranks share their batch statistics.
-        seed: For the weights and the crops.
-        model: A segmentation model of the registry.
+        seed: The seed of the weights and the crops; by default 0.
+        model: A segmentation model of the registry; by default ``'MinkUNet'``.
         model_config: Further arguments for it, as a mapping or as JSON text.
         init: A run whose network, features and weights to start from.
         class_names: A mapping from labels to names, or one name for each class in order.
         score_every: The steps between two scorings of ``val``; by default a tenth of all.
-        columns: Of text, ``.bin`` and ``.npy`` scans: how many there are, or all their names.
-        delimiter: Of text scans.
+        columns: The number or the names of the columns of text, ``.bin`` and ``.npy`` scans.
+        delimiter: The delimiter of text scans.
         decimal: The decimal mark of text scans.
-        encoding: Of text scans.
+        encoding: The encoding of text scans.
     """
 
     scans: tuple[str, ...]
-    val: tuple[str, ...] = ()
-    holdout: float = 0.0
+    val: tuple[str, ...] = _NOT_GIVEN
+    holdout: float = _NOT_GIVEN
     label_field: str | None = None
     features: tuple[str, ...] | None = None
     classes: tuple[int, ...] | None = None
     ignore_label: int | None = None
     voxel_size: VoxelSize | None = None
-    widths: tuple[int, ...] = (24, 32, 48, 64, 64)
-    depth: int = 1
-    steps: int = 620
-    crops: int = 4
-    crop_voxels: int = 4500
-    learning_rate: float = 4e-3
-    dtype: str = "float32"
-    sync_batch_norm: bool = False
-    seed: int = 0
-    model: str = "MinkUNet"
-    model_config: Any = "{}"
+    widths: tuple[int, ...] = _NOT_GIVEN
+    depth: int = _NOT_GIVEN
+    steps: int = _NOT_GIVEN
+    crops: int = _NOT_GIVEN
+    crop_voxels: int = _NOT_GIVEN
+    learning_rate: float = _NOT_GIVEN
+    dtype: str = _NOT_GIVEN
+    sync_batch_norm: bool = _NOT_GIVEN
+    seed: int = _NOT_GIVEN
+    model: str = _NOT_GIVEN
+    model_config: str = _NOT_GIVEN
     init: str | None = None
     preset: str | None = None
     units: str | None = None
-    class_map: Any = ()
-    class_names: Any = ()
+    class_map: LabelPairs[int] = _NOT_GIVEN
+    class_names: LabelPairs[str] | Sequence[str] = _NOT_GIVEN
     score_every: int | None = None
     columns: Columns = None
     delimiter: str | None = None
@@ -111,8 +108,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         values = vars(self)
+        given = {name for name, value in values.items() if value is not None}
+        values |= {name: value for name, value in defaults.SETTINGS.items() if name not in given}
         values |= {name: as_tuple(values[name]) for name in ("features", "classes", "widths")}
         values |= {name: tuple(map(str, as_tuple(values[name]))) for name in ("scans", "val")}
+        values["_given"] = given if self.scans else given - {"scans"}
         values |= asdict(ReadOptions(**self.reading))
         values["init"] = self.init and os.fspath(self.init)
         values["class_map"] = pairs(self.class_map, int, "class_map")
@@ -120,13 +120,15 @@ class Settings:
         values["model_config"] = _config(self.model_config)
         if self.voxel_size is not None:
             values["voxel_size"] = float_triple(self.voxel_size, "voxel_size")
-        for name in ("depth", "steps", "crops", "crop_voxels"):
+        for name in ("depth", "steps", "crop_voxels"):
             integer(getattr(self, name), name, 1)
+        integer(self.crops, "crops", 1, _MOST_CROPS)
+        integer(len(self.widths), "the number of widths", 0, _MOST_LEVELS)
         integer(1 if self.score_every is None else self.score_every, "score_every", 1)
         integer(self.seed, "seed")
         positive(self.learning_rate, "learning_rate")
-        choice(self.dtype, DTYPES, "dtype")
-        choice(self.preset or "airborne", PRESETS, "preset")
+        choice(self.dtype, defaults.DTYPES, "dtype")
+        choice(self.preset or "airborne", defaults.PRESETS, "preset")
         parse_units(self.units or "m")
         for size in self.voxel_size or ():
             positive(size, "voxel_size")
@@ -163,8 +165,32 @@ def _config(given: Any) -> str:
         raise ValueError(f"model_config must be a JSON object: {error}") from None
 
 
-def settings_record(settings: Settings, format_version: int) -> dict[str, Any]:
-    record = asdict(settings)
-    return (
-        record if format_version > 1 else dict(list(record.items())[: list(record).index("model")])
-    )
+def given_settings(settings: Settings) -> dict[str, Any]:
+    """Those that the caller named."""
+    return {
+        name: value for name, value in asdict(settings).items() if name in vars(settings)["_given"]
+    }
+
+
+def _check_kept(asked: Mapping[str, Any], earlier: Settings, schema: Schema, doing: str) -> None:
+    """A setting may also name what the earlier run chose from its scans."""
+    for name, value in asked.items():
+        had = getattr(earlier, name)
+        had = getattr(schema, name, None) if had is None else had
+        if value != had:
+            raise ValueError(f"cannot {doing} with {name}={value}: the run has {had}")
+
+
+def resumed(asked: Mapping[str, Any], earlier: Settings, schema: Schema) -> Settings:
+    """The earlier run's settings, with those of ``asked`` that may change."""
+    free = {name: value for name, value in asked.items() if name in _FREE_ON_RESUME}
+    _check_kept({k: v for k, v in asked.items() if k not in free}, earlier, schema, "resume")
+    return replace(earlier, **free)
+
+
+def fine_tuning(asked: Mapping[str, Any], start: Settings, schema: Schema) -> Settings:
+    """Settings that keep the network of ``start``, and its input."""
+    fixed = {name: value for name, value in asked.items() if name in (*_NETWORK, *_INPUT)}
+    inherited = replace(start, **{name: getattr(schema, name) for name in _INPUT})
+    _check_kept(fixed, inherited, schema, f"start from {asked['init']}")
+    return Settings(**{**asked, **{name: getattr(start, name) for name in _NETWORK}})

@@ -1,89 +1,185 @@
-"""What the network is told about each point."""
+"""From a scan's points to what the network is told about each."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from ...io import PointCloud
+from ...io.fields import field_of, has_field
+from ...io.problems import naming
+from ...io.units import parse_units
 from ...kernels import Array
-from . import surfaces
-from .fields import field_of
-from .heights import COLUMNS, heights
-from .sensors import UNLIMITED, Curve, within
-from .units import VoxelSize, lowest_corner
+from .heights import fill_heights
+from .overview import ENOUGH, Overview
+from .schema import Schema
+from .sensors import UNLIMITED, Calibration, Curve, within
 
 HEIGHT = "height"
-"""A feature that no file has to hold: heights above the ground, and in version 2 the surface."""
+"""A feature that no file has to hold."""
 
 _GRID = 3840  # voxels: a multiple of every cell of the heights, and of a network's strides
+_MOST_VOXELS = 2**30  # along an axis, so that a turned scan still fits int32
+_EXACT = 2**52  # float64 counts voxels exactly up to here
+_UNLIKE = 2.3  # a ratio of spacings; feet give 3.3
+_OUTLIER = 6  # deviations
+_BLOCK = 2**13  # points, which stay in the cache
 
 
-def grid_origin(low: Array, size: VoxelSize, version: int) -> Array:
-    """Where the voxels start for points above ``low``. In version 2, all scans share one grid."""
-    if version == 1:
+def grid_origin(low: Array, schema: Schema) -> Array:
+    """Where the voxels start, for points above ``low``."""
+    if not schema.recipe.has_shared_grid:
         return low
-    period = _GRID * np.array(size)
+    period = _GRID * np.array(schema.voxel_size)
     return np.asarray(np.floor(low / period) * period)
 
 
-def feature_fields(
-    cloud: PointCloud, names: Sequence[str], curves: Mapping[str, Curve | None]
-) -> dict[str, Array]:
-    """The fields among the features, as float32, and through its curve if a field has one."""
-    fields = {}
-    for name in (name for name in names if name != HEIGHT):
-        if name in curves and not curves[name]:
-            fields[name] = np.full(len(cloud), np.nan, np.float32)
-        elif (values := field_of(cloud, name)).dtype.kind not in "biuf":
-            raise ValueError(f"feature {name!r} is not numeric")
-        else:
-            with np.errstate(over="ignore"):
-                fields[name] = curve(values) if (curve := curves.get(name)) else values.astype("f4")
-    return fields
+def check_span(overview: Overview, schema: Schema) -> None:
+    """Refuse points that no grid of the schema's voxels holds."""
+    size, extents = np.array(schema.voxel_size), overview.extents
+    if (extents >= _MOST_VOXELS * size).any() or (np.abs(overview.low) >= _EXACT * size).any():
+        raise ValueError(
+            f"its points span {extents.max():.3g} from {np.abs(overview.low).max():.3g}, which is "
+            f"over 2^30 voxels of {size.min()}; remove the far outliers"
+        )
 
 
-def point_features(
-    cloud: PointCloud,
-    names: Sequence[str],
-    voxel_size: VoxelSize,
-    version: int = 1,
-    origin: Array | None = None,
-) -> Array:
-    """``(N, C)`` float32 features of a cloud of finite points, which has its ``feature_fields``."""
-    xyz, columns = cloud.xyz, list[Array]()
-    for name in names:
-        if name == HEIGHT:
-            start = (
-                grid_origin(lowest_corner(xyz), voxel_size, version) if origin is None else origin
+def _sign_of_other_units(overview: Overview, schema: Schema) -> str | None:
+    extents, spacing, width = overview.extents, overview.spacing, schema.voxel_size[0]
+    if extents[2] > 100 * extents[:2].max() > 0:
+        return "its x and y look like degrees"
+    if schema.any_density:
+        if spacing > 10 * width or extents[:2].max() < 10 * width:
+            return (
+                f"it is {extents[:2].max():.3g} wide and its points lie {spacing:.2g} apart, which "
+                f"voxels of {width} m do not suit"
             )
-            columns += heights(xyz, voxel_size, start, version)
-            columns += surfaces.surfaces(xyz, voxel_size[0]) if version > 1 else []
-        else:
-            columns += list(cloud[name].reshape(len(xyz), math.prod(cloud[name].shape[1:])).T)
-    return np.stack(columns, axis=1, dtype=np.float32, casting="unsafe")
+    elif spacing and schema.spacing and not 1 / _UNLIKE < spacing / schema.spacing < _UNLIKE:
+        return f"its points lie {spacing:.2g} apart, and the model is for {schema.spacing:.2g}"
+    return None
 
 
-def column_names(fields: Mapping[str, Array], names: Sequence[str], version: int) -> list[str]:
-    """The name of each column of ``point_features``, given the ``feature_fields``."""
-    widths = {name: math.prod(values.shape[1:]) for name, values in fields.items()}
-    widths[HEIGHT] = COLUMNS[version] + surfaces.COLUMNS * (version > 1)
-    return [name for name in names for _ in range(widths[name])]
+def _check_units(overview: Overview, schema: Schema) -> None:
+    """A scan that names no unit is taken to be in metres, unless there is a sign that it is not."""
+    told = schema.training_units
+    if overview.scale is None and told and (parse_units(told) != 1).any():
+        raise ValueError(
+            f"it names no unit, and the run was trained with `units={told!r}`; pass that again, "
+            "or `units='m'`"
+        )
+    if overview.points < ENOUGH or not (sign := _sign_of_other_units(overview, schema)):
+        return
+    if overview.scale is None:
+        raise ValueError(
+            f"{sign}; check its units, and name them, as in `units='ft'` or `units='m'`"
+        )
+    overview.warn(f"{sign}; a model for its density would label it better")
 
 
-def standardize(
-    features: Array,
-    mean: Sequence[float],
-    deviation: Sequence[float],
-    limits: Sequence[Sequence[float]] = (),
-) -> Array:
+def _check_values(overview: Overview, name: str, column: Array, mean: float, spread: float) -> None:
+    """Point out a feature on another scale than in training, such as 0 to 1 for 0 to 65535."""
+    values = column[np.isfinite(column)].astype(np.float64)
+    if len(column) >= ENOUGH and not len(values):
+        overview.warn(f"a scan has no values in {name}; going without")
+    if len(values) < ENOUGH or 1 / 8 < values.std() / spread < 8:
+        return
+    if abs(values.mean() - mean) > spread / 2:
+        overview.warn(
+            f"a scan's {name} averages {values.mean():.2g}, and the model is for {mean:.2g}; "
+            "check its scale"
+        )
+
+
+def stored_fields(cloud: PointCloud, schema: Schema) -> dict[str, Array]:
+    """The fields among the features that the cloud has, each as a matrix."""
+    names = (name for name in schema.features if name != HEIGHT and has_field(cloud, name))
+    found = {name: field_of(cloud, name) for name in names}
+    return {name: v.reshape(len(v), math.prod(v.shape[1:])) for name, v in found.items()}
+
+
+@dataclass(frozen=True)
+class Intake:
+    """How one scan's fields become features, whichever piece of it they come in.
+
+    Attributes:
+        columns: For each feature, its input channels.
+    """
+
+    curves: Mapping[str, Curve | None]
+    columns: Mapping[str, slice]
+
+    @classmethod
+    def checked(cls, schema: Schema, overview: Overview, calibration: Calibration) -> "Intake":
+        """Raises or warns of whatever in the scan does not suit the schema."""
+        with naming(overview.path):
+            check_span(overview, schema)
+            _check_units(overview, schema)
+            curves = calibration.curves(overview) if schema.recipe.reads_meanings else {}
+            fields = stored_fields(overview.sample, schema)
+            columns, end = {}, 0
+            for name in schema.features:
+                if name == HEIGHT:
+                    width = schema.recipe.height_columns
+                elif name in curves and not curves[name]:
+                    width = 1
+                elif field_of(overview.sample, name).dtype.kind not in "biuf":
+                    raise ValueError(f"feature {name!r} is not numeric")
+                else:
+                    width = fields[name].shape[1]
+                columns[name] = slice(end, end + width)
+                end += width
+            if schema.mean and end != len(schema.mean):
+                raise ValueError(f"expected {len(schema.mean)} feature values per point, got {end}")
+        for name in fields.keys() - curves.keys() if schema.mean else ():
+            for i, column in enumerate(fields[name].T, columns[name].start):
+                is_real = within(column, schema.limits[i] if schema.limits else UNLIMITED)
+                has_marks = 2 * is_real.sum() > len(column)  # otherwise it is on another scale
+                values = column[is_real] if has_marks else column
+                _check_values(overview, name, values, schema.mean[i], schema.deviation[i])
+        return cls(curves, columns)
+
+    @property
+    def column_names(self) -> list[str]:
+        """The feature that each input channel belongs to."""
+        return [name for name, own in self.columns.items() for _ in range(own.start, own.stop)]
+
+    def fill_fields(self, out: Array, fields: Mapping[str, Array]) -> None:
+        """Fill the channels that come from ``stored_fields``."""
+        for name, own in self.columns.items():
+            if name in self.curves:
+                curve = self.curves[name]
+                out[:, own] = curve(fields[name]) if curve else np.nan
+            elif name != HEIGHT:
+                with np.errstate(over="ignore"):
+                    out[:, own] = fields[name]
+
+    def fill_computed(self, out: Array, xyz: Array, schema: Schema, origin: Array) -> None:
+        """Fill the other channels, for the first ``len(out)`` of these points in metres."""
+        if HEIGHT in self.columns:
+            own = out[:, self.columns[HEIGHT]]
+            fill_heights(own, xyz, schema.voxel_size, origin, schema.recipe)
+
+    def features(self, cloud: PointCloud, xyz: Array, schema: Schema, origin: Array) -> Array:
+        """``(N, C)`` float32, not yet standardized, of a whole scan whose positions are ``xyz``."""
+        out = np.empty((len(xyz), len(self.column_names)), np.float32)
+        self.fill_fields(out, stored_fields(cloud, schema))
+        self.fill_computed(out, xyz, schema, origin)
+        return out
+
+
+def standardize(features: Array, schema: Schema) -> Array:
     """In place: to mean 0 and deviation 1, with outliers clipped and missing values at the mean."""
-    if features.shape[1] != len(mean):
-        raise ValueError(f"expected {len(mean)} feature values per point, got {features.shape[1]}")
-    for column, own in zip(features.T, limits):
+    for column, own in zip(features.T, schema.limits):
         if tuple(own) != UNLIMITED:
             column[~within(column, own)] = np.nan
-    features -= np.array(mean, np.float32)
-    features /= np.array(deviation, np.float32)
-    features[np.isnan(features)] = 0
-    return np.clip(features, -6, 6, out=features)
+    # Repeated for each row, since NumPy is slow along a short last axis.
+    rows = min(len(features), _BLOCK)
+    mean, deviation = (np.tile(np.float32(v), (rows, 1)) for v in (schema.mean, schema.deviation))
+    for begin in range(0, len(features), _BLOCK):
+        block = features[begin : begin + _BLOCK]
+        block -= mean[: len(block)]
+        block /= deviation[: len(block)]
+        block[np.isnan(block)] = 0
+        np.clip(block, -_OUTLIER, _OUTLIER, out=block)
+    return features

@@ -1,122 +1,115 @@
 """What one pass over a scan tells of it, in bounded memory."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from ...io import PointCloud
 from ...io.cloud import joined
-from ...kernels import Array
-from .draws import even_draws
-from .fields import is_withheld, plain
-from .problems import warn_of_scan
-from .schema import Schema
-from .sensors import Curve, brightness, curves_for, shared_intensity
-from .units import lowest_corner, metres_per_unit, patch_around, point_spacing
+from ...io.fields import is_withheld
+from ...io.units import metres_per_unit
+from ...kernels import Array, warn
+from ...ops.spacing import PATCH, highest_corner, lowest_corner, patch_around, point_spacing
+from .schema import Recipe
+
+GOLDEN = (math.sqrt(5) - 1) / 2
+"""Its multiples spread evenly with no period, which a scanner's beams would fall in step with."""
+
+ENOUGH = 1000
+"""The points below which their statistics prove nothing."""
 
 _SAMPLE = 2**16  # points
 
 
-def usable(cloud: PointCloud, version: int, preset: str = "") -> Array:
-    """The points that count. A spinning sensor stores a ray with no return at its own place."""
+def usable_points(cloud: PointCloud, recipe: Recipe, preset: str = "") -> Array:
+    """The mask of those that count. A spinning sensor stores a ray with no return at the origin."""
     kept = cloud.finite
-    if version > 1:
+    if recipe.reads_meanings:
         kept &= ~is_withheld(cloud)
-    if version > 1 and preset == "driving":
-        kept &= cloud.xyz.any(axis=1)
+        if preset == "driving":
+            kept &= cloud.xyz.any(axis=1)
     return kept
 
 
-@dataclass(frozen=True, eq=False)
 class Overview:
-    """Of a scan's usable points. Positions are as they are stored; ``scale`` makes them metres.
+    """Statistics of a scan's usable points, which ``add`` takes a chunk at a time.
 
     Attributes:
-        points: How many there are.
-        low: Their lowest corner.
-        high: Their highest corner.
-        sample: Some from all over the scan, with their fields.
-        patch: All those around one place.
+        path: The scan's, if it is a file.
         scale: The metres in a unit of each axis, or None if that is not known.
+        points: The number of points.
+        low: Their lowest corner, in metres.
+        high: Their highest corner.
     """
 
-    points: int
-    low: Array
-    high: Array
-    sample: PointCloud
-    patch: Array
-    scale: Array | None
+    def __init__(
+        self,
+        path: Path | None,
+        first: PointCloud,
+        recipe: Recipe,
+        units: str | None,
+        patch_points: int = PATCH,
+    ) -> None:
+        self.path = path
+        self.scale = metres_per_unit(first, units) if recipe.reads_meanings or units else None
+        self.points = 0
+        self.low, self.high = np.zeros((2, 3))
+        self._patch_points = patch_points
+        self._patch, self._centre = np.zeros((0, 3)), np.zeros(3)
+        self._sampled: list[tuple[Array, PointCloud]] = []
+
+    def add(self, chunk: PointCloud, rows: Array) -> Array:
+        """Count these rows of a chunk, and return their positions in metres."""
+        xyz = self.in_metres(chunk.xyz if len(rows) == len(chunk) else chunk.xyz.take(rows, axis=0))
+        if len(rows):
+            if not self.points:
+                self.low = self.high = self._centre = xyz[len(xyz) // 2].copy()
+            self.low = np.minimum(self.low, lowest_corner(xyz))
+            self.high = np.maximum(self.high, highest_corner(xyz))
+            candidates = np.concatenate([self._patch, xyz])
+            self._patch = patch_around(candidates, self._centre, self._patch_points)
+        draws = np.arange(self.points, self.points + len(rows)) * GOLDEN
+        draws -= np.floor(draws)
+        self.points += len(rows)
+        share = min(1, _SAMPLE / max(self.points, 1))
+        earlier = [(own[own < share], part.select(own < share)) for own, part in self._sampled]
+        earlier.append((draws[draws < share], chunk.select(rows[draws < share])))
+        all_draws = np.concatenate([own for own, _ in earlier])
+        self._sampled = [(all_draws, joined(part for _, part in earlier))]
+        return xyz
 
     @classmethod
     def of(
-        cls, chunks: Iterable[PointCloud], version: int, preset: str = "", units: str | None = None
+        cls, path: Path | None, chunks: Iterable[PointCloud], recipe: Recipe, units: str | None
     ) -> "Overview":
-        points, share, parts = 0, 1.0, list[tuple[Array, PointCloud]]()
-        low, high, patch, centre = np.full(3, np.inf), np.full(3, -np.inf), np.zeros((0, 3)), None
-        for chunk in chunks:
-            rows = np.flatnonzero(usable(chunk, version, preset))
-            draws = even_draws(points, len(rows))
-            points += len(rows)
-            share = min(1, _SAMPLE / max(points, 1))
-            parts = [(d[d < share], part.select(d < share)) for d, part in parts]
-            parts.append((draws[draws < share], chunk.select(rows[draws < share])))
-            if len(xyz := chunk.xyz[rows]):
-                low, high = (
-                    np.minimum(low, lowest_corner(xyz)),
-                    np.maximum(high, -lowest_corner(-xyz)),
-                )
-                centre = xyz[len(xyz) // 2].copy() if centre is None else centre
-                patch = patch_around(np.concatenate([patch, xyz]), centre)
-        sample = joined(part for _, part in parts)
-        scale = metres_per_unit(sample, units) if version > 1 or units else None
-        low, high = np.where(points > 0, [low, high], 0)
-        return cls(points, low, high, sample, patch, scale)
+        """Of one or more chunks, whose points are all usable."""
+        first, *others = chunks
+        overview = cls(path, first, recipe, units)
+        for chunk in (first, *others):
+            overview.add(chunk, np.arange(len(chunk)))
+        return overview
 
     def in_metres(self, xyz: Array) -> Array:
         return xyz if self.scale is None or (self.scale == 1).all() else xyz * self.scale
 
+    @property
+    def sample(self) -> PointCloud:
+        """Points from all over the scan, with their fields, as they are stored."""
+        return self._sampled[0][1]
+
+    @property
+    def extents(self) -> Array:
+        with np.errstate(over="ignore"):
+            return np.asarray(self.high - self.low)
+
     @cached_property
     def spacing(self) -> float:
-        """In metres, or 0 if there are too few points to tell."""
-        return point_spacing(self.in_metres(self.patch))
+        """In metres, or 0 if there are too few points to tell. No chunk may follow."""
+        patch, self._patch = self._patch, np.zeros((0, 3))
+        return point_spacing(patch)
 
-    def light(self) -> "Overview":
-        """The same without the patch, for keeping many."""
-        made = replace(self, patch=self.patch[:0])
-        vars(made)["spacing"] = self.spacing
-        return made
-
-
-class Calibration:
-    """The curves of the sensor fields, from a sample of a survey's scans.
-
-    Scans whose intensities are on a like scale share one curve. Any other has its own.
-    """
-
-    def __init__(self, features: Sequence[str], overviews: Iterable[Overview] = ()) -> None:
-        self._features = features
-        self._name = next((name for name in features if plain(name) == "intensity"), "")
-        own = (curves_for(each.sample, [self._name]).get(self._name) for each in overviews)
-        self._curves = [curve for curve in own if curve]
-        self._reported: set[str] = set()
-
-    def curves(self, overview: Overview) -> dict[str, Curve | None]:
-        curves = curves_for(overview.sample, self._features)
-        if (own := curves.get(self._name)) and len(self._curves) > 1:
-            usual = np.median([brightness(curve) for curve in self._curves])
-            alike = [c for c in self._curves if usual / 2.5 <= brightness(c) <= usual * 2.5]
-            if alike and usual / 2.5 <= brightness(own) <= usual * 2.5:
-                curves[self._name] = shared_intensity(alike)
-        lacking = [
-            name for name, curve in curves.items() if not curve and name not in self._reported
-        ]
-        if lacking and overview.points >= 1000:
-            self._reported.update(lacking)
-            warn_of_scan(f"a scan has no values in {', '.join(lacking)}; going without")
-        return curves
-
-
-def overview_for(chunks: Iterable[PointCloud], schema: Schema, units: str | None) -> Overview:
-    return Overview.of(chunks, schema.version, schema.preset, units)
+    def warn(self, message: str) -> None:
+        warn(f"{self.path}: {message}" if self.path else message)

@@ -1,22 +1,41 @@
 """What a model must be told of a scan, and what its answer means."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from .units import VoxelSize
+import msgspec
 
 type Pairs[T] = tuple[tuple[int, T], ...]
+type VoxelSize = tuple[float, float, float]
 
-_FIRST_VERSION = (
-    "label_field",
-    "classes",
-    "features",
-    "mean",
-    "deviation",
-    "voxel_size",
-    "spacing",
-)
+
+class Recipe(NamedTuple):
+    """What one version of a schema means.
+
+    Attributes:
+        reads_meanings: Whether units, withheld points and the scales of sensors count. Otherwise
+            all is taken as it is stored, and training disturbs neither slopes nor sensors.
+        has_shared_grid: Whether all scans share one grid, or each starts at its lowest corner.
+        finds_terrain: Whether ``height`` passes over noise, and tells of terrain and surface.
+        height_columns: The values in ``height``.
+        fewest_points: A scan with fewer is not trained on, unless all are that small.
+        weight_power: Of ``class_weights``.
+    """
+
+    reads_meanings: bool
+    has_shared_grid: bool
+    finds_terrain: bool
+    height_columns: int
+    fewest_points: int
+    weight_power: float
+
+
+RECIPES = {
+    1: Recipe(False, False, False, height_columns=4, fewest_points=1, weight_power=0.4),
+    2: Recipe(True, True, True, height_columns=11, fewest_points=32, weight_power=0.3),
+}
+NEWEST = max(RECIPES)
 
 
 @dataclass(frozen=True)
@@ -39,6 +58,8 @@ class Schema:
         class_map: Pairs of a label in the files and the label that it counts as.
         class_names: Pairs of a label and its name.
         any_density: Whether the model was trained for scans of any point spacing.
+        training_units: The units that the training scans were said to be in. Unless they are
+            metres, a scan that names no unit is refused.
     """
 
     label_field: str
@@ -54,18 +75,19 @@ class Schema:
     class_map: Pairs[int] = ()
     class_names: Pairs[str] = ()
     any_density: bool = False
+    training_units: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.version not in RECIPES:
+            raise ValueError(f"the schema has version {self.version}; upgrade mlx-lattice")
+        if len(self.deviation) != len(self.mean):
+            raise ValueError("the schema needs one deviation for each mean")
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+    @property
+    def recipe(self) -> Recipe:
+        """What its version means."""
+        return RECIPES[self.version]
 
 
 def schema_from(record: Mapping[str, Any]) -> Schema:
-    schema = Schema(**{name: _tuples(value) for name, value in record.items()})
-    if schema.version not in (1, 2):
-        raise ValueError(f"the schema has version {schema.version}; upgrade mlx-lattice")
-    return schema
-
-
-def schema_record(schema: Schema, format_version: int) -> dict[str, Any]:
-    return {k: v for k, v in asdict(schema).items() if format_version > 1 or k in _FIRST_VERSION}
+    return msgspec.convert(record, Schema)

@@ -7,16 +7,17 @@ import numpy as np
 
 from ... import ops
 from ...kernels import Array
-from ..scans.store import Place, Store
-from ..scans.units import VoxelSize, lowest_corner
+from ...ops.spacing import lowest_corner
+from ...storage.store import Store, Stored
+from ..scans.schema import VoxelSize
 from .batches import Sample, crop
 
 _STRIP = 16  # voxels
 
 
-class _Stored(NamedTuple):
+class _Strips(NamedTuple):
     span: float
-    places: tuple[Place, ...]
+    arrays: tuple[Stored, ...]
 
 
 class Crops:
@@ -24,7 +25,7 @@ class Crops:
 
     def __init__(self, size: VoxelSize) -> None:
         self._size, self._store = size, Store()
-        self._scans: list[_Stored] = []
+        self._scans: list[_Strips] = []
         self._weights: list[int] = []
         self._voxels = self._strip_cells = 0
 
@@ -37,9 +38,9 @@ class Crops:
         span = float(xyz[:, 0].max()) + self._size[0]
         keys = np.floor(xyz[:, 1] / (_STRIP * self._size[1])) * span + xyz[:, 0]
         order = np.argsort(keys, kind="stable")
-        places = [self._store.add(part[order]) for part in (keys, xyz, features, labels)]
-        places.append(self._store.add(np.flatnonzero(scored[order])))
-        self._scans.append(_Stored(span, tuple(places)))
+        arrays = [self._store.add(part[order]) for part in (keys, xyz, features, labels)]
+        arrays.append(self._store.add(np.flatnonzero(scored[order])))
+        self._scans.append(_Strips(span, tuple(arrays)))
         self._weights.append(int(scored.sum()))
         cells = ops.sparse_quantize(xyz, self._size).coords
         self._voxels += len(cells)
@@ -50,10 +51,10 @@ class Crops:
         return math.sqrt(voxels / per_column / math.pi) * self._size[0]
 
     def sample(self, rng: np.random.Generator, radius: float) -> Sample:
-        span, places = self._scans[
+        span, arrays = self._scans[
             rng.choice(len(self), p=np.divide(self._weights, sum(self._weights)))
         ]
-        keys, xyz, features, labels, scored = (self._store[place] for place in places)
+        keys, xyz, features, labels, scored = (self._store[each] for each in arrays)
         centre, height = np.array(xyz[scored[rng.integers(len(scored))]]), _STRIP * self._size[1]
         strips = (
             np.arange((centre[1] - radius) // height, (centre[1] + radius) // height + 1) * span

@@ -1,36 +1,116 @@
 """Random crops from any number of scans, in the memory that one scan takes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...core.points import Vector, float_triple
-from ...core.types import choice
-from ...io import PointCloud, find_scans
-from ...io.storage import PathLike
+from ...core.types import as_tuple, choice
+from ...io import PointCloud, find_scans, read_points
+from ...io.chunks import pieces
+from ...io.cloud import plain
+from ...io.fields import default_label_field, field_of, labels_of, refuse_labels_as_feature
+from ...io.problems import naming
 from ...kernels import Array, warn
-from ..metrics import class_indices, mapped
-from ..runs.settings import as_tuple, pairs
-from ..scans import defaults
-from ..scans.fields import default_label_field, field_of, labels_of, plain, refuse_labels_as_feature
-from ..scans.intake import HEIGHT, column_names, feature_fields, point_features, standardize
-from ..scans.overview import Calibration, Overview, usable
-from ..scans.presets import PRESETS
-from ..scans.problems import about_scan
-from ..scans.schema import Schema
-from ..scans.sensors import SENSORS, UNLIMITED, usual_range, within
-from ..scans.sources import SLIVER, Scan, SkippedScans, Sources
-from ..scans.units import check_positions
+from ...storage.files import PathLike
+from ..metrics import class_indices, holdout_line, mapped
+from ..runs.settings import LabelPairs, pairs
+from ..scans import presets
+from ..scans.fields import PassedOver
+from ..scans.intake import HEIGHT, Intake, grid_origin, standardize
+from ..scans.overview import Overview, usable_points
+from ..scans.schema import NEWEST, RECIPES, Recipe, Schema
+from ..scans.sensors import SENSORS, UNLIMITED, Calibration, usual_range, within
 from .batches import Sample
 from .crops import Crops, trimmed
 
-__all__ = ["ScanDataset", "Schema"]
-
 MAX_CLASSES = 1024
+
+
+class _Scan(NamedTuple):
+    cloud: PointCloud
+    overview: Overview
+
+
+@dataclass
+class _Reader:
+    """Reads labelled scans. Those that were ``named`` must have labels, unlike a folder's."""
+
+    named: Set[Path]
+    label_field: str | None
+    holdout: float
+    recipe: Recipe
+    units: str | None
+    reading: Mapping[str, Any]
+    fewest_points: int
+    passed: PassedOver = field(default_factory=PassedOver)
+
+    def read(self, path: Path) -> _Scan | None:
+        """Its usable points that are not held out, if there are enough and they have labels."""
+        cloud = read_points(path, **self.reading)
+        kept = usable_points(cloud, self.recipe)
+        if self.holdout:
+            kept &= cloud.xyz[:, 0] <= holdout_line([cloud], self.holdout)
+        cloud = cloud if kept.all() else cloud.select(kept)
+        if len(cloud) < self.fewest_points:
+            self.passed.add(path, "too few points")
+            return None
+        passed = PassedOver() if path in self.named else self.passed
+        if passed.label_field(path, cloud, self.label_field):
+            with naming(path):
+                return _Scan(cloud, Overview.of(path, pieces(cloud), self.recipe, self.units))
+        if path in self.named and passed.first_error:
+            raise passed.first_error
+        return None
+
+    def sample_of(self, scans: list[Path]) -> tuple[list[Overview], _Scan]:
+        """Overviews of a few usable scans, and the last of those whole."""
+        sampled, last = list[Overview](), None
+        for path in presets.spread_out(scans):
+            if len(sampled) < presets.SAMPLED_SCANS and (scan := self.read(path)):
+                scan.overview.spacing  # noqa: B018  # which frees the points that it needs
+                sampled.append(scan.overview)
+                last = scan
+        if last:
+            return sampled, last
+        if self.fewest_points > 1:
+            self.fewest_points, self.passed = 1, PassedOver()
+            return self.sample_of(scans)
+        raise self.passed.first_error or ValueError("the scans hold no finite point to learn from")
+
+
+def _chosen_schema(
+    sampled: list[Overview],
+    label_field: str,
+    features: Sequence[str] | None,
+    voxel_size: Vector | None,
+    preset: str | None,
+) -> Schema:
+    """One without classes or statistics."""
+    preset = choice(preset or presets.usual_kind(sampled), presets.PRESETS, "preset")
+    names = list(
+        dict.fromkeys(name.lower() for name in features or presets.usual_features(sampled))
+    )
+    refuse_labels_as_feature(sampled[0].sample, label_field, names)
+    names = presets.without_palettes(names, [each.sample for each in sampled], label_field)
+    spacing = presets.usual_spacing(sampled)
+    size = presets.PRESETS[preset].voxel_size(spacing) if voxel_size is None else voxel_size
+    size = float_triple(size, "voxel_size")
+    return Schema(label_field, (), tuple(names), (), (), size, spacing, NEWEST, preset)
+
+
+def _limits(column_names: list[str], sampled: list[Overview]) -> tuple[tuple[float, float], ...]:
+    """Sensor fields have their curves, and heights have no marks."""
+    limits = {}
+    for name in set(column_names) - {HEIGHT}:
+        having = [each.sample[name].ravel() for each in sampled if name in each.sample]
+        if having and plain(name) not in SENSORS:
+            limits[name] = usual_range(np.concatenate(having))
+    return tuple(limits.get(name, UNLIMITED) for name in column_names)
 
 
 class ScanDataset:
@@ -48,20 +128,20 @@ class ScanDataset:
         voxel_size: One edge or three, in metres.
         holdout: The share of each scan, at its far end along x, that is dropped unseen.
         preset: ``'airborne'``, ``'indoor'`` or ``'driving'``.
-        units: Of the positions, such as ``'ft'``, or ``'ft,m'`` where z differs. By default the
-            file's own, or else metres.
+        units: The unit of the positions, such as ``'ft'``, or ``'ft,m'`` where z differs. By
+            default the file's own, or else metres.
         class_map: For some labels, the label that they count as.
         reading: Keywords for ``io.read_points``.
         like: A schema whose features, statistics and voxels to keep, as for validation scans. Its
             label field, classes and class map are the defaults too.
-        optional: Those of the files in ``paths`` that may lack labels, as any in a folder may.
-        any_density: Whether the scans differ in density on purpose. No spacing then gets a warning,
+        optional: The files among ``paths`` that may lack labels, as any in a folder may.
+        any_density: Whether the scans differ in density on purpose. No spacing is then refused,
             and crops are cut by their voxels and not by their radius.
 
     Attributes:
         schema: What was chosen and measured.
         class_counts: The number of points of each class.
-        measured_mean: Of each input channel in these scans, whatever ``like`` says.
+        measured_mean: The mean of each input channel in these scans, whatever ``like`` says.
         column_names: The feature that each input channel belongs to.
     """
 
@@ -77,7 +157,7 @@ class ScanDataset:
         holdout: float = 0.0,
         preset: str | None = None,
         units: str | None = None,
-        class_map: Any = (),
+        class_map: LabelPairs[int] = (),
         reading: Mapping[str, Any] | None = None,
         like: Schema | None = None,
         optional: Sequence[Path] = (),
@@ -85,128 +165,76 @@ class ScanDataset:
     ) -> None:
         if not 0 <= holdout < 1:
             raise ValueError(f"holdout must be at least 0 and below 1, got {holdout}")
-        scans, version = find_scans(paths), like.version if like else 2
+        scans, recipe = find_scans(paths), like.recipe if like else RECIPES[NEWEST]
         if like:
-            label_field, class_map = (
-                label_field or like.label_field or None,
-                class_map or like.class_map,
-            )
+            label_field = label_field or like.label_field or None
+            class_map = class_map or like.class_map
             classes = like.classes if classes is None else classes
         named = set(map(Path, as_tuple(paths))) - set(optional)
-        sources = Sources(named, label_field, holdout, version, units, reading or {})
-        sampled, last, least = self._sample_of(scans, sources)
+        reader = _Reader(
+            named, label_field, holdout, recipe, units, reading or {}, recipe.fewest_points
+        )
+        sampled, last = reader.sample_of(scans)
         label_field = (label_field or default_label_field(sampled[0].sample)).lower()
-        draft = replace(
-            like or self._chosen(sampled, label_field, as_tuple(features), voxel_size, preset),
+        self.schema = replace(
+            like or _chosen_schema(sampled, label_field, as_tuple(features), voxel_size, preset),
             label_field=label_field,
             classes=as_tuple(classes) or (),
             class_map=pairs(class_map, int, "class_map"),
             any_density=any_density or bool(like and like.any_density),
+            training_units=units or (like.training_units if like else None),
         )
-        self._crops, self._counts = Crops(draft.voxel_size), Counter[int]()
+        self._crops, self._counts = Crops(self.schema.voxel_size), Counter[int]()
         self._moments: Array | int = 0
         self.column_names: list[str] = []
-        calibration, required = Calibration(draft.features, sampled), features or ()
+        calibration = Calibration(self.schema.features, sampled)
+        required = [name for name in as_tuple(features) or () if plain(name) in SENSORS]
         for path in scans:
-            if scan := last if path == last.path else sources.read(path, least):
-                with about_scan(path):
-                    for name in (name for name in as_tuple(required) if plain(name) in SENSORS):
+            if scan := last if path == last.overview.path else reader.read(path):
+                with naming(path):
+                    for name in required:
                         field_of(scan.cloud, name)
-                    draft = self._add(scan, draft, calibration, ignore_label, sampled)
+                    self._add(scan, calibration, ignore_label, sampled, units)
         if not self._counts:
             raise ValueError("the scans hold no finite point with one of the classes to learn")
-        sources.passed.warn()
-        self._finish(draft, ignore_label, keep=like is not None)
-
-    @staticmethod
-    def _sample_of(scans: list[Path], sources: Sources) -> tuple[list[Overview], Scan, int]:
-        """Overviews of a few usable scans, the last of those whole, and the points a scan needs."""
-        for least in (SLIVER, 1) if sources.version > 1 else (1,):
-            sampled, last = list[Overview](), None
-            sources.passed = SkippedScans()
-            for path in defaults.spread_out(scans):
-                if len(sampled) < defaults.SAMPLED_SCANS and (scan := sources.read(path, least)):
-                    sampled.append((last := scan).overview.light())
-            if last:
-                return sampled, last, least
-        raise sources.unlabelled or ValueError("the scans hold no finite point to learn from")
-
-    @staticmethod
-    def _chosen(
-        sampled: list[Overview],
-        label_field: str,
-        features: Sequence[str] | None,
-        voxel_size: Vector | None,
-        preset: str | None,
-    ) -> Schema:
-        preset = choice(preset or defaults.usual_kind(sampled), PRESETS, "preset")
-        names = [name.lower() for name in features or defaults.usual_features(sampled)]
-        refuse_labels_as_feature(sampled[0].sample, label_field, names)
-        names = defaults.without_palettes(names, [each.sample for each in sampled], label_field)
-        spacing = defaults.usual_spacing(sampled)
-        size = PRESETS[preset].voxel_size(spacing) if voxel_size is None else voxel_size
-        return Schema(
-            label_field,
-            (),
-            tuple(names),
-            (),
-            (),
-            float_triple(size, "voxel_size"),
-            spacing,
-            2,
-            preset,
-        )
-
-    def _limits(self, draft: Schema, sampled: list[Overview]) -> tuple[tuple[float, float], ...]:
-        """Sensor fields have their curves, and heights have no marks."""
-        limits = {}
-        for name in set(self.column_names) - {HEIGHT}:
-            having = [each.sample for each in sampled if name in each.sample]
-            if having and plain(name) not in SENSORS:
-                limits[name] = usual_range(
-                    np.concatenate([cloud[name].ravel() for cloud in having])
-                )
-        return tuple(limits.get(name, UNLIMITED) for name in self.column_names)
+        reader.passed.warn()
+        self._finish(self.schema, ignore_label, keep=like is not None)
 
     def _add(
         self,
-        scan: Scan,
-        draft: Schema,
+        scan: _Scan,
         calibration: Calibration,
         ignore_label: int | None,
         sampled: list[Overview],
-    ) -> Schema:
-        cloud, overview, version = scan.cloud, scan.overview, draft.version
-        cloud = (
-            cloud if (kept := usable(cloud, version, draft.preset)).all() else cloud.select(kept)
-        )
-        refuse_labels_as_feature(cloud, draft.label_field, draft.features)
-        xyz = overview.in_metres(cloud.xyz)
-        check_positions(overview, draft.voxel_size, 0 if draft.any_density else draft.spacing)
-        labels = mapped(labels_of(cloud, draft.label_field), draft.class_map)
-        scored = np.isin(labels, draft.classes) if draft.classes else labels >= 0
-        if not (scored := scored & (labels != ignore_label)).any():
-            return draft
+        units: str | None,
+    ) -> None:
+        (cloud, overview), schema = scan, self.schema
+        kept = usable_points(cloud, schema.recipe, schema.preset)
         if not kept.all():
-            overview = Overview.of([cloud], version, draft.preset, "m")
-        curves = calibration.curves(overview) if version > 1 else {}
-        fields = feature_fields(cloud, draft.features, curves)
-        names = column_names(fields, draft.features, version)
-        self.column_names = self.column_names or names
-        if names != self.column_names or len(draft.mean) not in (0, len(names)):
+            cloud = cloud.select(kept)
+            overview = Overview.of(overview.path, [cloud], schema.recipe, units)
+        refuse_labels_as_feature(cloud, schema.label_field, schema.features)
+        labels = mapped(labels_of(cloud, schema.label_field), schema.class_map)
+        scored = np.isin(labels, schema.classes) if schema.classes else labels >= 0
+        scored &= labels != ignore_label
+        if not scored.any():
+            return
+        intake = Intake.checked(schema, overview, calibration)
+        self.column_names = self.column_names or intake.column_names
+        if intake.column_names != self.column_names:
             raise ValueError("its features have another number of values than the other scans'")
-        if version > 1 and not draft.limits:
-            draft = replace(draft, limits=self._limits(draft, sampled))
-        values = point_features(PointCloud(xyz, fields), draft.features, draft.voxel_size, version)
+        if schema.recipe.reads_meanings and not schema.limits:
+            self.schema = schema = replace(schema, limits=_limits(self.column_names, sampled))
+        xyz = overview.in_metres(cloud.xyz)
+        values = intake.features(cloud, xyz, schema, grid_origin(overview.low, schema))
         self._crops.add(xyz, values, labels, scored)
         codes, counts = np.unique(labels[scored], return_counts=True)
         self._counts.update(dict(zip(codes.tolist(), counts.tolist())))
         real = np.isfinite(values)
-        if draft.limits:
-            real &= within(values, np.transpose(draft.limits))
+        if schema.limits:
+            real &= within(values, np.transpose(schema.limits))
         columns = (column[rows].astype(np.float64) for column, rows in zip(values.T, real.T))
         self._moments += np.array([[len(v), v.sum(), (v * v).sum()] for v in columns]).T
-        return draft
 
     def _finish(self, draft: Schema, ignore_label: int | None, keep: bool) -> None:
         codes = [
@@ -248,13 +276,13 @@ class ScanDataset:
 
         Args:
             rng: What draws the point.
-            radius: Of the cylinder.
+            radius: The cylinder's radius.
             voxels: If given, the cylinder is narrowed until it holds about this many at most.
         """
         inside, schema = self._crops.sample(rng, radius), self.schema
         inside = trimmed(inside, schema.voxel_size, voxels) if voxels else inside
         return Sample(
             inside.xyz + rng.random(3) * schema.voxel_size,  # or the centre always sits on a corner
-            standardize(inside.features, schema.mean, schema.deviation, schema.limits),
+            standardize(inside.features, schema),
             class_indices(inside.labels, schema.classes),
         )

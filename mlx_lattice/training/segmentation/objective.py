@@ -9,28 +9,114 @@ import numpy as np
 from mlx.nn import Module
 from mlx.optimizers import Optimizer
 
+from ...io.cloud import plain
 from ...io.colour import RGB
-from ...kernels import Array
-from ..labelling.tiles import row_scores
+from ...kernels import Array, backend_info, softmax, to_numpy
 from ..loop.ranks import Ranks
+from ..loop.step import Step, descend
 from ..loop.task import Task
 from ..metrics import ConfusionMatrix, class_weights
+from ..runs.networks import row_scores
 from ..runs.settings import Settings
-from ..scans import surfaces
-from ..scans.fields import plain
+from ..scans.heights import SHAPE_COLUMNS
 from ..scans.intake import HEIGHT
 from ..scans.presets import PRESETS, Preset
 from ..scans.sensors import RETURNS
 from .batches import Augmentation, Batch, Sample, collate
 from .dataset import ScanDataset
-from .losses import segmentation_share
 
+_OVERLAP_WEIGHT = 1.5
+_MOST_LOADERS = 8
 _VALIDATION_CROPS = 32
+
+
+def cross_entropy(logits: mx.array, label_counts: mx.array, weights: mx.array) -> mx.array:
+    """The summed class-weighted cross-entropy of labelled points against their voxels' scores.
+
+    Args:
+        logits: ``(voxels, classes)``.
+        label_counts: ``(voxels, classes)``: the points of each class in each voxel.
+        weights: ``(classes,)``: how much a point of each class counts.
+    """
+    return -(softmax(logits.astype(mx.float32), logarithm=True) * (label_counts * weights)).sum()
+
+
+def _overlaps(logits: mx.array, label_counts: mx.array) -> mx.array:
+    """Per class, the expected numbers of points that are hits, are predicted, and are true."""
+    chances = softmax(logits.astype(mx.float32))
+    predicted = chances * label_counts.sum(axis=1, keepdims=True)
+    return mx.stack(
+        [part.sum(axis=0) for part in (chances * label_counts, predicted, label_counts)]
+    )
+
+
+def _loss_share(model: Any, batch: Batch, weights: mx.array, ranks: Ranks) -> mx.array:
+    """This rank's part of the mean weighted cross-entropy plus the soft IoU loss of all points."""
+    mass = mx.maximum(ranks.total((batch.label_counts * weights).sum()), 1e-12)
+    logits = model(batch.x).values
+    if logits.shape != batch.label_counts.shape:
+        raise ValueError(
+            f"the model must give scores of shape {batch.label_counts.shape}, got {logits.shape}"
+        )
+    entropy = cross_entropy(logits, batch.label_counts, weights) / mass
+    own = _overlaps(logits, batch.label_counts)
+    fixed = mx.stop_gradient(own)
+    hits, predicted, true = ranks.total(fixed) + (own - fixed)
+    missed = mx.where(true > 0, 1 - hits / mx.maximum(predicted + true - hits, 1), 0)
+    overlap = _OVERLAP_WEIGHT * missed.sum() / mx.maximum((true > 0).sum(), 1)
+    # Every rank holds the whole of this term, but only its own share of the gradient.
+    return entropy + overlap - (mx.stop_gradient(overlap) if ranks.rank else 0)
+
+
+def train_step(
+    model: Module,
+    optimizer: Optimizer,
+    batch: Batch,
+    weights: mx.array,
+    *,
+    dtype: mx.Dtype = mx.float32,
+    group: Any = None,
+) -> float:
+    """Descend the labelled points' mean weighted cross-entropy plus soft IoU loss, and return it.
+
+    A loss or gradient that is not finite raises FloatingPointError. After any error, the weights,
+    the running statistics and the optimizer are as they were.
+
+    Args:
+        model: Maps ``batch.x`` to a score for each class on the same rows.
+        optimizer: Any of MLX's, with parameter groups too.
+        batch: A batch from ``collate``.
+        weights: ``(classes,)``, as from ``class_weights``.
+        dtype: The type of the features.
+        group: An ``mx.distributed`` group. The mean is then over every rank's points.
+    """
+    return build_step(model, optimizer, batch, weights, dtype, group).start().finish()
+
+
+def build_step(
+    model: Module,
+    optimizer: Optimizer,
+    batch: Batch,
+    weights: mx.array,
+    dtype: mx.Dtype = mx.float32,
+    group: Any = None,
+) -> Step:
+    """The graph of ``train_step``, with nothing evaluated."""
+
+    ranks, cast = Ranks(group), replace(batch, x=batch.x.astype(dtype))
+    return descend(model, optimizer, lambda: _loss_share(model, cast, weights, ranks), dtype, ranks)
+
+
+def _loader_threads() -> int:
+    """A GPU leaves the cores to the loader. On the CPU, a batch is about a tenth of a step."""
+    info = backend_info()
+    wanted: int = info["threads"] - 1 if info["device"] == "gpu" else info["threads"] // 4
+    return min(max(wanted, 1), _MOST_LOADERS)
 
 
 def _disturbances(names: list[str], preset: Preset) -> list[tuple[Array, float, float]]:
     """Columns, how often a crop goes without them, and how far their gain and level stray."""
-    surface = np.flatnonzero(np.equal(names, HEIGHT))[-surfaces.COLUMNS :]
+    surface = np.flatnonzero(np.equal(names, HEIGHT))[-SHAPE_COLUMNS:]
     found = [
         (np.flatnonzero(np.isin(names, "intensity")), *preset.intensity),
         (np.flatnonzero(np.isin(names, RETURNS)), 0.1, 0.0),
@@ -48,7 +134,7 @@ class Segmentation(Task[Batch]):
         settings: Gives the seed, the crops, and the steps and the peak of the learning rate, which
             follows a cosine after a short warm-up.
         validation: Scans that ``metrics`` scores, always on the same crops.
-        prepare: Is called with each batch's tensor on the loader thread, as ``MinkUNet.prepare``.
+        prepare: What a loader thread calls with each batch's tensor, as ``MinkUNet.prepare``.
     """
 
     def __init__(
@@ -63,12 +149,13 @@ class Segmentation(Task[Batch]):
         self._dataset, self._settings, self._validation = dataset, settings, validation
         self._prepare, schema = prepare, dataset.schema
         self._preset, names = PRESETS[schema.preset], list(map(plain, dataset.column_names))
-        power = 0.3 if schema.version > 1 else 0.4
-        self._weights = mx.array(class_weights(dataset.class_counts, power))
+        self._weights = mx.array(class_weights(dataset.class_counts, schema.recipe.weight_power))
         self._augment = Augmentation(jitter=0.02 * schema.voxel_size[0])
-        if schema.version > 1:
+        self._sensors = []
+        if schema.recipe.reads_meanings:
             self._augment = replace(self._augment, tilt=self._preset.tilt)
-        self._sensors = _disturbances(names, self._preset) if schema.version > 1 else []
+            self._sensors = _disturbances(names, self._preset)
+        self.loader_threads = _loader_threads()
 
     def _crop(self, dataset: ScanDataset, rng: np.random.Generator) -> Sample:
         voxels, radius = self._settings.crop_voxels, dataset.radius_for(self._settings.crop_voxels)
@@ -77,18 +164,14 @@ class Segmentation(Task[Batch]):
         return dataset.sample(rng, 1.5 * radius, voxels=voxels)
 
     def _from_another_sensor(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        gain, shift = (
-            np.ones(sample.features.shape[1], "f4"),
-            np.zeros(sample.features.shape[1], "f4"),
-        )
+        gain = np.ones(sample.features.shape[1], np.float32)
+        shift = np.zeros_like(gain)
         for columns, chance, stray in self._sensors:
             if rng.random() < chance:
                 gain[columns] = 0
             elif stray:
-                gain[columns], shift[columns] = (
-                    1 + stray * rng.uniform(-1, 1),
-                    rng.normal(0, stray),
-                )
+                gain[columns] = 1 + stray * rng.uniform(-1, 1)
+                shift[columns] = rng.normal(0, stray)
         return replace(sample, features=sample.features * gain + shift) if self._sensors else sample
 
     def batch(self, step: int, rank: int) -> Batch:
@@ -127,7 +210,7 @@ class Segmentation(Task[Batch]):
             batch: What ``batch`` gave.
             ranks: The processes of the run.
         """
-        return segmentation_share(model, batch, self._weights, ranks)
+        return _loss_share(model, batch, self._weights, ranks)
 
     def before_step(self, step: int, model: Module, optimizer: Optimizer) -> None:
         """Sets the learning rate. Parameter groups keep their own.
@@ -153,6 +236,7 @@ class Segmentation(Task[Batch]):
                 self._crop(self._validation, np.random.default_rng(first + i)) for i in range(4)
             ]
             batch = collate(samples, schema.voxel_size, len(schema.classes))
-            predicted = row_scores(model, batch.x).argmax(axis=1)[np.asarray(batch.point_rows)]
+            scores = to_numpy(row_scores(model, batch.x))
+            predicted = scores.argmax(axis=1)[np.asarray(batch.point_rows)]
             matrix.update(np.concatenate([sample.labels for sample in samples]), predicted)
         return {"miou": matrix.miou, "accuracy": matrix.accuracy}

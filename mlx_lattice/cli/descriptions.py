@@ -1,0 +1,51 @@
+"""What each command does. The first line is its summary."""
+
+DESCRIPTIONS = {
+    "train": """Train a model on labelled scans.
+
+        Writes the weights, a checkpoint, metrics.json and pictures into RUN. Ctrl-C saves a
+        checkpoint.
+    """,
+    "demo": "Train on a generated scene, in under a minute.",
+    "predict": """Label every point of a scan, or of every scan in a folder.
+
+        Point order, the other fields and a LAS header with its CRS are kept, and so are classes
+        that the model cannot give. A point without a finite position gets the run's ignore
+        label, or 0. In a folder, finished files are skipped, a damaged one is reported at the
+        end, and under mlx.launch the ranks share the work.
+    """,
+    "evaluate": """Score a model, or the files that it labelled, against true labels.
+
+        --map merges the true and the predicted labels alike.
+    """,
+    "info": "Describe a scan, or each in a folder: its points, bounds, units, fields and classes.",
+    "convert": """Write a scan in another format.
+
+        What that format has no place for is left out, with a warning that names it. Between
+        LAS, LAZ, binary PLY and .bin, a file of any size takes the same memory.
+    """,
+    "export": """Turn a run into a lattice artifact.
+
+        The graph takes voxels and gives class scores. schema.json beside it says how to make
+        the voxels.
+    """,
+    "inspect": "List an artifact's inputs, outputs, ops and weights.",
+    "verify": "Check an artifact's graph, and its weights against the graph.",
+    "run": """Run an artifact on plain tensors.
+
+        A sparse output N is written as N.coords (physical), N.features and N.active.
+    """,
+    "doctor": """Check every op and its gradient on this machine's back end.
+
+        The exit status is 1 on a mismatch, or if a Metal kernel fell back to the portable path.
+    """,
+    "bench": """Time a convolution and a U-Net on each back end, in about a minute.
+
+        The table is in Markdown, ready to paste into a report.
+    """,
+    "tune": """Time the Metal convolution variants on this Mac, and keep the fastest.
+
+        Later runs use them. Each variant adds in its own order, so results then differ in
+        rounding from those of an untuned machine.
+    """,
+}
