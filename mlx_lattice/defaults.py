@@ -27,3 +27,5 @@ MEMORY = 1.25  # GB
 
 DTYPES = ("float32", "float16", "bfloat16")
 PRESETS = ("airborne", "indoor", "driving")
+READING = ("columns", "delimiter", "decimal", "encoding")
+"""The keywords of ``io.read_points``."""

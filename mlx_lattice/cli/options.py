@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_READING = ("columns", "delimiter", "decimal", "encoding")
+from ..defaults import READING
 
 
 def listed[T](item: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
@@ -53,7 +53,7 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for ``read_points`` that were given."""
-    given = {name: getattr(arguments, name) for name in _READING}
+    given = {name: getattr(arguments, name) for name in READING}
     return {name: value for name, value in given.items() if value is not None}
 
 

@@ -121,7 +121,8 @@ def read_chunks(path: PathLike, points: int = POINTS, **options: Any) -> Iterabl
     Args:
         path: As for ``read_points``.
         points: The most that a chunk holds.
-        options: The keywords of ``read_points``.
+        options: The keywords of ``read_points``. With ``needed``, which names some fields, the
+            others may be left out to save time.
     """
     start = partial(_scan_chunks, Path(path), ReadOptions(**options), integer(points, "points", 1))
     if Path(path).suffix.lower() not in _STREAMED:

@@ -1,7 +1,7 @@
 """What a caller may say of a file in place of our guesses."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -18,6 +18,7 @@ class ReadOptions:
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    needed: Collection[str] | None = None
 
     def __post_init__(self) -> None:
         columns, delimiter = self.columns, _DELIMITERS.get(self.delimiter or "", self.delimiter)

@@ -71,11 +71,13 @@ nb::object heights(const Rows<double, 3>& xyz, size_t wanted, std::array<double,
   return out.array;
 }
 
-nb::object shapes(const Rows<double, 4>& points, int neighbours, double unit, double floor) {
-  require(neighbours > 0, "expected at least one neighbour");
+nb::object shapes(const Rows<double, 4>& points, double unit, double floor) {
+  require(std::all_of(coords_of<4>(points.data()), coords_of<4>(points.data()) + points.shape(0),
+                      [](const auto& point) { return point[0] == 0; }),
+          "expected one batch");
   Result<float> out(points.shape(0), 2);
   eagerly([&] {
-    surface_shapes(coords_of<4>(points.data()), points.shape(0), neighbours, unit, floor,
+    surface_shapes(coords_of<4>(points.data()), points.shape(0), unit, floor,
                    reinterpret_cast<std::array<float, 2>*>(out.data));
   });
   return out.array;

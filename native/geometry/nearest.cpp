@@ -10,6 +10,7 @@
 
 #include "geometry/hulls.h"
 #include "geometry/kdtree.h"
+#include "geometry/packets.h"
 
 namespace lattice {
 namespace {
@@ -24,8 +25,10 @@ class Search {
     if (is_answered && at == query) return best;
     const auto take = [&](Neighbour found) { keep(found); };
     best.clear();
-    leaves_left = most > kSorted ? kUnlimited : kUsualLeaves + most;
+    // A few costly queries are not worth the hulls, so the cheap ones pay for them.
+    leaves_left = most > kSorted ? kUnlimited : spare_leaves + kUsualLeaves + most;
     start(at, take);
+    spare_leaves = std::clamp<int64_t>(leaves_left, 0, kMostSpare);
     if (leaves_left < 0) search_by_hulls(take);
     if (most > kSorted) shorten(), std::sort(best.begin(), best.end());
     is_answered = true;
@@ -49,6 +52,7 @@ class Search {
   static constexpr int64_t kSorted = 64;  // up to here, keeping the list sorted is quickest
   static constexpr int64_t kUsualLeaves = 12 << (N - 3), kUnlimited = int64_t(1) << 62;
 
+  static constexpr int64_t kMostSpare = 4096;
   static constexpr int64_t kOpenedAtOnce = 512;  // the queue would cost a smaller range more
 
   struct Range {
@@ -182,7 +186,7 @@ class Search {
   const double reach;
   Coord<T, N> query{};
   Neighbour worst{};
-  int64_t leaves_left = 0;
+  int64_t leaves_left = 0, spare_leaves = kMostSpare;
   bool is_answered = false, has_hulls = false;
   std::vector<Neighbour> best;
   std::vector<Range> waiting;
@@ -308,15 +312,22 @@ void nearest_padded(const Coord<double, N>* sources, int64_t source_count,
 }
 
 void for_each_neighbourhood(
-    const Coord<double, 4>* points, int64_t count, int64_t most,
+    const Coord<double, 4>* points, int64_t count,
     const std::function<void(int32_t, const std::vector<Neighbour>&)>& take) {
+  using Packets = PacketSearch<kNeighbourhood>;
+  if (count == 0) return;
   const Tree<double, 4> tree(points, count);
+  const RangeBoxes boxes(tree);
   Hulls<double, 4> hulls(tree);
   parallel_ranges(count, 2048, [&](int64_t begin, int64_t end) {
-    Search<double, 4> search(tree, hulls, most, INFINITY);
-    for (int64_t i = begin; i < end; ++i) {
-      const int32_t row = tree.points[i].row;
-      take(row, search(points[row]));
+    Packets packets(tree, boxes);
+    Search<double, 4> alone(tree, hulls, kNeighbourhood, INFINITY);
+    for (int64_t first = begin; first < end; first += Packets::kLanes) {
+      const bool is_found = packets.search(first);
+      for (int lane = 0; lane < Packets::kLanes && first + lane < end; ++lane) {
+        const int32_t row = tree.points[first + lane].row;
+        take(row, is_found ? packets.neighbours(lane) : alone(points[row]));
+      }
     }
   });
 }

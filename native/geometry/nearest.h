@@ -34,9 +34,11 @@ void nearest_padded(const Coord<double, N>* sources, int64_t source_count,
                     const Coord<double, N>* queries, int64_t query_count, int64_t most,
                     double reach, int32_t* rows, float* distances);
 
-// Calls take(row, neighbours) with the `most` nearest of each point, on any thread.
+constexpr int kNeighbourhood = 10;
+
+// Calls take(row, neighbours) with that many nearest of each point of one batch, on any thread.
 void for_each_neighbourhood(
-    const Coord<double, 4>* points, int64_t count, int64_t most,
+    const Coord<double, 4>* points, int64_t count,
     const std::function<void(int32_t, const std::vector<Neighbour>&)>& take);
 
 }  // namespace lattice

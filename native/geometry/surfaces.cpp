@@ -1,7 +1,6 @@
 #include "geometry/surfaces.h"
 
 #include <cmath>
-#include <numbers>
 
 #include "geometry/nearest.h"
 
@@ -42,8 +41,15 @@ double least_eigenvalue(const Covariance& m) {
   const double determinant =
       a * (b * c - m.yz * m.yz) - m.xy * (m.xy * c - m.yz * m.xz) + m.xz * (m.xy * m.yz - b * m.xz);
   const double cosine = std::clamp(determinant / (2 * spread * spread * spread), -1.0, 1.0);
-  const double angle = (std::acos(cosine) + 2 * std::numbers::pi) / 3;
-  return std::max(mean + 2 * spread * std::cos(angle), 0.0);
+  // It is mean - spread * t for the largest root of t^3 - 3t + 2 cosine, which lies from 1 to 2.
+  // With t = 1 + u, u^2 (3 + u) = 2 - 2 cosine, which Newton's method solves in a few steps.
+  const double rest = std::sqrt(2 - 2 * cosine);
+  double u = rest / std::sqrt(3 + rest / 2);
+  for (int step = 0; step < 2; ++step) {
+    const double root = std::sqrt(3 + u);
+    u -= 2 * root * (u * root - rest) / (6 + 3 * u);
+  }
+  return std::max(mean - spread * (1 + u), 0.0);
 }
 
 // The adjugate of the matrix less that eigenvalue is a multiple of the normal's outer product.
@@ -56,9 +62,9 @@ double upward_normal(const Covariance& m, double least) {
 
 }  // namespace
 
-void surface_shapes(const Coord<double, 4>* points, int64_t count, int neighbours, double unit,
-                    double floor, std::array<float, 2>* out) {
-  for_each_neighbourhood(points, count, neighbours, [=](int32_t row, const auto& near) {
+void surface_shapes(const Coord<double, 4>* points, int64_t count, double unit, double floor,
+                    std::array<float, 2>* out) {
+  for_each_neighbourhood(points, count, [=](int32_t row, const auto& near) {
     const Covariance spread = covariance(points, near, unit);
     const double least = least_eigenvalue(spread);
     out[row] = {std::log(float(least + floor * floor)) / 2, float(upward_normal(spread, least))};

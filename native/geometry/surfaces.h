@@ -5,9 +5,9 @@
 
 namespace lattice {
 
-// Of each point's `neighbours` nearest, itself included: the log of their distance from their
+// Of each point's ten nearest, itself included: the log of their distance from their
 // plane, in `unit`s and at least `floor`, and the upward part of that plane's normal.
-void surface_shapes(const Coord<double, 4>* points, int64_t count, int neighbours, double unit,
-                    double floor, std::array<float, 2>* out);
+void surface_shapes(const Coord<double, 4>* points, int64_t count, double unit, double floor,
+                    std::array<float, 2>* out);
 
 }  // namespace lattice

@@ -6,7 +6,13 @@ import pyproj
 import pytest
 from laspy.vlrs.known import GeoKeyDirectoryVlr
 
-from mlx_lattice.io import PointCloud, read_chunks, read_points, write_chunks, write_points
+from mlx_lattice.io import (
+    PointCloud,
+    read_chunks,
+    read_points,
+    write_chunks,
+    write_points,
+)
 from mlx_lattice.io.las import records
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -168,3 +174,18 @@ def test_units_come_from_geotiff_keys(tmp_path, vertical):
         "foot",
         "US survey foot",
     ]
+
+
+@pytest.mark.parametrize("point_format", [3, 8, 10])
+def test_any_needed_field_is_decoded_without_the_others(tmp_path, point_format):
+    las = laspy.LasData(laspy.LasHeader(version="1.4", point_format=point_format))
+    las.add_extra_dim(laspy.ExtraBytesParams("depth", "u2"))
+    rng = np.random.default_rng(0)
+    las.x, las.y, las.z = rng.random((3, 99))
+    for name in set(las.point_format.dimension_names) - {*"XYZ", "scanner_channel"}:
+        las[name] = rng.integers(0, 2, 99)
+    las.write(path := tmp_path / "a.laz")
+    whole = read_points(path)
+    for name in whole.fields:
+        (part,) = read_chunks(path, needed=[name])
+        np.testing.assert_equal((part.xyz, part.fields), (whole.xyz, {name: whole[name]}))

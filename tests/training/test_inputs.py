@@ -161,3 +161,14 @@ def test_the_surface_is_that_of_the_ten_nearest_points(seed):
     values, vectors = np.linalg.eigh([np.cov(near.T, bias=True) for near in nearest])
     want = np.log(values[:, 0] + 0.02**2) / 2, np.abs(vectors[:, 2, 0])
     np.testing.assert_allclose(found[:, -2:].T, want, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["copies", "line", "far apart", "outliers"])
+def test_the_surface_is_finite_on_any_points(kind):
+    xyz = np.random.default_rng(0).normal(size=(5000, 3))
+    if kind == "outliers":
+        xyz[::50] *= 1e3
+    xyz *= {"copies": 0, "line": [1, 0, 0], "far apart": 1e6}.get(kind, 1)
+    found = np.empty((5000, 11), np.float32)
+    fill_heights(found, xyz, (0.5, 0.5, 0.125), xyz.min(axis=0), RECIPES[2])
+    assert np.isfinite(found[:, -2:]).all()

@@ -1,11 +1,19 @@
 """LAZ. lazrs trusts the sizes in a file and aborts on wrong ones, so they are checked first."""
 
 import struct
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from ..problems import check_size
 
 _LARGEST_LAZ_CHUNK = 2**30  # bytes, once decompressed
+_LAYERS = {
+    **dict.fromkeys(("red", "green", "blue"), "RGB"),
+    **dict.fromkeys(("return_point_wave_location", "x_t", "y_t", "z_t"), "WAVEPACKET"),
+    **dict.fromkeys(("wavepacket_index", "wavepacket_offset", "wavepacket_size"), "WAVEPACKET"),
+    **{name: name.upper() for name in ("classification", "intensity", "nir", "gps_time")},
+    **{name: name.upper() for name in ("scan_angle", "user_data", "point_source_id")},
+}
 
 
 def _check_layers(file: BinaryIO, header: Any, description: bytes, lengths: list[int]) -> None:
@@ -45,7 +53,8 @@ def _check_chunks(file: BinaryIO, header: Any, description: bytes, size: int) ->
         raise ValueError("its LAZ chunks are over the limit of 1 GiB each")
 
 
-def decompressor(file: BinaryIO, header: Any, size: int) -> Any:
+def decompressor(file: BinaryIO, header: Any, size: int, dimensions: Iterable[Any]) -> Any:
+    """LAS 1.4 compresses its fields in layers. Only those of these dimensions are decoded."""
     import lazrs
 
     if not (records := header.vlrs.get("LasZipVlr")):
@@ -53,4 +62,8 @@ def decompressor(file: BinaryIO, header: Any, size: int) -> Any:
     description = bytes(records[0].record_data)
     _check_chunks(file, header, description, size)
     file.seek(header.offset_to_point_data)
-    return lazrs.ParLasZipDecompressor(file, description)
+    layers = lazrs.SELECTIVE_DECOMPRESS_Z
+    for dimension in dimensions:
+        name = _LAYERS.get(dimension.name, "FLAGS") if dimension.is_standard else "ALL_EXTRA_BYTES"
+        layers |= getattr(lazrs, f"SELECTIVE_DECOMPRESS_{name}")
+    return lazrs.ParLasZipDecompressor(file, description, lazrs.DecompressionSelection(layers))

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ... import defaults
@@ -113,7 +113,8 @@ class Settings:
         values |= {name: as_tuple(values[name]) for name in ("features", "classes", "widths")}
         values |= {name: tuple(map(str, as_tuple(values[name]))) for name in ("scans", "val")}
         values["_given"] = given if self.scans else given - {"scans"}
-        values |= asdict(ReadOptions(**self.reading))
+        checked = ReadOptions(**self.reading)
+        values |= {name: getattr(checked, name) for name in defaults.READING}
         values["init"] = self.init and os.fspath(self.init)
         values["class_map"] = pairs(self.class_map, int, "class_map")
         values["class_names"] = _names(self.class_names)
@@ -136,7 +137,7 @@ class Settings:
     @property
     def reading(self) -> dict[str, Any]:
         """The keywords for ``io.read_points``."""
-        return {field.name: getattr(self, field.name) for field in fields(ReadOptions)}
+        return {name: getattr(self, name) for name in defaults.READING}
 
 
 def _names(given: Any) -> tuple[Any, ...]:

@@ -24,6 +24,6 @@ def fill_heights(out: Array, xyz: Array, size: VoxelSize, origin: Array, recipe:
     if recipe.finds_terrain and count >= _NEIGHBOURS:
         points = np.zeros((count, 4))
         points[:, 1:] = xyz[:count]
-        out[:, -SHAPE_COLUMNS:] = geometry.surface_shapes(points, _NEIGHBOURS, size[0], _SMOOTHEST)
+        out[:, -SHAPE_COLUMNS:] = geometry.surface_shapes(points, size[0], _SMOOTHEST)
     heights = geometry.log_heights(xyz, count, origin.tolist(), size, recipe.finds_terrain)
     out[:, : heights.shape[1]] = heights

@@ -46,6 +46,8 @@ class Curve(NamedTuple):
     limits: tuple[float, float]
 
     def __call__(self, values: Array) -> Array:
+        if values.dtype.kind == "u" and values.size > (count := int(values.max(initial=0)) + 1):
+            return self(np.arange(count)).take(values)
         seen = np.interp(values, self.stored, self.seen).astype(np.float32)
         seen[~within(values, self.limits)] = np.nan
         return seen

@@ -11,6 +11,8 @@ import numpy as np
 
 from ... import ops
 from ...io import PointCloud, read_chunks
+from ...io.cloud import plain
+from ...io.colour import RGB
 from ...kernels import Array
 from ...storage.store import Store
 from .cells import StoredScan, inside
@@ -79,7 +81,10 @@ class Survey:
     def _stored(self, path: Path) -> StoredScan:
         scan = self._kept.pop(path, None)
         if scan is None:
-            chunks, store = self.guard(self.chunks(path)), Store(self.scratch, _SMALL)
+            colours = RGB if set(map(plain, self.schema.features)) & set(RGB) else ()
+            needed = (*self.schema.features, *colours, "classification", "withheld")
+            chunks = self.guard(read_chunks(path, CHUNK, needed=needed, **self.reading))
+            store = Store(self.scratch, _SMALL)
             scan = StoredScan(path, chunks, self.schema, self.units, store, self.keeps_noise)
         while self._kept and (
             len(self._kept) >= _KEPT_SCANS
