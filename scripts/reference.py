@@ -17,6 +17,8 @@ from typing import Any
 from pdoc import doc_ast, docstrings
 from pdoc.doc import Class, Doc, Function, Module
 
+import mlx_lattice
+
 PACKAGES = [
     f"mlx_lattice{path}"
     for path in (
@@ -101,6 +103,8 @@ def pages() -> tuple[dict[str, str], list[str]]:
         "# Reference",
         "Bad arguments raise `ValueError`, with what was expected and what came.",
     ]
+    # pdoc reads a module's dict, which a lazy package has not filled.
+    vars(mlx_lattice).update({name: getattr(mlx_lattice, name) for name in mlx_lattice.__all__})
     rows = ["| package | what it holds |", "|---|---|"]
     for package in map(Module.from_name, PACKAGES):
         page, elsewhere = f"{package.fullname}.md", []
