@@ -108,11 +108,15 @@ class PackedWeight(NamedTuple):
     bits: int
     shape: tuple[int, int, int]
 
+    def by_output(self) -> list[mx.array]:
+        """The words, and the float32 scales and biases, each with the outputs last."""
+        stored = self.words, self.scales.astype(mx.float32), self.biases.astype(mx.float32)
+        return [array.swapaxes(1, 2) if self.shape[1] == 1 else array for array in stored]
+
     def unpacked(self) -> mx.array:
         """The float32 weight."""
         (outputs, taps, inputs), size = self.shape, self.group_size
-        stored = self.words, self.scales.astype(mx.float32), self.biases.astype(mx.float32)
-        words, scales, biases = (a.swapaxes(1, 2) if taps == 1 else a for a in stored)
+        words, scales, biases = self.by_output()
         groups = scales.shape[1]
         shifts = mx.arange(0, 32, self.bits, dtype=mx.uint32)[:, None]
         codes = (mx.stop_gradient(words)[:, :, None] >> shifts) & (2**self.bits - 1)

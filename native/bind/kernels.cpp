@@ -3,6 +3,8 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 
+#include <chrono>
+
 #include "bind/checks.h"
 
 namespace lattice {
@@ -161,6 +163,43 @@ array gather_gemm(const array& x, const array& weight, const Optional& bias, con
                 {result}, {x.dtype()}, body)[0];
 }
 
+// The words, scales and biases of a PackedWeight, each with a column for an output channel.
+array packed_gemm(const array& x, const array& words, const array& scales, const array& biases,
+                  int bits, int group_size, const Optional& bias, const Optional& table, int groups,
+                  const Tail& tail) {
+  const Type type = matrix_type(x);
+  const auto shape = table_shape(table, x);
+  require(words.ndim() == 2 && scales.ndim() == 2 && shape[0] > 0 && (bits == 4 || bits == 8) &&
+              group_size > 0,
+          "expected a packed weight of 4 or 8 bits");
+  const mx::Shape result{shape[1], words.shape(1)};
+  const int word_count = words.shape(0) / shape[0], group_count = scales.shape(0) / shape[0];
+  expect_groups(groups, x.shape(1), result[1]);
+  expect(words, {shape[0] * word_count, result[1]}, mx::uint32);
+  for (const array& each : {scales, biases})
+    expect(each, {shape[0] * group_count, result[1]}, mx::float32);
+  require(x.shape(1) / groups <=
+              std::min(int64_t(word_count) * 32 / bits, int64_t(group_count) * group_size),
+          "expected a code for each input channel");
+  const float eps = std::get<float>(tail);
+  const bool relu = std::get<bool>(tail);
+  const Body body = [=](const KernelSet& k, const Views& v) {
+    const auto &words = v[0], &scales = v[1], &biases = v[2], &x = v[3], &neighbours = v[4];
+    k.gather_gemm({.type = type,
+                   .x = x,
+                   .table = {.neighbours = neighbours, .taps = shape[0]},
+                   .groups = groups,
+                   .weight = nullptr,
+                   .weight_strides = {},
+                   .epilogue = epilogue_of(&v[5], eps, relu),
+                   .out = v.back(),
+                   .packed = {words, scales, biases, bits, group_size, word_count, group_count}});
+  };
+  return launch("PackedGemm",
+                with_epilogue({words, scales, biases, x, table}, bias, tail, result, x.dtype()),
+                {result}, {x.dtype()}, body)[0];
+}
+
 array finish(const array& x, const Optional& bias, const Tail& tail) {
   const Type type = matrix_type(x);
   const float eps = std::get<float>(tail);
@@ -275,6 +314,14 @@ void bind_kernels(nb::module_& m) {
     while (const KernelSet* set = supported_kernels(names.size())) names.push_back(set->name);
     return names;
   });
+  m.def("multiply_add_rate", [] {
+    std::atomic<int64_t> operations = 0;
+    const auto start = std::chrono::steady_clock::now();
+    parallel_tasks(64 * thread_count(),
+                   [&](int64_t) { operations += active_kernels.load()->multiply_add(200'000); });
+    return operations /
+           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  });
   m.def("instruction_set", [] { return active_kernels.load()->name; });
   m.def("set_instruction_set", [](uint8_t rank) {
     require(supported_kernels(rank), "this CPU lacks that instruction set");
@@ -288,6 +335,7 @@ void bind_kernels(nb::module_& m) {
   m.def("sampled_dot", sampled_dot);
   m.def("gather_gemm", gather_gemm, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
         nb::arg(), nb::arg("tail") = nb::none());
+  m.def("packed_gemm", packed_gemm);
   m.def("finish", finish);
   m.def("gather_outer", gather_outer);
   m.def("affine", affine);

@@ -50,6 +50,28 @@ void check_convolution(const KernelSet& set, Type type, int rows, int taps, int 
   y.expect([&](int r, int o) { return finished(skip(r, o) + bias(0, o), r, o); });
 }
 
+void check_packed(const KernelSet& set, Type type, int in, int out, int bits) {
+  constexpr int kRows = 20, kTaps = 2, kGroup = 32;
+  const int groups = (in + kGroup - 1) / kGroup, per_word = 32 / bits;
+  const int word_count = groups * kGroup / per_word;
+  Values x(type, 41, in), y(type, kRows, out);
+  Values scales(Type::f32, kTaps * groups, out), biases(Type::f32, kTaps * groups, out);
+  std::vector<uint32_t> words(kTaps * word_count * out);
+  for (uint32_t& word : words) word = generator() & (bits == 4 ? ~0u : 0x1f1f1f1f);
+  const Rows table = wild_rows(kTaps * kRows, x.rows);
+  const PackedWeight packed{
+      words.data(), scales.wide.data(), biases.wide.data(), bits, kGroup, word_count, groups};
+  set.gather_gemm({type, x, {table.data(), kTaps}, 1, nullptr, {}, {}, y, packed});
+  y.expect([&](int r, int o) {
+    return sum(0, kTaps * in, [&](int k) {
+      const int tap = k / in, i = k % in, group = tap * groups + i / kGroup;
+      const uint32_t word = words[(tap * word_count + i / per_word) * out + o];
+      const int code = word >> i % per_word * bits & ((1 << bits) - 1);
+      return (code * scales(group, o) + biases(group, o)) * x(table[tap * kRows + r], i);
+    });
+  });
+}
+
 void check_rows(const KernelSet& set, Type type, int channels) {
   const int n = 1100;
   Values a(type, n, channels), b(type, n, channels), y(type, n, channels),
@@ -259,6 +281,9 @@ void check_kernels(const KernelSet& set) {
     check_convolution(set, type, 4500, 2, 1, 3, 5);
     check_convolution(set, type, 300, 2, 1, 24, 29);
     check_convolution(set, type, 70, 2, 1, 150, 50);
+    check_convolution(set, type, 30, 2, 1, 300, 75);
+    check_convolution(set, type, 9, 2, 2, 70, 270);
+    check_packed(set, type, 40, 21, 4), check_packed(set, type, 300, 75, 8);
     check_convolution(set, type, 50, 4, 3, 5, 9);
     check_convolution(set, type, 50, 4, 69, 1, 1);
     for (const int channels : {1, 13, 69})

@@ -92,6 +92,13 @@ struct Finish {  // an epilogue on its own
   Matrix out;
 };
 
+// A weight as code * scale + bias, with the output channels side by side.
+struct PackedWeight {
+  const uint32_t* words = nullptr;  // [tap][word][out channel], the first input in the low bits
+  const float *scales = nullptr, *biases = nullptr;  // [tap][group of inputs][out channel]
+  int64_t bits = 0, group_size = 0, word_count = 0, group_count = 0;
+};
+
 struct GatherGemm {
   Type type;
   Matrix x;
@@ -101,6 +108,7 @@ struct GatherGemm {
   int64_t weight_strides[3];
   Epilogue epilogue;
   Matrix out;
+  PackedWeight packed = {};  // stands in for `weight`, if it has words
 };
 
 struct GatherOuter {
@@ -320,6 +328,7 @@ struct KernelSet {
   void (*softmax)(const Softmax&);
   void (*cross_entropy)(const CrossEntropy&);
   void (*adam_step)(const AdamStep&);
+  int64_t (*multiply_add)(int64_t rounds);  // in registers, for benchmarks; gives its operations
 };
 
 // The sets that this CPU can run, fastest first; null past the last.

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/epilogue.h"
-#include "kernels/tile.h"
+#include "kernels/wide_gemm.h"
 #include "runtime/memory.h"
 #include "runtime/pool.h"
 
@@ -20,13 +20,17 @@ class GemmPlan {
         depth(a.x.cols / a.groups),
         width(a.out.cols / a.groups),
         padded(round_up(width, kLanes)),
-        in_place(kFloat32 && a.weight_strides[0] == 1 && padded == width &&
+        in_place(kFloat32 && !a.packed.words && a.weight_strides[0] == 1 && padded == width &&
                  a.weight_strides[2] == width && a.out.rows < kFewRows),
         packed(in_place ? 0 : a.groups * a.table.taps * depth * padded * sizeof(float)),
         finisher(a.epilogue, a.out) {
+    const Panels<T, kPanel> panels(a);
     const int64_t matrices = in_place ? 0 : a.groups * a.table.taps;
     parallel_ranges(matrices, row_grain(depth * padded), [&](int64_t begin, int64_t end) {
-      for (int64_t m = begin; m < end; ++m) pack(m / a.table.taps, m % a.table.taps);
+      for (int64_t m = begin; m < end; ++m) {
+        const int64_t group = m / a.table.taps, tap = m % a.table.taps;
+        panels.pack(group, tap, {0, depth}, {0, padded}, weights(group, tap));
+      }
     });
   }
 
@@ -75,39 +79,6 @@ class GemmPlan {
 
   const float* unpacked(int64_t group, int64_t tap) const {
     return static_cast<const float*>(a.weight) + group * width + tap * a.weight_strides[1];
-  }
-
-  // Panels of kPanel output channels, each stored input channel by input channel.
-  void pack(int64_t group, int64_t tap) {
-    const int64_t* strides = a.weight_strides;
-    const T* from = static_cast<const T*>(a.weight) + group * width * strides[0] + tap * strides[1];
-    const int64_t by_output = strides[0], by_input = strides[2];
-    for (int64_t column = 0; column < padded; column += kPanel) {
-      const int64_t span = lesser(kPanel, padded - column), filled = lesser(span, width - column);
-      float* panel = weights(group, tap) + column * depth;
-      if (filled < span) memset(panel, 0, span * depth * sizeof(float));
-      // The inner loop follows the source's contiguous axis.
-      if (by_output == 1)
-        for (int64_t i = 0; i < depth; ++i)
-          convert(from + column + i * by_input, panel + i * span, filled);
-      else
-        for (int64_t o = 0; o < filled; o += kLanes)
-          pack_across(from + (column + o) * by_output, lesser(kLanes, filled - o), panel + o, span);
-    }
-  }
-
-  // Up to kLanes output channels, whose weights lie apart in the source.
-  void pack_across(const T* from, int64_t outputs, float* to, int64_t span) const {
-    const int64_t by_output = a.weight_strides[0], by_input = a.weight_strides[2];
-    int64_t i = 0;
-    for (float square[kLanes * kLanes]; by_input == 1 && i + kLanes <= depth; i += kLanes) {
-      for (int o = 0; o < kLanes; ++o)
-        store(square + o * kLanes, o < outputs ? load(from + o * by_output + i) : Vec<>{});
-      transpose(square, kLanes, kLanes, kLanes, 1, to + i * span, span);
-    }
-    for (; i < depth; ++i)
-      for (int64_t o = 0; o < outputs; ++o)
-        to[i * span + o] = scalar(from + o * by_output + i * by_input);
   }
 
   // Half-precision rows are widened one tile early, so that no load waits for these stores.
@@ -185,8 +156,10 @@ void depthwise(const GatherGemm& a) {
 void gather_gemm(const GatherGemm& a) {
   if (a.out.rows == 0 || a.out.cols == 0) return;
   with_type(a.type, [&]<class T>() {
-    if (a.groups == a.x.cols && a.groups == a.out.cols) return depthwise<T>(a);
+    if (!a.packed.words && a.groups == a.x.cols && a.groups == a.out.cols) return depthwise<T>(a);
     with_tile(a.out.cols / a.groups, [&]<int R, int V>() {
+      if (is_wide(a.x.cols / a.groups, a.out.cols / a.groups))
+        return WideGemmPlan<T, R, V>(a).run();
       const GemmPlan<T, R, V> plan(a);
       parallel_ranges(a.out.rows, plan.block_rows(),
                       [&](int64_t begin, int64_t end) { plan.run({begin, end}); });

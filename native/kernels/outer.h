@@ -5,7 +5,7 @@
 // every sum is fixed by the sizes alone.
 #pragma once
 
-#include "kernels/tile.h"
+#include "kernels/wide_outer.h"
 #include "runtime/memory.h"
 #include "runtime/pool.h"
 
@@ -199,7 +199,11 @@ class OuterPlan {
 void gather_outer(const GatherOuter& a) {
   if (a.x.cols == 0 || a.grad.cols == 0) return;
   with_type(a.type, [&]<class T>() {
-    with_tile(a.x.cols / a.groups, [&]<int R, int V>() { OuterPlan<T, R, V>(a).run(); });
+    with_tile(a.x.cols / a.groups, [&]<int R, int V>() {
+      if (is_wide(a.x.cols / a.groups, a.grad.cols / a.groups))
+        return WideOuterPlan<T, R, V>(a).run();
+      OuterPlan<T, R, V>(a).run();
+    });
   });
 }
 

@@ -43,7 +43,8 @@
                                           row_norm_gradient,  \
                                           softmax,            \
                                           cross_entropy,      \
-                                          adam_step};
+                                          adam_step,          \
+                                          multiply_add};
 #define LATTICE_EXPAND(isa) LATTICE_DEFINE_SET(isa)
 
 namespace lattice {

@@ -15,6 +15,11 @@ LATTICE_INLINE void with_tile(int64_t width, F body) {
   body.template operator()<6, kTileVectors>();
 }
 
+// Whether one tap's weight is too large to be read from the L2 cache for every few rows.
+LATTICE_INLINE bool is_wide(int64_t inputs, int64_t outputs) {
+  return inputs * outputs > 128 * 128 && lesser(inputs, outputs) >= 32;
+}
+
 // c[r][column + j] += sum over k of a[r][k * a_step] * b[k * b_step + j], for R rows and V vectors.
 template <int R, int V>
 LATTICE_INLINE void multiply_tile(const float* const* a, int64_t a_step, const float* b,
@@ -34,6 +39,18 @@ LATTICE_INLINE void multiply_tile(const float* const* a, int64_t a_step, const f
     LATTICE_UNROLL for (int v = 0; v < V; ++v)
         store(out + v * kLanes, load(out + v * kLanes) + sum[r][v]);
   }
+}
+
+int64_t multiply_add(int64_t rounds) {
+  constexpr int kChains = 6 * kTileVectors;
+  volatile float unknown = 0.5f;
+  const Vec<> factor = splat(unknown), term = splat(unknown);
+  Vec<> sums[kChains];
+  LATTICE_UNROLL for (int i = 0; i < kChains; ++i) sums[i] = splat(unknown);
+  for (int64_t round = 0; round < rounds; ++round)
+    LATTICE_UNROLL for (int i = 0; i < kChains; ++i) sums[i] = sums[i] * factor + term;
+  LATTICE_UNROLL for (int i = 0; i < kChains; ++i) unknown = sum_of_lanes(sums[i]);
+  return 2 * rounds * kChains * kLanes;
 }
 
 // For each 8-bit mask, the positions of its set bits.

@@ -6,7 +6,16 @@ import mlx.core as mx
 
 from ..extension import native
 from ..groups import AttentionGroups
-from ..operands import AdamLaw, AttentionOptions, Epilogue, Filters, Running, Update, dense
+from ..operands import (
+    AdamLaw,
+    AttentionOptions,
+    Epilogue,
+    Filters,
+    PackedWeight,
+    Running,
+    Update,
+    dense,
+)
 from ..tables import RandomStreams, RowMap, Segments, Table
 from . import JOIN_OPS, JoinMaps, Weighted, portable, turned
 from .norm import Normalized, ThreeArrays
@@ -43,9 +52,19 @@ def sampled_dot(a: mx.array, b: mx.array, segments: Segments) -> mx.array:
     return cast(mx.array, native.sampled_dot(a, b, segments.offsets, segments.indices))
 
 
+def _packed_gemm(
+    x: mx.array, weight: PackedWeight, table: Table, groups: int, epilogue: Epilogue
+) -> mx.array:
+    packing = *(array.flatten(0, 1) for array in weight.by_output()), weight.bits, weight.group_size
+    result = native.packed_gemm(x, *packing, epilogue.bias, table.neighbours, groups, epilogue[1:])
+    return cast(mx.array, result)
+
+
 def gather_gemm(
     x: mx.array, weight: Filters, table: Table, groups: int, epilogue: Epilogue, transposed: bool
 ) -> mx.array:
+    if isinstance(weight, PackedWeight) and not transposed and weight.shape[2] > 1:
+        return _packed_gemm(x, weight, table, groups, epilogue)
     weight = dense(weight, x.dtype)
     if transposed:
         weight, table = turned(weight, table, groups)
