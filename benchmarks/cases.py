@@ -68,6 +68,13 @@ class Scan:
     def generated(cls) -> "Scan":
         return cls("synthetic", synthetic_town(128).xyz, 0.5)
 
+    @classmethod
+    def cube(cls, rows: int) -> "Scan":
+        """Cells that fill about 30% of a cube, at random, as a deep level's do."""
+        side = round((rows / 0.3) ** (1 / 3))
+        cells = np.random.default_rng(0).choice(side**3, rows, replace=False)
+        return cls("cube", np.column_stack(np.unravel_index(cells, (side,) * 3)) + 0.5, 1.0)
+
     @cached_property
     def coords(self) -> Array:
         """The voxels in file order, moved to where spconv needs them: from 0 up."""

@@ -1,11 +1,10 @@
-"""Times mlx-lattice beside spconv, NumPy, SciPy and the machine's SGEMM, in one interleaved run."""
+"""Times mlx-lattice beside spconv, NumPy, SciPy and the processor's peak, in one run."""
 
 import argparse
 import json
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
@@ -17,7 +16,7 @@ import numpy as np
 
 import mlx_lattice
 from mlx_lattice import SparseTensor, ops
-from mlx_lattice.kernels import geometry
+from mlx_lattice.kernels import geometry, native
 from mlx_lattice.kernels.backends import plans
 from mlx_lattice.kernels.gemm import gather_outer
 
@@ -28,6 +27,7 @@ from .timing import ROOT, Peer, Row, Timer, check_agreement, geometric_mean, int
 GROUPS = (
     "forward",
     "backward",
+    "wide",
     "relation",
     "unet",
     "step",
@@ -42,6 +42,7 @@ GROUPS = (
     "transformer",
     "metal",
 )
+_WIDE = (2500, 256), (2500, 512), (400, 384), (1200, 1024)  # rows and channels
 
 
 def _on(backend: str, work: Work, threads: int | None = None, least: float = 0.1) -> Timer:
@@ -70,17 +71,14 @@ def _serial_share(work: Work) -> float:
     return float(np.median(shares))
 
 
-def _sgemm() -> float:
-    """Seconds per floating-point operation."""
-    matrix = cases.normal(2048, 2048)
-    seconds = timer(lambda: matrix @ matrix, 0.3)()
-    time.sleep(0.3)  # until its threads stop spinning
-    return seconds / (2 * 2048**3)
+def _peak_seconds(flops: int) -> float:
+    """The time of so many operations at the measured multiply-add rate of all threads."""
+    return flops / float(native.multiply_add_rate())
 
 
 def _ratios(times: dict[str, float]) -> dict[str, float]:
     rivals = {
-        "SGEMM": "of SGEMM",
+        "peak": "of the peak",
         "NumPy": "x NumPy",
         "SciPy": "x SciPy",
     }
@@ -106,7 +104,7 @@ class Bench:
         if mx.metal.is_available():
             timers |= {backend: _on(backend, work) for backend in ("metal", "portable")}
         if flops:
-            timers["SGEMM"] = lambda: flops * _sgemm()
+            timers["peak"] = partial(_peak_seconds, flops)
         if self.peer:
             theirs = self._prepare(case, shared)
             if case == "relation":  # it counts the pairs of the first half of the taps
@@ -138,6 +136,16 @@ class Bench:
                 yield self.against_spconv(
                     name, group, *cases.convolution(scan, channels, group), flops
                 )
+        elif group == "wide":
+            for (rows, channels), case in product(_WIDE, ("forward", "backward")):
+                cube = Scan.cube(rows)
+                flops = 2 * cases.neighbour_table(cube.tensor(1)).pair_count() * channels**2
+                passes, title = (1, case) if case == "forward" else (3, "forward and backward")
+                name, sides = (
+                    f"{title}, {rows} rows of {channels}",
+                    cases.convolution(cube, channels, case),
+                )
+                yield self.against_spconv(name, case, *sides, passes * flops)
         elif group == "relation":
             yield self.against_spconv("3x3x3 relation", group, *cases.convolution(scan, 1, group))
         elif group in ("unet", "step"):
