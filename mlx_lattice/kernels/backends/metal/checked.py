@@ -72,8 +72,9 @@ def compare(variant: Variant) -> None:
     for operands in probes(variant):
         results = runner(variant)(*operands), _on_cpu(variant.kernel, operands)
         for pair in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
-            mx.eval(*pair)  # here a compiler error is an exception
-            got, want = (np.array(side.astype(mx.float32)) for side in pair)
+            widened = [side.astype(mx.float32) for side in pair]
+            mx.eval(widened)  # here a compiler error is an exception
+            got, want = map(np.array, widened)
             error = np.abs(got - want) / (1 + np.abs(want))
             if got.shape != want.shape or not (error <= _tolerance(variant)).all():
                 raise ArithmeticError(f"it differs from the CPU by {error.max():.3g}")
