@@ -16,7 +16,7 @@ add_library(lattice_geometry STATIC
   runtime/pool.cpp runtime/memory.cpp runtime/interrupt.cpp
   geometry/tables.cpp geometry/nearest.cpp geometry/plans.cpp geometry/streams.cpp
   geometry/curves.cpp geometry/points.cpp geometry/boxes.cpp geometry/matching.cpp
-  geometry/heights.cpp geometry/surfaces.cpp)
+  geometry/octree.cpp geometry/heights.cpp geometry/surfaces.cpp)
 # A box's distance bounds its points' only if both are rounded alike.
 target_compile_options(lattice_geometry PRIVATE -ffp-contract=off)
 # Whoever links this one supplies the thread pool.
@@ -56,7 +56,7 @@ endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   add_executable(check check/main.cpp check/kernels.cpp check/transformer.cpp
-    check/geometry.cpp check/pool.cpp)
+    check/geometry.cpp check/octree.cpp check/features.cpp check/pool.cpp)
   target_link_libraries(check PRIVATE lattice_kernels lattice_geometry)
   # AVX-512's vector and tile shapes in ordinary instructions, so that any CPU can check them.
   option(LATTICE_CHECK_WIDE "Also check the 16-lane tiles" OFF)

@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, product
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from ..kernels import Array, RowMap, Segments, Table, geometry, int32
+from ..kernels.backlog import start_newest
 from .types import ArrayLike, Axes, AxesLike, host_coords, host_integers, integer, per_axis
 from .window import Window, coarser, finer
 
@@ -19,6 +21,9 @@ MAX_BATCHES = 2**24
 MAX_GENERATED_ROWS = 2**29
 
 _KEPT_GENERATIONS = 16
+_FEWEST_REFINED = 2048
+_WIDEST_HALVED_STRIDE = 2**30 - 1
+_MOST_PARENTS, _MOST_PARENTS_ONCE_KNOWN = 0.45, 0.6  # for each row
 
 
 @dataclass
@@ -155,10 +160,59 @@ class Coordinates:
         steps = per_axis(by, "by", 1, self.dimension)
         if max(steps) == 1:
             return self
+        if set(steps) == {2}:
+            return self._child(
+                ("_parents", steps), lambda: (self._halving[0], coarser(self.stride, steps))
+            )
         return self._child(
             ("_parents", steps),
             lambda: (geometry.index_parents(self.rows, steps)[0], coarser(self.stride, steps)),
         )
+
+    @cached_property
+    def _halving(self) -> tuple[Any, Any]:
+        """The index of ``parents(2)``, and how these rows lie in them."""
+        parents, halving = geometry.halve(self.rows)
+        return parents, halving
+
+    def _coarser_order(self, order: mx.array) -> tuple[Coordinates, mx.array] | None:
+        """``parents(2)``, if it has been made, with its rows in the order of their children."""
+        if "_halving" not in vars(self):
+            return None
+        return self.parents(2), self._halving[1].parents_in_order(np.asarray(order))
+
+    def _halves_into(self, coarse: Coordinates) -> bool:
+        return "_halving" in vars(self) and vars(coarse).get("index") is self._halving[0]
+
+    def _distinct_halving(self) -> Any:
+        if self._halving[1].has_repeats:
+            self.index  # noqa: B018  # which names the repeat
+        return self._halving[1]
+
+    @cached_property
+    def _has_few_parents(self) -> bool:
+        """Whether the level above is so much smaller that its table saves looking up ours."""
+        if len(self) < _FEWEST_REFINED or max(self.stride) > _WIDEST_HALVED_STRIDE:
+            return False
+        if "_halving" in vars(self):
+            return len(self._halving[0]) < _MOST_PARENTS_ONCE_KNOWN * len(self)
+        return bool(geometry.parent_share(self.rows) < _MOST_PARENTS)
+
+    def _refined(self, window: Window) -> mx.array:
+        """The neighbours of these rows among themselves, from those of a coarser level."""
+        ones = (1,) * self.dimension
+        cube = Window((3,) * self.dimension, ones, (-1,) * self.dimension, ones)
+        halvings, top = [self._distinct_halving()], self.parents(2)
+        while top._has_few_parents:
+            halvings.append(top._halving[1])
+            top = top.parents(2)
+        steps = [
+            range(s, s + k * d, d) for k, s, d in zip(window.size, window.start, window.dilation)
+        ]
+        offsets = list(chain.from_iterable(product(*steps)))
+        above = np.asarray(top.index.neighbours(top.rows, cube, True))
+        table: mx.array = geometry.refined_table(halvings, above, offsets)
+        return table
 
     def reach(self, window: Window, *, to_fine: bool) -> Coordinates:
         """Every finer or coarser site that a ``KernelSpec.window`` links to one of these.
@@ -211,7 +265,16 @@ class Coordinates:
             if symmetric and window.taps == 1:
                 return Table.identity(len(self))
             window.check_table(max(len(self), len(fine)))
-            neighbours = fine.index.neighbours(self.distinct_rows, window, symmetric)
+            start_newest()
+            if fine is self and window.is_near and self._has_few_parents:
+                neighbours = self._refined(window)
+            elif window.tiles and set(window.size) == {2} and fine._halves_into(self):
+                halving = fine._distinct_halving()
+                return Table.trusted(
+                    halving.children_table(), len(fine), invert=halving.parents_table
+                )
+            else:
+                neighbours = fine.index.neighbours(self.distinct_rows, window, symmetric)
             return Table.trusted(neighbours, len(fine), symmetric)
 
         return self.cached(("_table", window), build, fine)
@@ -240,6 +303,8 @@ class Coordinates:
             steps, rest = np.divmod(coarse.stride, self.stride)
             if rest.any():
                 raise ValueError(f"the stride {coarse.stride} is not a multiple of {self.stride}")
+            if self._halves_into(coarse):
+                return RowMap.trusted(self._halving[1].parent_rows(), len(coarse))
             return RowMap.trusted(coarse.index.lookup(self.rows // (1, *steps)), len(coarse))
 
         return self.cached("_cells", build, coarse)

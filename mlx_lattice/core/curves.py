@@ -14,11 +14,16 @@ CURVES = ("z", "z-trans", "hilbert", "hilbert-trans")
 MAX_DEPTH = 32
 
 
+def _has_negatives(coordinates: Coordinates) -> bool:
+    return coordinates.cached("_negative", lambda: bool(coordinates.rows.min(initial=0) < 0))
+
+
 def without_negatives(coordinates: Coordinates) -> Array:
     """The rows, with each batch moved up to 0 along every axis on which it reaches below."""
-    rows, clouds = coordinates.rows, coordinates.by_batch(coordinates.batch_size())
-    if rows.min(initial=0) >= 0:
+    rows, batches = coordinates.rows, coordinates.batch_size()
+    if not _has_negatives(coordinates):
         return rows
+    clouds = coordinates.by_batch(batches)
     lengths = np.asarray(clouds.lengths)
     lows = np.zeros((clouds.count, rows.shape[1]), np.int64)
     starts = np.asarray(clouds.offsets)[:-1][lengths > 0]
@@ -32,7 +37,8 @@ def without_negatives(coordinates: Coordinates) -> Array:
 def highest_cell(coordinates: Coordinates) -> int:
     """The largest coordinate of ``without_negatives``."""
     return coordinates.cached(
-        "_highest cell", lambda: int(without_negatives(coordinates)[:, 1:].max(initial=0))
+        "_highest cell",
+        lambda: max(int(axis.max(initial=0)) for axis in without_negatives(coordinates).T[1:]),
     )
 
 
@@ -53,9 +59,18 @@ def _along(function: Any, coordinates: Coordinates, curve: str, depth: int, most
         raise ValueError(
             f"these batches and coordinates need codes of {bits} bits; the most is {most}"
         )
-    rows = without_negatives(coordinates).astype(np.uint32)
+    rows = without_negatives(coordinates)
+    rows = rows.view(np.uint32) if rows.itemsize == 4 else rows.astype(np.uint32)
     result: mx.array = function(rows, depth, batch_bits, "hilbert" in curve, "trans" in curve)
     return result
+
+
+def _hand_up(coordinates: Coordinates, order: mx.array, curve: str, depth: int) -> None:
+    """A parent's code begins its children's, so the coarser levels need no sort of their own."""
+    if depth and (coarser := coordinates._coarser_order(order)):
+        parents, own = coarser
+        parents.cached(("_curve", curve, depth - 1), lambda: own)
+        _hand_up(parents, own, curve, depth - 1)
 
 
 def curve_codes(
@@ -89,7 +104,11 @@ def curve_order(
     """
     coordinates, curve = coordinates_of(x), choice(curve, CURVES, "curve")
     bits = curve_depth(coordinates, depth)
-    order = coordinates.cached(
-        ("_curve", curve, bits), lambda: _along(geometry.curve_order, coordinates, curve, bits, 128)
-    )
-    return mx.array(order)
+
+    def build() -> mx.array:
+        order = _along(geometry.curve_order, coordinates, curve, bits, 128)
+        if not _has_negatives(coordinates):
+            _hand_up(coordinates, order, curve, bits)
+        return order
+
+    return mx.array(coordinates.cached(("_curve", curve, bits), build))

@@ -35,6 +35,12 @@ class Window(NamedTuple):
         """Whether each fine site lies in exactly one window, that of ``floor(site / stride)``."""
         return all(k == s and start == 0 and (d == 1 or k == 1) for k, s, start, d in zip(*self))
 
+    @property
+    def is_near(self) -> bool:
+        """Whether it keeps the grid, and has many taps that are all at most two cells away."""
+        is_within = all(s == 1 and -2 <= at <= at + (k - 1) * d <= 2 for k, s, at, d in zip(*self))
+        return is_within and self.taps >= 3 ** len(self.size)
+
     def check_table(self, rows: int) -> None:
         if rows * self.taps > MAX_TABLE_ENTRIES:
             raise ValueError(

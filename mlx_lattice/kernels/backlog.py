@@ -53,6 +53,12 @@ def note_pending(array: mx.array) -> None:
     backlog.bytes += array.nbytes + _BYTES_OF_A_NODE
 
 
+def start_newest() -> None:
+    """Begin the newest tensor's work, so that the device is busy while the host builds a table."""
+    if _backlog.arrays and not _backlog.paused and (held := _backlog.arrays[-1]()) is not None:
+        _start(held)
+
+
 @contextmanager
 def staying_lazy() -> Iterator[None]:
     """Inside the block, no tensor of this thread begins to evaluate by itself."""

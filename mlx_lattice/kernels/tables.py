@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Self
@@ -223,6 +224,7 @@ class Table(Frozen):
     sources: int
     symmetric: bool
     plans: dict[str, Any]
+    _invert: Callable[[], mx.array] | None
 
     def __init__(self, neighbours: Any, sources: int) -> None:
         table = _checked(neighbours, "neighbours", 2, -1, _count(sources, "sources") - 1)
@@ -233,15 +235,24 @@ class Table(Frozen):
         vars(self).update(vars(self.trusted(int32(table), int(sources))))
 
     @classmethod
-    def trusted(cls, neighbours: mx.array | None, sources: int, symmetric: bool = False) -> Table:
+    def trusted(
+        cls,
+        neighbours: mx.array | None,
+        sources: int,
+        symmetric: bool = False,
+        invert: Callable[[], mx.array] | None = None,
+    ) -> Table:
         """A table on an evaluated int32 array that is known to be right, with no check or copy.
 
         Args:
             neighbours: ``(taps, outputs)``: the row that is read, or -1.
             sources: The number of rows of the matrix that is read.
             symmetric: Whether the table is its own inverse with the taps reversed.
+            invert: Gives the array of ``inverse``, where there is a quicker way than the usual.
         """
-        return cls._holding(neighbours=neighbours, sources=sources, symmetric=symmetric, plans={})
+        return cls._holding(
+            neighbours=neighbours, sources=sources, symmetric=symmetric, plans={}, _invert=invert
+        )
 
     @staticmethod
     @lru_cache(maxsize=8)  # for the plans that a back end keeps with it
@@ -268,7 +279,8 @@ class Table(Frozen):
     @cached_property
     def inverse(self) -> Table:
         """The table that leads from the outputs back to the sources, tap for tap."""
-        inverse = Table.trusted(geometry.invert_table(self.host(), self.sources), self.outputs)
+        rows = self._invert() if self._invert else geometry.invert_table(self.host(), self.sources)
+        inverse = Table.trusted(rows, self.outputs)
         # A twin on the same array, because a cycle would keep both alive until a collection.
         vars(inverse)["inverse"] = twin = Table.trusted(
             self.neighbours, self.sources, self.symmetric

@@ -116,9 +116,10 @@ class MinkUNet(Module):
         """
         level = x.coordinates
         for stage in self.encoder:
-            plan_ahead(link_down(level, self.stem.conv.spec).table)
-            level, table = link_down(level, stage.down.conv.spec)
+            coarser, table = link_down(level, stage.down.conv.spec)
             plan_ahead(table)
+            plan_ahead(link_down(level, self.stem.conv.spec).table)
+            level = coarser
         plan_ahead(link_down(level, self.stem.conv.spec).table)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:

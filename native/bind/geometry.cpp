@@ -7,6 +7,7 @@
 
 #include "bind/host_arrays.h"
 #include "geometry/curves.h"
+#include "geometry/octree.h"
 #include "geometry/plans.h"
 #include "geometry/tables.h"
 #include "geometry/voxel.h"
@@ -85,6 +86,18 @@ void bind_index(nb::module_& m) {
         });
       },
       nb::arg().noconvert(), nb::arg());
+  m.def(
+      "halve",
+      [](const Rows<T, N>& c) {
+        Halving halving;
+        Index<T, N> parents = halve(coords_of<N>(c.data()), c.shape(0), halving);
+        return std::tuple{std::move(parents), std::move(halving)};
+      },
+      nb::arg().noconvert(), Unlocked());
+  m.def(
+      "parent_share",
+      [](const Rows<T, N>& c) { return parent_share(coords_of<N>(c.data()), c.shape(0)); },
+      nb::arg().noconvert(), Unlocked());
   m.def(
       "index_reach",
       [](const Rows<T, N>& c, const WindowFields<N>& fields, bool to_fine) {
@@ -177,6 +190,62 @@ nb::object along_curve(const Rows<uint32_t, -1>& rows, int depth, int batch_bits
   }
 }
 
+nb::object refined(const std::vector<const Halving*>& halvings, const Rows<int32_t, -1>& top,
+                   const std::vector<int>& offsets) {
+  require(!halvings.empty() && std::ranges::count(halvings, nullptr) == 0,
+          "expected some halvings");
+  const int axes = halvings[0]->axes;
+  const int64_t top_rows = top.shape(1);
+  for (size_t level = 0; level < halvings.size(); ++level) {
+    const int64_t parents = level + 1 < halvings.size() ? halvings[level + 1]->rows() : top_rows;
+    require(halvings[level]->axes == axes && halvings[level]->parent_count == parents,
+            "expected each halving to be that of the last one's parents");
+  }
+  require(top.shape(0) == size_t(std::lround(std::pow(3, axes))) &&
+              std::all_of(top.data(), top.data() + top.size(),
+                          [=](int32_t row) { return row >= -1 && row < top_rows; }),
+          "expected the table of the coarsest set");
+  require(offsets.size() % axes == 0 &&
+              std::ranges::all_of(offsets, [](int step) { return step >= -2 && step <= 2; }),
+          "expected taps at most two cells away");
+  Result<int32_t> table(offsets.size() / axes, halvings[0]->rows());
+  eagerly([&] { refined_table(halvings, top.data(), offsets, table.data); });
+  return table.array;
+}
+
+void bind_octree(nb::module_& m) {
+  nb::class_<Halving>(m, "Halving")
+      .def_ro("has_repeats", &Halving::has_repeats)
+      .def("parent_rows",
+           [](const Halving& self) {
+             Result<int32_t> rows(self.rows());
+             std::ranges::copy(self.parents, rows.data);
+             return rows.array;
+           })
+      .def("parents_table",
+           [](const Halving& self) {
+             Result<int32_t> table(1 << self.axes, self.rows());
+             eagerly([&] { parents_table(self, table.data); });
+             return table.array;
+           })
+      .def("parents_in_order",
+           [](const Halving& self, const Vector& order) {
+             require(int64_t(order.size()) == self.rows() &&
+                         std::all_of(order.data(), order.data() + order.size(),
+                                     [&](uint32_t row) { return row < self.rows(); }),
+                     "expected an order of the rows");
+             Result<int32_t> parents(self.parent_count);
+             eagerly([&] { parents_in_order(self, order.data(), parents.data); });
+             return parents.array;
+           })
+      .def("children_table", [](const Halving& self) {
+        Result<int32_t> table(1 << self.axes, self.parent_count);
+        eagerly([&] { children_table(self, table.data); });
+        return table.array;
+      });
+  m.def("refined_table", refined);
+}
+
 void bind_plans(nb::module_& m) {
   nb::class_<TapMasks>(m, "TapMasks")
       .def(
@@ -224,6 +293,7 @@ NB_MODULE(_geometry, m) {
     m.attr("allocator") = function;
     allocator = function;
   });
+  bind_octree(m);
   bind_plans(m);
   bind_points(m);
   bind_columns<4>(m);  // overloads are tried in this order

@@ -26,4 +26,6 @@ inline int draw(int low, int high) { return low + int(generator() % (high - low 
 void check_kernels(const lattice::KernelSet& set);
 void check_transformer(const lattice::KernelSet& set);
 void check_geometry();
+void check_octree();
+void check_features();
 void check_pool();

@@ -9,6 +9,8 @@ int main() {
   lattice::set_thread_count(3);
   check_pool();
   check_geometry();
+  check_octree();
+  check_features();
   for (int rank = 0; const lattice::KernelSet* set = lattice::supported_kernels(rank); ++rank)
     check_kernels(*set);
 #if defined(LATTICE_CHECK_WIDE)
