@@ -14,7 +14,8 @@ MAX_THREADS = 256
 def set_num_threads(count: int) -> None:
     """Set the number of CPU threads, from 1 to 256.
 
-    It starts at ``MLX_LATTICE_THREADS``, or else at one per core; on a Mac, per performance core.
+    It starts at ``MLX_LATTICE_THREADS``, or else at one per core, apart from a Mac's efficiency
+    cores.
     """
     if not isinstance(count, int) or not 1 <= count <= MAX_THREADS:
         raise ValueError(f"the thread count must be from 1 to {MAX_THREADS}, got {count!r}")
@@ -22,10 +23,12 @@ def set_num_threads(count: int) -> None:
 
 
 def _cores() -> int:
-    if sys.platform == "darwin":
-        # Work is dealt out in equal parts, so an efficiency core would make the others wait.
-        return int(sysctl("hw.perflevel0.physicalcpu") or os.cpu_count() or 1)
-    return len(os.sched_getaffinity(0))
+    if sys.platform != "darwin":
+        return len(os.sched_getaffinity(0))
+    # A task on an efficiency core would make the others wait.
+    levels = [f"hw.perflevel{i}" for i in range(int(sysctl("hw.nperflevels") or 0))]
+    fast = [level for level in levels if sysctl(f"{level}.name") != "Efficiency"]
+    return sum(int(sysctl(f"{level}.physicalcpu")) for level in fast) or os.cpu_count() or 1
 
 
 def _default_threads() -> int:
