@@ -1,6 +1,7 @@
 // What attention's kernels share. A SIMD-group owns a tile of rows of one segment and head, and
 // walks over the segment's other rows: the keys if it owns queries, and the reverse.
-// Constants: EIGHTS, the head size in eights; ROW_FRAGMENTS, the tile's rows in eights.
+// Constants: EIGHTS, the head size in eights; ROW_FRAGMENTS, the tile's rows in eights;
+// BIASED and DROPPING, which are 0 if there is no position bias and no dropout.
 //
 // Position p of fragment s stands for channel EIGHTS * p + s, so a lane's channels are contiguous.
 
@@ -78,7 +79,6 @@ inline void store_head(device E* line, int size, const thread float* sums, float
   if (OWN % 4 != 0) store_run<2>(line, EIGHTS * place.column + OWN - 2, size, ordered + OWN - 2);
 }
 
-// Without a bias there are no axes.
 struct PositionBias {
   const device float* table;  // the head's own
   const device int *query_cells, *key_cells;
@@ -94,15 +94,15 @@ inline int bias_entry(PositionBias bias, int query, int key, int axis) {
 // A pair's score in powers of two.
 inline float scored(float dot, float scale, PositionBias bias, int query, int key) {
   float score = dot * scale;
-  for (int axis = 0; axis < bias.axes; ++axis)
-    score += bias.table[bias_entry(bias, query, key, axis)];
+  ROLLED for (int axis = 0; BIASED && axis < bias.axes; ++axis) score +=
+      bias.table[bias_entry(bias, query, key, axis)];
   return score * LOG2_E;
 }
 
-// What dropout multiplies a pair's weight by. The threshold is 0 if there is none.
+// What dropout multiplies a pair's weight by.
 inline float dropout_factor(const device uint* seed, int threshold, int gain, int query_edge,
                             int heads, int head, int key_edge) {
-  if (threshold == 0) return 1.0f;
+  if (!DROPPING) return 1.0f;
   const uint draw = random_draw(seed, uint(query_edge) * uint(heads) + uint(head), uint(key_edge));
   return draw < uint(threshold) ? 0.0f : as_type<float>(gain);
 }

@@ -1,4 +1,4 @@
-// Attention with a running softmax. A SIMD-group owns a tile of queries, and meets 32 keys at once.
+// Attention with a running softmax. A SIMD-group owns a tile of queries, and meets 16 keys at once.
 // buffers: q, k, v, tiles, query_rows, key_rows, table, query_cells, key_cells, seed -> out, saved
 // sizes: queries, keys, heads, size, scale, axes, bins, threshold, gain
 #include "matrix.h"
@@ -22,39 +22,39 @@ UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r) {
   sums[r] = 0.0f;
 }
 
-for (int block = first_key; block < key_end; block += 32) {
-  int others[8];
-  float weights[ROW_FRAGMENTS * 8];
-  UNROLL for (int j = 0; j < 8; ++j)
+for (int block = first_key; block < key_end; block += 16) {
+  int others[4];
+  float weights[ROW_FRAGMENTS * 4];
+  UNROLL for (int j = 0; j < 4; ++j)
     others[j] = row_at(key_rows, block + j / 2 * 8 + place.column + j % 2, key_end);
-  UNROLL for (int j = 0; j < 8; j += 2) {
+  UNROLL for (int j = 0; j < 4; j += 2) {
     if (block + 4 * j < key_end)
-      dot_rows(weights + j, 8, own, head_rows(k, keys, heads, size, head), others + j, place);
+      dot_rows(weights + j, 4, own, head_rows(k, keys, heads, size, head), others + j, place);
   }
   UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r) {
     float most = maxima[r];
-    UNROLL for (int j = 0; j < 8; ++j) {
+    UNROLL for (int j = 0; j < 4; ++j) {
       if (rows[r] < 0 || others[j] < 0) continue;
-      weights[r * 8 + j] =
-          scored(weights[r * 8 + j], as_type<float>(scale), bias, rows[r], others[j]);
-      most = max(most, weights[r * 8 + j]);
+      weights[r * 4 + j] =
+          scored(weights[r * 4 + j], as_type<float>(scale), bias, rows[r], others[j]);
+      most = max(most, weights[r * 4 + j]);
     }
     most = max_of_row(most);
     const float shrink = exp2(maxima[r] - most);
     maxima[r] = most;
     sums[r] *= shrink;
     UNROLL for (int i = 0; i < OWN; ++i) totals[r * OWN + i] *= shrink;
-    UNROLL for (int j = 0; j < 8; ++j) {
-      const float weight = rows[r] < 0 || others[j] < 0 ? 0.0f : exp2(weights[r * 8 + j] - most);
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const float weight = rows[r] < 0 || others[j] < 0 ? 0.0f : exp2(weights[r * 4 + j] - most);
       sums[r] += weight;
-      weights[r * 8 + j] =
+      weights[r * 4 + j] =
           weight * dropout_factor(seed, threshold, gain, first + 8 * r + place.row, heads, head,
                                   block + j / 2 * 8 + place.column + j % 2);
     }
   }
-  UNROLL for (int j = 0; j < 8; j += 2) {
+  UNROLL for (int j = 0; j < 4; j += 2) {
     if (block + 4 * j < key_end)
-      add_rows(totals, weights + j, 8, head_rows(v, keys, heads, size, head),
+      add_rows(totals, weights + j, 4, head_rows(v, keys, heads, size, head),
                row_at(key_rows, block + 4 * j + place.row, key_end), place);
   }
 }

@@ -78,7 +78,7 @@ for (int block = first_other; block < other_end; block += 8) {
 #endif
     weights[i] = weight * factor;
 #if ENTRIES
-    for (int axis = 0; axis < axes; ++axis)
+    ROLLED for (int axis = 0; axis < axes; ++axis)
       columns[bias_entry(bias, query, key, axis) * 32 + lane] += slopes[i];
 #endif
   }

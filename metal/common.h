@@ -1,10 +1,17 @@
 // Prepended to every kernel. A kernel file is a function body: MLX writes the signature from the
 // buffers named in its first comment, and the sizes named there arrive as `const int` locals.
+// A size that is also among its constants, in capitals, is known to the compiler.
 // Its constants arrive as macros, and the headers that it includes are moved in front of it.
 // Every buffer is padded to eight elements, so all of them live in the device address space.
 
 // An array stays in registers only if every loop over it is unrolled.
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
+
+// With the constant WHOLE, no run of elements straddles the end of its line.
+#ifndef WHOLE
+#define WHOLE 0
+#endif
 
 inline bool present(int row, int rows) { return uint(row) < uint(rows); }
 
@@ -61,7 +68,7 @@ inline void load_run(thread D* to, Line<E> line, int first, float fill = 0.0f) {
   typedef typename PackedOf<E>::Four Four;
   if (first + N > line.length) {
     UNROLL for (int j = 0; j < N; ++j) to[j] =
-        first + j < line.length ? D(line.data[first + j]) : D(fill);
+        !WHOLE && first + j < line.length ? D(line.data[first + j]) : D(fill);
     return;
   }
   const device E* from = line.data + first;
@@ -82,11 +89,12 @@ inline void store_run(device E* line, int first, int length, const thread float*
   typedef typename PackedOf<E>::Two Two;
   typedef typename PackedOf<E>::Four Four;
   if (first + N > length) {
-    UNROLL for (int j = 0; j < N; ++j) if (first + j < length) line[first + j] = E(values[j]);
+    UNROLL for (int j = 0; j < N; ++j) if (!WHOLE && first + j < length) line[first + j] =
+        E(values[j]);
   } else if (N == 4) {
     *(device Four*)(line + first) =
-        Four{E(values[0]), E(values[1]), E(values[N - 2]), E(values[N - 1])};
+        Four(E(values[0]), E(values[1]), E(values[N - 2]), E(values[N - 1]));
   } else {
-    *(device Two*)(line + first) = Two{E(values[0]), E(values[1])};
+    *(device Two*)(line + first) = Two(E(values[0]), E(values[1]));
   }
 }

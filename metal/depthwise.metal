@@ -10,4 +10,5 @@ for (int tap = 0; tap < taps; ++tap) {
   UNROLL for (int j = 0; j < 4; ++j)
     total[j] += values[j] * element(weight, first + j, channels, tap, taps, 0.0f);
 }
-finish_run<4>(out, total, BOUND_EPILOGUE, r, channels, first, channels);
+const Folded<4> folded = folded_run<4>(BOUND_EPILOGUE, first, channels);
+finish_run<4>(out, total, BOUND_EPILOGUE, folded, r, channels, first, channels);

@@ -73,17 +73,30 @@ inline uint wanted_fragments(const thread uint* masks, uint bit) {
   return wanted;
 }
 
-// Finishes and stores a lane's sums for one row, whose block starts at column `first`.
+template <int N, typename E>
+inline void finish_columns(device E* out, thread float* sums, Epilogue<E> epilogue,
+                           const thread int* rows, int columns, int first, int end) {
+  const Folded<N> folded = folded_run<N>(epilogue, first, end);
+  UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r) {
+    if (rows[r] < 0) continue;
+    finish_run<N>(out, sums + r * SLOTS, epilogue, folded, rows[r], columns, first, end);
+  }
+}
+
+// Finishes and stores a lane's sums, for a block that starts at column `first`. Each column's norm
+// is folded once, for all rows. `listed` is the block's row of the lane's own number.
 template <typename E>
-inline void finish_row(device E* out, thread float* sums, Epilogue<E> epilogue, int row,
-                       int columns, int first, int end, Place place) {
-  if (row < 0) return;
+inline void finish_block(device E* out, thread float* sums, Epilogue<E> epilogue, int listed,
+                         int columns, int first, int end, Place place) {
+  int rows[ROW_FRAGMENTS];
+  UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r) rows[r] =
+      simd_shuffle(listed, ushort(8 * r + place.row));
   UNROLL for (int slot = 0; slot < SLOTS; slot += 4) {
     const int column = first + column_of(slot, place);
     if (slot + 4 <= SLOTS)
-      finish_run<4>(out, sums + slot, epilogue, row, columns, column, end);
+      finish_columns<4>(out, sums + slot, epilogue, rows, columns, column, end);
     else
-      finish_run<2>(out, sums + slot, epilogue, row, columns, column, end);
+      finish_columns<2>(out, sums + slot, epilogue, rows, columns, column, end);
   }
 }
 

@@ -4,4 +4,5 @@
 const int first = 4 * int(thread_position_in_grid.x), r = thread_position_in_grid.y;
 float values[4];
 load_run<4>(values, Line<T>{x + at(r, channels, 0), channels}, first);
-finish_run<4>(out, values, BOUND_EPILOGUE, r, channels, first, channels);
+const Folded<4> folded = folded_run<4>(BOUND_EPILOGUE, first, channels);
+finish_run<4>(out, values, BOUND_EPILOGUE, folded, r, channels, first, channels);

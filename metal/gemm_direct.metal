@@ -2,6 +2,7 @@
 // A SIMD-group owns a block of output rows, taken in `order` so that they have similar taps, and of
 // one group's output channels. Each fragment of eight rows visits only the taps in its mask.
 // With SHARES of 4, the threadgroup's SIMD-groups own one block together and deal out its taps.
+// It multiplies DEPTH_FRAGMENTS eights of the depth at a time.
 // buffers: x, weight, table, order, masks, the epilogue's; with BITS, scales and biases -> out
 // sizes: rows, sources, taps, groups, inputs, outputs (both per group), steps; with BITS, run
 #include "epilogue.h"
@@ -13,9 +14,8 @@ const int group = threadgroup_position_in_grid.z, words = (taps + 31) / 32;
 const int first = int(threadgroup_position_in_grid.x) * 8 * COLUMN_FRAGMENTS;
 const Place place = place_of(lane);
 
-int own_rows[ROW_FRAGMENTS];
-UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r)
-  own_rows[r] = order[(block * ROW_FRAGMENTS + r) * 8 + place.row];
+// The block's rows, one for each lane.
+const int listed = lane < 8 * ROW_FRAGMENTS ? order[block * ROW_FRAGMENTS * 8 + lane] : -1;
 float sums[SUMS];
 UNROLL for (int i = 0; i < SUMS; ++i) sums[i] = 0.0f;
 
@@ -29,12 +29,11 @@ for (int word = 0, turn = 0; word < words; ++word) {
     if (turn++ % SHARES != share) continue;
     const uint bit = ctz(left_over), wanted = wanted_fragments(own_masks, bit);
     const int tap = 32 * word + int(bit);
+    const int source = listed >= 0 ? table[at(tap, rows, listed)] : -1;
     Line<T> features[ROW_FRAGMENTS];
-    UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r) {
-      const bool reads = own_rows[r] >= 0 && (wanted >> r & 1) != 0;
-      const int source = reads ? table[at(tap, rows, own_rows[r])] : -1;
-      features[r] = line_of(x, source, sources, groups * inputs, group * inputs, inputs);
-    }
+    UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r)
+      features[r] = line_of(x, simd_shuffle(source, ushort(8 * r + place.row)), sources,
+                            groups * inputs, group * inputs, inputs);
 #if BITS
     const PackedFilters filters =
         packed_filters_of(weight, scales, biases, run, group, groups, tap, inputs, outputs);
@@ -42,16 +41,11 @@ for (int word = 0, turn = 0; word < words; ++word) {
     const Filters<T> filters =
         filters_of(weight, group, steps & MIRRORED ? taps - 1 - tap : tap, taps, inputs, outputs);
 #endif
-    // The longest vectors first, so that the depth is padded only to a multiple of eight.
-    int depth = 0;
-    for (; inputs - depth > 24; depth += 32)
-      multiply_rows<4>(sums, features, wanted, filters, depth, first, outputs, place);
-    if (inputs - depth > 8) {
-      multiply_rows<2>(sums, features, wanted, filters, depth, first, outputs, place);
-      depth += 16;
-    }
-    if (inputs > depth)
-      multiply_rows<1>(sums, features, wanted, filters, depth, first, outputs, place);
+    const int last_eight = WHOLE ? inputs % (8 * DEPTH_FRAGMENTS) : 0;
+    ROLLED for (int depth = 0; depth < inputs - last_eight; depth += 8 * DEPTH_FRAGMENTS)
+      multiply_rows<DEPTH_FRAGMENTS>(sums, features, wanted, filters, depth, first, outputs, place);
+    if (last_eight)
+      multiply_rows<1>(sums, features, wanted, filters, inputs - 8, first, outputs, place);
   }
 }
 
@@ -60,6 +54,5 @@ threadgroup float others[(SHARES - 1) * SUMS * 32];
 add_shares<SHARES>(sums, others, share, lane);
 if (share > 0) return;
 #endif
-UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r)
-  finish_row(out, sums + r * SLOTS, BOUND_EPILOGUE, own_rows[r], groups * outputs,
-             group * outputs + first, (group + 1) * outputs, place);
+finish_block(out, sums, BOUND_EPILOGUE, listed, groups * outputs, group * outputs + first,
+             (group + 1) * outputs, place);

@@ -37,7 +37,7 @@ for (int word = 0; word < words; ++word) {
     const Line<T> feature = line_of(x, source, sources, groups * inputs, group * inputs, inputs);
     const Filters<T> filters =
         filters_of(weight, group, steps & MIRRORED ? taps - 1 - tap : tap, taps, inputs, outputs);
-    for (int depth = 0; depth < inputs; depth += 16) {
+    ROLLED for (int depth = 0; depth < inputs; depth += 16) {
       stage(features + line * SHORT_PITCH + offset, feature, depth + offset);
       if (TRANSPOSED)
         stage(weights + index / 8 * PITCH + index % 8 * 8, filter_line(filters, depth + index / 8),
@@ -58,9 +58,5 @@ for (int word = 0; word < words; ++word) {
 
 // The SIMD-group's 32 rows, one for each lane.
 const int listed = order[tile * 64 + (lane / 8 * 2 + parity) * 8 + lane % 8];
-int own_rows[ROW_FRAGMENTS];
-UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r)
-  own_rows[r] = simd_shuffle(listed, ushort(8 * r + place.row));
-UNROLL for (int r = 0; r < ROW_FRAGMENTS; ++r)
-  finish_row(out, sums + r * SLOTS, BOUND_EPILOGUE, own_rows[r], groups * outputs,
+finish_block(out, sums, BOUND_EPILOGUE, listed, groups * outputs,
              group * outputs + first + own_first, (group + 1) * outputs, place);

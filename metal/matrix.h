@@ -27,13 +27,13 @@ inline int column_of(int slot, Place place) {
 
 inline void multiply_add(thread float* sums, float2 left, float2 right) {
   simdgroup_float8x8 a, b, before, after;
+  // Moved as one, the two sums keep their registers from one product to the next.
+  thread packed_float2* pair = (thread packed_float2*)sums;
   reinterpret_cast<thread float2&>(a.thread_elements()) = left;
   reinterpret_cast<thread float2&>(b.thread_elements()) = right;
-  reinterpret_cast<thread float2&>(before.thread_elements()) = float2{sums[0], sums[1]};
+  reinterpret_cast<thread float2&>(before.thread_elements()) = float2(*pair);
   simdgroup_multiply_accumulate(after, a, b, before);
-  const float2 total = reinterpret_cast<thread float2&>(after.thread_elements());
-  sums[0] = total[0];
-  sums[1] = total[1];
+  *pair = packed_float2(reinterpret_cast<thread float2&>(after.thread_elements()));
 }
 
 // A right-hand operand is anything with a `load_operand`: N elements of one of its lines.
@@ -61,7 +61,7 @@ inline void stage(threadgroup E* to, Line<E> line, int first) {
   E values[8];
   load_run<8>(values, line, first);
   UNROLL for (int j = 0; j < 8; j += 4) * (threadgroup Four*)(to + j) =
-      Four{values[j], values[j + 1], values[j + 2], values[j + 3]};
+      Four(values[j], values[j + 1], values[j + 2], values[j + 3]);
 }
 
 template <int STEPS, bool BY_DEPTH, int N, typename Operand>
@@ -112,7 +112,7 @@ inline void add_shares(thread float* sums, threadgroup float* others, int share,
     UNROLL for (int i = 0; i < SUMS; ++i) others[((share - 1) * SUMS + i) * 32 + lane] = sums[i];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);  // the shares are stored
-  for (int other = 0; share == 0 && other < COUNT - 1; ++other) {
+  ROLLED for (int other = 0; share == 0 && other < COUNT - 1; ++other) {
     UNROLL for (int i = 0; i < SUMS; ++i) sums[i] += others[(other * SUMS + i) * 32 + lane];
   }
 }

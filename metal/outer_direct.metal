@@ -20,7 +20,7 @@ UNROLL for (int i = 0; i < SUMS; ++i) sums[i] = 0.0f;
 
 for (long pair = long(part_offsets[part]) + 32 * share; pair < end; pair += 128) {
   const Pair own = pair_at(pair_rows, tap_sources, pair + lane, end);
-  for (int next = 0; next < 32 && pair + next < end; next += 8) {
+  ROLLED for (int next = 0; next < 32 && pair + next < end; next += 8) {
     float left[2 * ROW_FRAGMENTS];
     UNROLL for (int e = 0; e < 2; ++e) {
       const int row = simd_shuffle(own.row, ushort(next + place.column + e));

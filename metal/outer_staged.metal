@@ -25,7 +25,7 @@ UNROLL for (int i = 0; i < SUMS; ++i) sums[i] = 0.0f;
 
 for (long pair = part_offsets[part]; pair < end; pair += 128) {
   const Pair own = pair_at(pair_rows, tap_sources, pair + lane % 8 * 16 + line, end);
-  for (int turn = 0; turn < 8 && pair + 16 * turn < end; ++turn) {
+  ROLLED for (int turn = 0; turn < 8 && pair + 16 * turn < end; ++turn) {
     const int row = simd_shuffle(own.row, ushort(lane / 8 * 8 + turn));
     const int source = simd_shuffle(own.source, ushort(lane / 8 * 8 + turn));
     stage(gradients + line * PITCH + offset,

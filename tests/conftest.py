@@ -25,6 +25,7 @@ os.environ["MLX_LATTICE_TUNING"] = os.path.join(os.path.dirname(__file__), "no t
 EMULATOR = None
 if not mx.metal.is_available():
     mx.fast.metal_kernel = EMULATOR = emulator.Emulator(emulator.default_toolchain())
+    mx.gather_mm = emulator.gather_mm
 
 _NATIVE = [f"native-{name}" for name in native.instruction_sets()] if native else []
 _METAL = pytest.param("metal", marks=pytest.mark.metal)

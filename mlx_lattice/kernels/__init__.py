@@ -7,7 +7,7 @@ from .attention import attention
 from .autodiff import define
 from .backends import FLOATS
 from .backends.metal import tuning
-from .backends.metal.checked import Call, passes, watching
+from .backends.metal.checked import Call, checked_together, passes, watching
 from .backends.metal.variants import candidates, every_variant, runner
 from .backends.norm import moved
 from .backlog import note_pending, staying_lazy
@@ -89,6 +89,7 @@ __all__ = [
     "backend_name",
     "candidates",
     "check_offsets",
+    "checked_together",
     "concatenate",
     "constant",
     "cross_entropy",

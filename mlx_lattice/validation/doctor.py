@@ -42,7 +42,7 @@ def _compare(case: Case, dtype: mx.Dtype) -> tuple[float, float]:
 
 
 def _variants(dtypes: tuple[str, ...]) -> list[dict[str, Any]]:
-    """Each Metal variant's first-use check, at its widest block. Others differ in one constant."""
+    """Each Metal variant's first-use check, at its widest block. Others differ in constants."""
     return [
         {"variant": str(variant), "dtype": name, "ok": passes(variant)}
         for name in dtypes

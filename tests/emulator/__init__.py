@@ -9,6 +9,7 @@ import math
 import os
 import subprocess
 from collections import Counter
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -16,9 +17,24 @@ import numpy as np
 from .toolchain import EmulatorError, Toolchain, clang, default_toolchain, lint
 from .translate import translate
 
-__all__ = ["Emulator", "EmulatorError", "Toolchain", "clang", "default_toolchain", "lint"]
+__all__ = [
+    "Emulator",
+    "EmulatorError",
+    "Launch",
+    "Toolchain",
+    "clang",
+    "default_toolchain",
+    "launching",
+    "lint",
+]
 
 REAL_KERNEL = mx.fast.metal_kernel
+_gather_mm = mx.gather_mm
+
+
+def gather_mm(a, b, **options):
+    """MLX's CPU lacks it in half precision. A GPU sums in float32, and rounds each result."""
+    return _gather_mm(a.astype(mx.float32), b.astype(mx.float32), **options).astype(a.dtype)
 
 
 def _generated(kernel, inputs, options):
@@ -43,6 +59,59 @@ def _bytes(array):
     return np.array(flat).tobytes()
 
 
+class Launch(NamedTuple):
+    """What MLX would hand to Metal. ``shape`` is the grid and then the threadgroup."""
+
+    name: str
+    text: str
+    program: str
+    shape: list[int]
+    inputs: dict[str, mx.array]
+    outputs: dict[str, tuple[tuple[int, ...], mx.Dtype]]
+    zeroed: bool
+
+    @property
+    def output_bytes(self):
+        return [math.prod(extent) * dtype.size for extent, dtype in self.outputs.values()]
+
+    def run(self, toolchain, count=0):
+        """Its outputs' bytes, and with ``count`` the counters of one threadgroup in so many."""
+        command = [*toolchain.build(self.program), *map(str, self.shape)]
+        command += [f"{_space(a)}:{a.nbytes}:{name}" for name, a in self.inputs.items()]
+        kind = "z" if self.zeroed else "o"
+        command += [f"{kind}:{size}:{name}" for size, name in zip(self.output_bytes, self.outputs)]
+        data = b"".join(map(_bytes, self.inputs.values()))
+        environment = {**os.environ, "EMULATOR_COUNT": str(count)} if count else None
+        done = subprocess.run(
+            command, input=data, capture_output=True, timeout=600, env=environment
+        )
+        if done.returncode:
+            raise EmulatorError(f"{self.name}: {done.stderr.decode() or done.returncode}")
+        counted = map(str.split, done.stderr.decode().splitlines() if count else [])
+        return done.stdout, Counter({key: int(value) for key, value in counted})
+
+
+def launching(handle):
+    """A drop-in for ``mx.fast.metal_kernel``, whose launches return ``handle(launch)``."""
+
+    def metal_kernel(name, input_names, output_names, source, **definition):
+        kernel = REAL_KERNEL(name, input_names, output_names, source, **definition)
+
+        def run(*, inputs, init_value=None, stream=None, **options):
+            assert init_value in (None, 0), "only zeroed outputs are emulated"
+            variant, text, shape = _generated(kernel, inputs, options)
+            program = translate(variant, text, [*input_names, *output_names])
+            outputs = dict(
+                zip(output_names, zip(options["output_shapes"], options["output_dtypes"]))
+            )
+            named = dict(zip(input_names, inputs))
+            return handle(Launch(variant, text, program, shape, named, outputs, init_value == 0))
+
+        return run
+
+    return metal_kernel
+
+
 class Emulator:
     """``launched`` maps each kernel variant that has run to its C++ text.
 
@@ -53,33 +122,16 @@ class Emulator:
         self.toolchain = toolchain
         self.launched = {}
         self.counts = []
-        self._environment = {**os.environ, "EMULATOR_COUNT": "1"} if count else None
+        self._is_counting = count
 
-    def __call__(self, name, input_names, output_names, source, **definition):
-        kernel = REAL_KERNEL(name, input_names, output_names, source, **definition)
+    def __call__(self, *arguments, **definition):
+        return launching(self._run)(*arguments, **definition)
 
-        def run(*, inputs, init_value=None, stream=None, **options):
-            assert init_value in (None, 0), "only zeroed outputs are emulated"
-            variant, text, shape = _generated(kernel, inputs, options)
-            program = self.launched[variant] = translate(
-                variant, text, [*input_names, *output_names]
-            )
-            outputs = list(zip(options["output_shapes"], options["output_dtypes"]))
-            sizes = [math.prod(extent) * dtype.size for extent, dtype in outputs]
-            kind = "o" if init_value is None else "z"
-            command = [*self.toolchain.build(program), *map(str, shape)]
-            command += [f"{_space(a)}:{a.nbytes}:{n}" for a, n in zip(inputs, input_names)]
-            command += [f"{kind}:{size}:{n}" for size, n in zip(sizes, output_names)]
-            data = b"".join(map(_bytes, inputs))
-            done = subprocess.run(
-                command, input=data, capture_output=True, timeout=600, env=self._environment
-            )
-            if done.returncode:
-                raise EmulatorError(f"{name}: {done.stderr.decode() or done.returncode}")
-            if self._environment:
-                counted = map(str.split, done.stderr.decode().splitlines())
-                self.counts.append((name, Counter({key: int(value) for key, value in counted})))
-            parts = np.split(np.frombuffer(done.stdout, np.uint8), np.cumsum(sizes)[:-1])
-            return [mx.array(p).view(dtype).reshape(s) for p, (s, dtype) in zip(parts, outputs)]
-
-        return run
+    def _run(self, launch):
+        self.launched[launch.name] = launch.program
+        data, counts = launch.run(self.toolchain, int(self._is_counting))
+        if self._is_counting:
+            self.counts.append((launch.name, counts))
+        parts = np.split(np.frombuffer(data, np.uint8), np.cumsum(launch.output_bytes)[:-1])
+        outputs = launch.outputs.values()
+        return [mx.array(p).view(dtype).reshape(s) for p, (s, dtype) in zip(parts, outputs)]

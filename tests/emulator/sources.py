@@ -8,25 +8,20 @@ from mlx_lattice.kernels import runner
 from mlx_lattice.kernels.backends.metal import launch
 from mlx_lattice.kernels.backends.metal.probes import probes
 
-from . import REAL_KERNEL, _generated
+from . import launching
 
 
 def generated_sources(variants):
     """Each program's source by its name."""
     sources = {}
 
-    def recorder(*arguments, **definition):
-        kernel = REAL_KERNEL(*arguments, **definition)
-
-        def run(*, inputs, init_value=None, stream=None, **options):
-            name, sources[name], _ = _generated(kernel, inputs, options)
-            return list(map(mx.zeros, options["output_shapes"], options["output_dtypes"]))
-
-        return run
+    def record(each):
+        sources[each.name] = each.text
+        return [mx.zeros(*output) for output in each.outputs.values()]
 
     launch.compiled.cache_clear()
     try:
-        with patch.object(mx.fast, "metal_kernel", recorder):
+        with patch.object(mx.fast, "metal_kernel", launching(record)):
             for variant in variants:
                 for operands in probes(variant):
                     runner(variant)(*operands)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from . import Emulator
+from . import Emulator, launching
 from .toolchain import Toolchain, clang
 
 _INCLUDE = Path(mx.__file__).with_name("include")
+INCLUDES = [f"-I{folder}" for folder in (Path(__file__).with_name("steel_support"), _INCLUDE)]
 
 # The tile that MLX takes for large products: 64 x 64 x 16, on two by two SIMD-groups.
 _SOURCE = """
@@ -29,9 +30,7 @@ def _header():
 
 def steel_linear(x, weight):
     """``x @ weight.T`` and its counters, for sizes that are multiples of 64. It needs clang."""
-    folders = Path(__file__).with_name("steel_support"), _INCLUDE
-    flags = "-std=c++17", *(f"-I{folder}" for folder in folders)
-    emulator = Emulator(Toolchain(clang(), flags=flags), count=True)
+    emulator = Emulator(Toolchain(clang(), flags=("-std=c++17", *INCLUDES)), count=True)
     (rows, inputs), outputs = x.shape, weight.shape[0]
     (out,) = emulator("steel", ["x", "weight"], ["out"], _SOURCE, header=_header())(
         inputs=[x, weight],
@@ -42,3 +41,18 @@ def steel_linear(x, weight):
         threadgroup=(128, 1, 1),
     )
     return out, emulator.counts[0][1]
+
+
+def steel_text(dtype):
+    """The program that MLX takes where the tile divides the sizes, which it reads from a buffer."""
+    body = "const int M = sizes[0], N = sizes[1], K = sizes[2];" + _SOURCE
+    text_of = launching(lambda launch: launch.text)
+    x = mx.zeros((64, 64), dtype)
+    return text_of("steel", ["x", "weight", "sizes"], ["out"], body, header=_header())(
+        inputs=[x, x, mx.array([64] * 3)],
+        template=[("T", dtype)],
+        output_shapes=[x.shape],
+        output_dtypes=[dtype],
+        grid=(128, 1, 1),
+        threadgroup=(128, 1, 1),
+    )

@@ -42,8 +42,8 @@ STAGED = "gemm_staged.metal"
         ),
         (STAGED, "      multiply_block<2", "if (offset) multiply_block<2", "divergent simdgroup_m"),
         ("filters.h", "= line < filters.lines;", "= true;", "out-of-bounds read .* of weight"),
-        ("filters.h", "if (row < 0) return;", "", "out-of-bounds write .* of out"),
-        ("filters.h", "if (row < 0) return;", "if (row <= 0) return;", "unwritten output"),
+        ("filters.h", "if (rows[r] < 0) continue;", "", "out-of-bounds write .* of out"),
+        ("filters.h", "if (rows[r] < 0)", "if (rows[r] <= 0)", "unwritten output"),
     ],
 )
 def test_seeded_faults_are_found(monkeypatch, compiler, file, old, new, finding):

@@ -8,7 +8,7 @@ import pytest
 
 import mlx_lattice
 from mlx_lattice import LatticeWarning, models, ops, quantize_weight
-from mlx_lattice.kernels import dispatch, watching
+from mlx_lattice.kernels import checked_together, dispatch, watching
 from mlx_lattice.kernels.backends.metal import checked
 from mlx_lattice.validation import self_check
 
@@ -130,7 +130,35 @@ def test_a_good_kernel_passes_its_first_check_inside_a_transform(transform):
 @pytest.mark.filterwarnings("ignore:the Metal kernel")
 def test_a_fallback_fails_the_self_check(monkeypatch):
     monkeypatch.setattr(dispatch, "_default", lambda: "metal")
-    monkeypatch.setattr(checked, "compare", lambda variant: 1 / 0)
+    monkeypatch.setattr(checked, "compare", lambda *variants: 1 / 0)
     report = self_check(("float32",))
     assert all(check["ok"] for check in report["checks"])
     assert not report["ok"]
+
+
+def test_an_error_of_earlier_work_is_the_callers(monkeypatch):
+    def failing():
+        raise RuntimeError("a command buffer failed")
+
+    monkeypatch.setattr(mx, "synchronize", failing)
+    with mlx_lattice.use_backend("metal"), pytest.raises(RuntimeError, match="command buffer"):
+        plain()
+    assert not mlx_lattice.backend_info()["fallbacks"]
+
+
+def test_a_models_variants_are_checked_in_one_wait(monkeypatch):
+    compare, checks = checked.compare, []
+    monkeypatch.setattr(checked, "compare", lambda *own: (checks.append(own), compare(*own)))
+    with mlx_lattice.use_backend("metal"):
+        for _ in range(2):
+            assert checked_together(lambda: (plain(), X + X))[0][:, 0].tolist() == [210, 321, 32]
+    assert list(map(len, checks)) == [2]
+
+
+@pytest.mark.parametrize(("new", "undone"), [("sums[i] = 1.0f", 1), ("oops", None)])
+def test_work_that_used_a_bad_variant_is_built_again(monkeypatch, new, undone):
+    edit(monkeypatch, "gemm_direct.metal", "sums[i] = 0.0f", new)
+    wrong = []
+    with mlx_lattice.use_backend("metal"), pytest.warns(LatticeWarning, match="'staged' takes"):
+        assert checked_together(plain, wrong.append)[:, 0].tolist() == [210, 321, 32]
+    assert undone in (len(wrong), None)  # the emulator compiles at once, and Metal later

@@ -62,7 +62,7 @@ def test_the_prefetch_thread_builds_every_plan_and_launches_nothing(tmp_path, mo
     spy(plans.geometry, "TapMasks", "plans")
     spy(plans, "_parts", "plans")
     spy(checked, "candidates", "launches")
-    monkeypatch.setattr(checked, "compare", lambda variant: None)
+    monkeypatch.setattr(checked, "compare", lambda *variants: None)
     monkeypatch.setattr(checked, "_passed", set())
     monkeypatch.setattr(training.trainer, "_score", lambda *_: 1 / 0)
     io.write_points(tmp_path / "a.npz", training.synthetic_town(60, 1))

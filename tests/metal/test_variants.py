@@ -1,5 +1,7 @@
 """Every variant of the convolution kernels against NumPy, under the bounds and race checks."""
 
+from itertools import chain
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -7,8 +9,10 @@ import pytest
 import mlx_lattice
 from mlx_lattice import SparseTensor, kernels, nn, ops, quantize_weight
 from mlx_lattice.core.quantized import filters_of, weight_by_tap
+from mlx_lattice.extend import KernelSpec, link_down
 from mlx_lattice.kernels import Epilogue, Table, int32
 from mlx_lattice.kernels.backends import plans
+from mlx_lattice.kernels.backends.metal import pieces
 
 import emulator
 from support import assert_close, f64, randn, random_tensor
@@ -20,7 +24,7 @@ pytestmark = [
 ]
 
 # Inputs, outputs, groups, taps. 35 taps need two words of a mask.
-SHAPES = [(3, 24, 1, 35), (24, 100, 1, 4), (100, 3, 1, 2), (24, 6, 2, 3)]
+SHAPES = [(3, 24, 1, 35), (24, 100, 1, 4), (100, 3, 1, 2), (24, 6, 2, 3), (48, 80, 2, 3)]
 
 
 def random_table(rng, taps, rows=77, sources=90):
@@ -71,8 +75,15 @@ def test_forward_and_input_gradient(name, dtype, inputs, outputs, groups, taps):
     assert_close(got, want[:90], dtype)
 
 
-@pytest.mark.parametrize("name", ["direct", "staged"])
-@pytest.mark.parametrize(("inputs", "outputs", "groups", "taps"), [*SHAPES, (5, 9, 1, 0)])
+@pytest.mark.parametrize(
+    ("name", "inputs", "outputs", "groups", "taps"),
+    [
+        (name, *shape)
+        for name in ("direct", "staged", "segmented_mm")
+        for shape in (*SHAPES, (5, 9, 1, 0), (40, 24, 1, 2))
+        if name != "segmented_mm" or shape[2] == 1
+    ],
+)
 def test_weight_gradient(name, dtype, inputs, outputs, groups, taps):
     rng = np.random.default_rng(0)
     table = random_table(rng, taps) if taps else random_table(rng, 4, 2100, 2200)
@@ -86,7 +97,7 @@ def test_weight_gradient(name, dtype, inputs, outputs, groups, taps):
 
 
 @pytest.mark.parametrize("name", ["direct", "fine"])
-@pytest.mark.parametrize(("inputs", "outputs", "bits"), [(100, 3, 4), (24, 24, 8)])
+@pytest.mark.parametrize(("inputs", "outputs", "bits"), [(100, 3, 4), (24, 24, 8), (40, 8, 4)])
 def test_packed_weights_are_read_in_place(monkeypatch, name, dtype, inputs, outputs, bits):
     rng = np.random.default_rng(0)
     table, x = random_table(rng, 3), randn(rng, 90, inputs, dtype=dtype)
@@ -104,6 +115,58 @@ def test_sums_are_float32(name):
     assert set(run(name, "gather_gemm", x, weight, table, 1, Epilogue(), False)[0].tolist()) == {
         124
     }
+
+
+@pytest.mark.parametrize("name", ["fine", "staged", "gather_mm", "matmul"])
+@pytest.mark.parametrize("is_symmetric", [False, True])
+def test_a_product_in_pieces_is_the_whole(monkeypatch, name, is_symmetric):
+    rng = np.random.default_rng(0)
+    table = random_table(rng, 3)
+    if is_symmetric:
+        table = link_down(random_tensor(rng, 70, 1).coordinates, KernelSpec((3, 1, 1))).table
+    table = Table.identity(77) if name == "matmul" else table
+    x, grad = randn(rng, table.sources, 3), randn(rng, table.outputs, 24)
+    weight, after = randn(rng, 24, table.taps, 3), Epilogue(grad[0], residual=grad, relu=True)
+    outer = {"fine": "direct", "gather_mm": "segmented_mm"}.get(name, name)
+
+    def products():
+        return [
+            run(name, "gather_gemm", x, weight, table, 1, after, False),
+            run(name, "gather_gemm", grad, weight, table, 1, Epilogue(), True),
+            run(outer, "gather_outer", x, grad, table, 1),
+        ]
+
+    wanted = products()
+    monkeypatch.setattr(pieces, "MOST_MULTIPLY_ADDS", 33 * 3 * 24)
+    assert len(pieces.by_pairs(table, pieces.most_pairs(3 * 24))) > 1
+    for got, want in zip(products(), wanted):
+        assert_close(got, f64(want))
+
+
+def test_attention_in_pieces_is_the_whole(monkeypatch, launches):
+    rng = np.random.default_rng(0)
+    x = random_tensor(rng, 70, 1)
+    groups, rows = ops.patch_groups(x, 40, "z"), len(x.coordinates)
+    arrays = [*(randn(rng, rows, 2, 8) for _ in "qkv"), randn(rng, 3, 9, 2)]
+
+    def attend(q, k, v, bias):
+        mx.random.seed(0)
+        options = {"cells": x.coords[:, 1:], "position_bias": bias, "dropout": 0.2}
+        return ops.segment_attention(q, k, v, groups, **options)
+
+    results = []
+    work = lambda: results.append([*chain(*mx.vjp(attend, arrays, arrays[:1]))])  # noqa: E731
+    whole = launches(work)
+    monkeypatch.setattr(pieces, "MOST_MULTIPLY_ADDS", 50_000)
+    assert len(launches(work)) >= len(whole) + 3
+    for got, want in zip(results[-1], results[0]):
+        assert_close(got, f64(want))
+
+
+def test_a_wide_weight_gradient_has_one_part_a_tap():
+    table = Table(np.tile(np.arange(20_000), (27, 1)), 20_000)
+    assert plans.gemm_parts(table, 256).taps.size == 27
+    assert plans.gemm_parts(table, 1).taps.size > 200
 
 
 @pytest.fixture
@@ -154,14 +217,20 @@ def test_linear_layers_use_mlx_s_products_with_no_table_or_unpacked_weight(launc
     monkeypatch.delattr(Table, "host")
     weight_gradient = mx.grad(lambda weight: ops.linear(x, weight).feats.sum())
     work = lambda: ([layer(x) for layer in layers + packed], weight_gradient(layers[0].weight))  # noqa: E731
-    monkeypatch.setattr(kernels.backends.metal.checked, "compare", lambda variant: None)
+    monkeypatch.setattr(kernels.backends.metal.checked, "compare", lambda *variants: None)
     monkeypatch.setattr(kernels.backends.metal.checked, "_passed", set())
     assert launches(work) == []
 
 
 @pytest.mark.parametrize(
     ("rows", "channels", "name"),
-    [(9000, 24, "direct"), (9000, 128, "staged"), (1500, 48, "split"), (300, 64, "fine")],
+    [
+        (20000, 24, "direct"),
+        (9000, 128, "staged"),
+        (1500, 48, "tall"),
+        (700, 48, "split"),
+        (300, 64, "fine"),
+    ],
 )
 def test_the_fixed_rule_fills_the_gpu(rows, channels, name):
     table = Table(np.tile(np.arange(rows), (27, 1)), rows)

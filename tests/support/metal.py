@@ -46,7 +46,9 @@ def install(monkeypatch, toolchain):
 
 
 def variant(name):
-    return variants._gemm_variants((name,), mx.float32, 24, False, False, 0)[0]
+    return variants._gemm_variants(
+        (name,), mx.float32, variants.Layer(23, 23, 5, 1), False, False, 0
+    )[0]
 
 
 def every_variant(dtype):

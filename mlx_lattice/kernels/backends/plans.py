@@ -14,6 +14,7 @@ from ..tables import Array, Segments, Table, int32
 FRAGMENT = 8  # rows that visit a tap together, as in native/geometry/plans.h
 LONG_SEGMENT = 64  # as in metal/segments.h
 LONGEST_SEGMENT = 8192
+_THREADGROUPS, _MOST_PARTS = 1024, 256  # of a weight gradient
 
 
 def kept[T: (Table, Segments, AttentionGroups), R](build: Callable[[T], R]) -> Callable[[T], R]:
@@ -100,9 +101,14 @@ def _parts(table: Table, least: int, about: int) -> Parts:
     return Parts(offsets, int32(by_tap.owners()), by_tap)
 
 
-@kept
-def gemm_parts(table: Table) -> Parts:
-    return _parts(table, 512, 256)
+def gemm_parts(table: Table, blocks: int = 1) -> Parts:
+    """Enough parts to fill a GPU, for a weight gradient of ``blocks`` threadgroups a part."""
+    about = min(max(_THREADGROUPS >> (blocks - 1).bit_length(), 1), _MOST_PARTS)
+    key = f"about {about} parts"
+    if key not in table.plans:
+        table.plans[key] = _parts(table, 512, about)
+    parts: Parts = table.plans[key]
+    return parts
 
 
 @kept
@@ -124,8 +130,9 @@ def pairs(table: Table) -> tuple[mx.array, mx.array, Segments]:
 
 def for_convolution(table: Table) -> None:
     """Build what a convolution on the table, and its weight gradient, would on first use."""
-    for plan in (fragments, pair_rows, gemm_parts):
-        plan(table)
+    fragments(table)
+    pair_rows(table)
+    gemm_parts(table)
 
 
 @kept

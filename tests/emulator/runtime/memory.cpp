@@ -115,11 +115,17 @@ void reset_threadgroup_memory() {
       std::fill(buffer.history.begin(), buffer.history.end(), History{});
 }
 
+// A large output has a size class, so up to a fifth of it is spare room at the end.
 void check_outputs_written() {
-  for (const Buffer& buffer : buffers)
-    for (uint64_t i = 0; buffer.kind == Kind::output && i < buffer.history.size(); ++i)
-      if (buffer.history[i].write.group == kNobody)
-        report("unwritten output", buffer, i * kGranule);
+  for (const Buffer& buffer : buffers) {
+    if (buffer.kind != Kind::output) continue;
+    const auto is_written = [&](uint64_t i) { return buffer.history[i].write.group != kNobody; };
+    const uint64_t least = buffer.history.size() * (buffer.bytes > 32768 ? 0.8 : 1);
+    uint64_t end = buffer.history.size();
+    while (end > least && !is_written(end - 1)) --end;
+    for (uint64_t i = 0; i < end; ++i)
+      if (!is_written(i)) report("unwritten output", buffer, i * kGranule);
+  }
 }
 
 extern "C" {

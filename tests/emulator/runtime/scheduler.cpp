@@ -2,7 +2,8 @@
 //
 // Arguments: the grid and the threadgroup (three numbers each), then KIND:BYTES:NAME per buffer.
 // Inputs are read from standard input and outputs written to standard output, in that order.
-// With EMULATOR_COUNT set, the counters follow on standard error.
+// With EMULATOR_COUNT set, the counters follow on standard error. If it is more than 1, about one
+// threadgroup in so many runs, and there is no output.
 //
 // Each SIMD-group runs alone, as far as it can, to the next threadgroup barrier. Its lanes run one
 // after another to the next SIMD call, where they exchange values.
@@ -135,10 +136,12 @@ void run_threadgroup(int threads) {
 }
 
 // As in Metal, the grid counts threads and the threadgroups at its edges are smaller.
-void run_grid(const unsigned* grid, const unsigned* size) {
+void run_grid(const unsigned* grid, const unsigned* size, uint64_t one_in) {
+  uint64_t number = 0;
   for (unsigned gz = 0; gz < grid[2]; gz += size[2])
     for (unsigned gy = 0; gy < grid[1]; gy += size[1])
       for (unsigned gx = 0; gx < grid[0]; gx += size[0]) {
+        if (number++ * 0x9e3779b97f4a7c15 > UINT64_MAX / one_in) continue;  // evenly spread
         unsigned threads = 0;
         for (unsigned z = gz; z < std::min(gz + size[2], grid[2]); ++z)
           for (unsigned y = gy; y < std::min(gy + size[1], grid[1]); ++y)
@@ -199,8 +202,10 @@ int main(int argc, char** argv) {
       fail("short input");
   }
   counters.enabled = getenv("EMULATOR_COUNT");
-  run_grid(shape, shape + 3);
-  check_outputs_written();
+  const int one_in = counters.enabled ? atoi(getenv("EMULATOR_COUNT")) : 1;
+  run_grid(shape, shape + 3, one_in);
+  if (one_in == 1) check_outputs_written();
   if (counters.enabled) print_counters();
+  if (one_in > 1) return 0;
   for (const auto& [data, bytes] : outputs) fwrite(data, 1, bytes, stdout);
 }

@@ -1,14 +1,17 @@
 """Attention inside segments, and its gradients."""
 
 from ctypes import c_int32
+from itertools import pairwise
 
 import mlx.core as mx
+import numpy as np
 
 from ...groups import AttentionGroups
 from ...operands import AttentionOptions
 from ...tables import int32
 from .. import plans
-from .launch import UNUSED_FLOATS, UNUSED_ROWS, Outputs, float_bits, launch
+from . import pieces
+from .launch import UNUSED_FLOATS, UNUSED_ROWS, Constants, Outputs, float_bits, launch
 
 # The head sizes, in eights, for which there is a program.
 EIGHTS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -22,22 +25,37 @@ def eights_for(size: int) -> int | None:
     return next((eights for eights in EIGHTS if 8 * eights >= size), None)
 
 
+def row_fragments(eights: int) -> int:
+    """A tile's rows in eights: what the registers hold."""
+    return {1: 4, 2: 4, 3: 2, 4: 2}.get(eights, 1)
+
+
+def _ranges(tiles: mx.array, cost_of_a_row: int) -> list[mx.array]:
+    """The tiles of each launch, if a row that a tile meets costs so many multiply-adds."""
+    host = np.asarray(tiles)
+    totals = np.cumsum(host[:, 3] - host[:, 2], dtype=np.int64)
+    most = max(pieces.most_pairs(cost_of_a_row), 1)
+    if not len(totals) or totals[-1] <= most:
+        return [tiles]
+    cuts = np.unique([0, *np.searchsorted(totals, range(most, totals[-1], most)), len(host)])
+    return [int32(host[start:end]) for start, end in pairwise(cuts)]
+
+
 def _launch(
     name: str,
+    constants: Constants,
+    products: int,
     arrays: dict[str, mx.array],
     groups: AttentionGroups,
     options: AttentionOptions,
     outputs: Outputs,
-    **constants: int,
 ) -> list[mx.array]:
+    """Each result has one writer, so those of several launches join by their sum."""
     (queries, heads, size), (_, bias, dropping) = arrays["q"].shape, options
-    eights, by_key = eights_for(size), bool(constants.get("BY_KEY"))
-    assert eights is not None
-    fragments = 4 if eights <= 2 else 2 if eights <= 6 else 1  # what the registers hold
-    tiles = _tiles(groups, 8 * fragments, by_key)
+    values = dict(constants)
+    height, by_key = 8 * values["ROW_FRAGMENTS"], bool(values.get("BY_KEY"))
     inputs = {
         **arrays,
-        "tiles": tiles,
         "query_rows": groups.queries.indices,
         "key_rows": groups.keys.indices,
         "table": bias.table if bias else UNUSED_FLOATS,
@@ -56,20 +74,23 @@ def _launch(
         "threshold": c_int32(dropping.threshold if dropping else 0).value,
         "gain": float_bits(dropping.gain if dropping else 1),
     }
-    if constants.get("ENTRIES"):
-        parts = tiles.shape[0], heads, sizes["axes"] * sizes["bins"]
-        outputs = {**outputs, "by_table": (parts, mx.float32)}
-    constants.update(EIGHTS=eights, ROW_FRAGMENTS=fragments, COLUMN_FRAGMENTS=1)
-    return launch(
-        name,
-        arrays["q"].dtype,
-        inputs,
-        sizes,
-        outputs,
-        ((32, tiles.shape[0], heads), (32, 1 if constants.get("ENTRIES") else 4, 1)),
-        constants=tuple(constants.items()),
-        zeroed=not by_key and groups.queries.edges < queries,
-    )
+    ranges = _ranges(_tiles(groups, height, by_key), products * height * heads * size)
+    zeroed = len(ranges) > 1 or (not by_key and groups.queries.edges < queries)
+    totals: list[mx.array] = []
+    for tiles in ranges:
+        inputs["tiles"] = pieces.after(tiles, totals[0] if totals else None)
+        own, together = dict(outputs), 4
+        if values.get("ENTRIES"):
+            own["by_table"] = (len(tiles), heads, sizes["axes"] * sizes["bins"]), mx.float32
+            together = 1
+        shape = (32, len(tiles), heads), (32, together, 1)
+        results = launch(
+            name, arrays["q"].dtype, inputs, sizes, own, shape, constants=constants, zeroed=zeroed
+        )
+        if values.get("ENTRIES"):
+            results[-1] = results[-1].sum(axis=0)
+        totals = list(map(mx.add, totals, results)) if totals else results
+    return totals
 
 
 def _tiles(groups: AttentionGroups, rows: int, by_key: bool) -> mx.array:
@@ -82,14 +103,22 @@ def _tiles(groups: AttentionGroups, rows: int, by_key: bool) -> mx.array:
 
 
 def attention(
-    q: mx.array, k: mx.array, v: mx.array, groups: AttentionGroups, options: AttentionOptions
+    constants: Constants,
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    groups: AttentionGroups,
+    options: AttentionOptions,
 ) -> tuple[mx.array, mx.array]:
     outputs = {"out": (q.shape, q.dtype), "saved": ((q.shape[0], 2 * q.shape[1]), mx.float32)}
-    out, saved = _launch("attention", {"q": q, "k": k, "v": v}, groups, options, outputs)
+    out, saved = _launch(
+        "attention", constants, 2, {"q": q, "k": k, "v": v}, groups, options, outputs
+    )
     return out, saved
 
 
 def attention_gradient(
+    constants: Constants,
     q: mx.array,
     k: mx.array,
     v: mx.array,
@@ -101,12 +130,11 @@ def attention_gradient(
 ) -> tuple[mx.array, ...]:
     name, arrays = "attention_gradient", {"q": q, "k": k, "v": v, "saved": softmax, "grad": grad}
     outputs = {"by_q": (q.shape, q.dtype), "dots": (q.shape[:2], mx.float32)}
-    entries = MOST_ENTRIES if options.bias else 0
-    by_q, dots, *parts = _launch(
-        name, {**arrays, "out": out}, groups, options, outputs, BY_KEY=0, ENTRIES=entries
+    by_query = *constants, ("BY_KEY", 0), ("ENTRIES", MOST_ENTRIES if options.bias else 0)
+    by_q, dots, *by_table = _launch(
+        name, by_query, 3, {**arrays, "out": out}, groups, options, outputs
     )
     outputs = dict.fromkeys(("by_k", "by_v"), ((groups.keys.edges, *k.shape[1:]), k.dtype))
-    by_edges = _launch(
-        name, {**arrays, "dots": dots}, groups, options, outputs, BY_KEY=1, ENTRIES=0
-    )
-    return by_q, *by_edges, parts[0].sum(axis=0) if parts else mx.zeros((q.shape[1], 0))
+    by_key = *constants, ("BY_KEY", 1), ("ENTRIES", 0)
+    by_edges = _launch(name, by_key, 4, {**arrays, "dots": dots}, groups, options, outputs)
+    return by_q, *by_edges, by_table[0] if by_table else mx.zeros((q.shape[1], 0))

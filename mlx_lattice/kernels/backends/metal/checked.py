@@ -22,6 +22,7 @@ from .probes import probes
 from .variants import Problem, Variant, candidates, problem_of, runner
 
 _TOLERANCE = {mx.float32: 1e-4, mx.float16: 4e-3, mx.bfloat16: 3e-2}
+_OF_MLX = "matmul", "gather_mm", "segmented_mm"
 
 
 class Call(NamedTuple):
@@ -37,6 +38,7 @@ _passed: set[Variant] = set()
 _failed: dict[Variant, str] = {}
 _warned: set[Variant] = set()
 _watcher: ContextVar[Callable[[Call], None] | None] = ContextVar("watcher", default=None)
+_unchecked: ContextVar[set[Variant] | None] = ContextVar("unchecked", default=None)
 
 
 def failures() -> dict[str, str]:
@@ -56,7 +58,7 @@ def watching(watcher: Callable[[Call], None]) -> Iterator[None]:
 
 def _tolerance(variant: Variant) -> float:
     # On an M5, MLX's own float32 products keep 10 bits of each operand unless that is turned off.
-    if variant.name in ("matmul", "gather_mm") and os.environ.get("MLX_ENABLE_TF32") != "0":
+    if variant.name in _OF_MLX and os.environ.get("MLX_ENABLE_TF32") != "0":
         return max(_TOLERANCE[variant.dtype], _TOLERANCE[mx.float16])
     return _TOLERANCE[variant.dtype]
 
@@ -67,29 +69,72 @@ def _on_cpu(kernel: str, operands: tuple[Any, ...]) -> Any:
         return getattr(cpu.available, kernel)(*operands)
 
 
-def compare(variant: Variant) -> None:
-    """Raise whatever the variant does on its tiny cases, or ArithmeticError for a wrong result."""
+type _Pairs = list[tuple[mx.array, mx.array]]
+
+
+def _tried(variant: Variant) -> _Pairs:
+    """The variant's results on its tiny cases, beside the CPU's. They are not yet evaluated."""
+    pairs = []
     for operands in probes(variant):
         results = runner(variant)(*operands), _on_cpu(variant.kernel, operands)
-        for pair in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
-            widened = [side.astype(mx.float32) for side in pair]
-            mx.eval(widened)  # here a compiler error is an exception
-            got, want = map(np.array, widened)
+        for got, want in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
+            pairs.append((got.astype(mx.float32), want.astype(mx.float32)))
+    return pairs
+
+
+def compare(*variants: Variant) -> None:
+    """Raise whatever the variants do on their tiny cases, or ArithmeticError for a wrong result."""
+    tried = list(map(_tried, variants))
+    mx.eval(tried)  # here a compiler error is an exception
+    for variant, pairs in zip(variants, tried):
+        for got, want in (map(np.array, pair) for pair in pairs):
             error = np.abs(got - want) / (1 + np.abs(want))
             if got.shape != want.shape or not (error <= _tolerance(variant)).all():
                 raise ArithmeticError(f"it differs from the CPU by {error.max():.3g}")
 
 
+def _fault_of(*variants: Variant) -> Exception | None:
+    mx.synchronize()  # an error of earlier work is the caller's, and not a variant's
+    try:
+        compare(*variants)
+    except Exception as error:  # whatever went wrong, they are not to be trusted
+        return error
+    _passed.update(variants)
+    return None
+
+
 def passes(variant: Variant) -> bool:
     with _lock:
-        if variant not in _passed and variant not in _failed:
-            try:
-                compare(variant)
-            except Exception as error:  # whatever went wrong, the variant is not to be trusted
-                _failed[variant] = f"with {variant.dtype}: {type(error).__name__}: {error}"
-            else:
-                _passed.add(variant)
+        if variant not in _passed and variant not in _failed and (error := _fault_of(variant)):
+            _failed[variant] = f"with {variant.dtype}: {type(error).__name__}: {error}"
         return variant in _passed
+
+
+def _all_pass(variants: set[Variant]) -> bool:
+    with _lock:
+        return not variants or _fault_of(*variants) is None
+
+
+def checked_together[T](build: Callable[[], T], undo: Callable[[T], None] | None = None) -> T:
+    """``build()``, with the variants that it is the first to use checked at its end, in one wait.
+
+    If one fails, the result is given to ``undo``, and built again with each checked as it comes.
+    """
+    unchecked: set[Variant] = set()
+    token = _unchecked.set(unchecked)
+    try:
+        result = build()
+    except Exception:
+        if _all_pass(unchecked):
+            raise
+    else:
+        if _all_pass(unchecked):
+            return result
+        if undo:
+            undo(result)
+    finally:
+        _unchecked.reset(token)
+    return build()
 
 
 def _first_sound(variants: tuple[Variant, ...], strict: bool) -> Variant | None:
@@ -117,7 +162,13 @@ def _run(strict: bool, kernel: str, *operands: Any) -> Any:
         problem = problem_of(kernel, *operands)
         if problem and (winner := tuning.winners().get(str(problem))):
             variants = tuple(sorted(variants, key=lambda variant: variant.name != winner))
-    variant = variants[0] if variants[0] in _passed else _first_sound(variants, strict)
+    variant: Variant | None = variants[0]
+    if variants[0] not in _passed:
+        unchecked = _unchecked.get()
+        if unchecked is None or variants[0] in _failed:
+            variant = _first_sound(variants, strict)
+        else:
+            unchecked.add(variants[0])
     if variant is None:
         return getattr(portable, kernel)(*operands)
     if watcher:

@@ -17,6 +17,9 @@ type Constants = tuple[tuple[str, int], ...]
 # MLX puts a smaller input in the constant address space, which is another variant to compile, and
 # binds an empty one to nothing.
 _LEAST_ELEMENTS = 8
+# MLX reuses a freed buffer that is too large by less than this. Above the upper bound, the spare
+# room of a size class would cost more than a new buffer does.
+_SLACK_BYTES, _MOST_ROUNDED_BYTES = 2**15, 2**28
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 # For a buffer that a launch does not read.
@@ -40,7 +43,11 @@ def compiled(
     header = [f"#define {constant} {value}" for constant, value in constants]
     header += map(source, ["common.h", *_INCLUDE.findall(body)])
     # Sizes travel in a buffer, not in the source: a new row count must not mean a new compilation.
-    locals_ = "".join(f"const int {size} = sizes[{i}]; " for i, size in enumerate(sizes))
+    known = {constant.lower() for constant, _ in constants}
+    locals_ = "".join(
+        f"const int {size} = {size.upper() if size in known else f'sizes[{i}]'}; "
+        for i, size in enumerate(sizes)
+    )
     return mx.fast.metal_kernel(
         name="_".join(["lattice", name, *(str(value) for _, value in constants)]),
         input_names=[*inputs, "sizes"],
@@ -81,6 +88,15 @@ def per_four(rows: int, columns: int) -> tuple[Grid, Grid]:
     return per_element(rows, blocks(columns, 4))
 
 
+def _roomy(extent: tuple[int, ...], kind: mx.Dtype) -> tuple[int, ...]:
+    """The shape to allocate. Row counts never repeat, so sizes are rounded to four an octave."""
+    count = math.prod(extent)
+    if not _SLACK_BYTES < count * kind.size <= _MOST_ROUNDED_BYTES:
+        return extent
+    step = 1 << (count.bit_length() - 3)
+    return (blocks(count, step) * step,)
+
+
 def launch(
     name: str,
     dtype: mx.Dtype,
@@ -102,11 +118,14 @@ def launch(
     results: list[mx.array] = kernel(
         inputs=[*buffers, _numbers(*sizes.values())],
         template=[("T", dtype)],
-        output_shapes=extents,
+        output_shapes=list(map(_roomy, extents, kinds)),
         output_dtypes=kinds,
         grid=grid,
         threadgroup=threadgroup,
         init_value=0 if zeroed else None,
         stream=mx.gpu if mx.metal.is_available() else None,
     )
-    return results
+    return [
+        result if result.shape == extent else mx.as_strided(result, extent)
+        for result, extent in zip(results, extents)
+    ]

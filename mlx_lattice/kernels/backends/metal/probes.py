@@ -1,5 +1,6 @@
 """Tiny cases that reach every source file and branch of each variant."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,10 +23,11 @@ from ...operands import (
 from ...tables import RandomStreams, RowMap, Segments, Table, int32
 from .. import JOIN_OPS, portable
 from ..plans import LONG_SEGMENT, LONGEST_SEGMENT
+from .launch import blocks
 from .variants import Variant
 
 _ROWS, _CHANNELS = 69, 5
-_DEPTH = 53  # 32 + 16 + 5: each vector length, and a ragged end
+_DEPTH = 53  # several turns of a loop, and a ragged end
 
 
 def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
@@ -48,13 +50,16 @@ def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
         return Epilogue(bias, mean, var + 2, scale, shift, values(_ROWS, channels), 0.5, True)
 
     def filters(outputs: int, inputs: int) -> Filters:
+        gain = min(4 / math.sqrt(table.taps * max(inputs, outputs)), 1)  # keeps the sums near 1
         if not (bits := constants["BITS"]):
-            return values(outputs, table.taps, inputs) / 4
+            return values(outputs, table.taps, inputs) * gain
+        runs = blocks(inputs, 32)
         shapes = [
-            (1, outputs, n) if table.taps == 1 else (table.taps, n, outputs) for n in (2 * bits, 2)
+            (1, outputs, n) if table.taps == 1 else (table.taps, n, outputs)
+            for n in (runs * bits, runs)
         ]
         words = mx.array(rng.integers(0, 2**32, shapes[0], np.uint32))
-        scales, biases = values(2, *shapes[1], kind=f32) / 8
+        scales, biases = values(2, *shapes[1], kind=f32) * gain / 2
         return PackedWeight(
             words, scales / 2**bits, biases, 32, bits, (outputs, table.taps, inputs)
         )
@@ -62,9 +67,10 @@ def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
     x, y, f32 = values(_ROWS, _CHANNELS), values(_ROWS, _CHANNELS), mx.float32
     rows = RowMap.trusted(int32(partial_permutation()), _ROWS)
     mixed, split = segments(3, 0, LONG_SEGMENT + 9, 1), segments(2, LONGEST_SEGMENT + 1)
-    table = Table.trusted(int32(np.stack([partial_permutation() for _ in range(5)])), _ROWS)
+    taps = constants.get("TAPS", 5)
+    table = Table.trusted(int32(np.stack([partial_permutation() for _ in range(taps)])), _ROWS)
     table = Table.identity(_ROWS) if variant.name == "matmul" else table
-    groups = _CHANNELS if variant.name == "depthwise" else 1
+    groups = _CHANNELS if variant.name == "depthwise" else constants.get("GROUPS", 1)
     # One short of a whole block, or for the staged kernels, a little more than one.
     height, width = (
         constants.get(f"{side}_FRAGMENTS", 1) * (18 if variant.name == "staged" else 8) - 1
@@ -87,21 +93,23 @@ def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
         case "sampled_dot":
             yield values(mixed.count, _CHANNELS), y, mixed
         case "gather_gemm":
-            depth, width = (1, groups) if groups > 1 else (_DEPTH, width)
-            features = values(_ROWS, groups * depth)
+            depth, width = (1, 1) if variant.name == "depthwise" else (_DEPTH, width)
+            depth, width = constants.get("INPUTS", depth), constants.get("OUTPUTS", width)
+            features, after = values(_ROWS, groups * depth), epilogue(groups * width)
             if not constants["TRANSPOSED"]:
-                after = epilogue(width) if constants["FUSED"] else Epilogue(epilogue(width).bias)
-                yield features, filters(width, depth), table, groups, after, False
+                after = after if constants["FUSED"] else Epilogue(after.bias)
+                yield features, filters(groups * width, depth), table, groups, after, False
             else:
-                weight = filters(groups * depth, width // groups)
-                yield features, weight, table, groups, NO_EPILOGUE, True
-        case "gather_outer" if groups > 1:
+                yield features, filters(groups * depth, width), table, groups, NO_EPILOGUE, True
+        case "gather_outer" if variant.name == "depthwise":
             yield x, y, table, groups
         case "gather_outer":
             if variant.name != "matmul":  # one tap of two parts, and one of a few pairs
                 full = rng.integers(0, _ROWS, 530)
                 table = Table.trusted(int32(np.stack([full, np.where(full < 5, full, -1)])), _ROWS)
-            yield values(_ROWS, width), values(table.outputs, height) / 4, table, 1
+            width, height = constants.get("INPUTS", width), constants.get("OUTPUTS", height)
+            grad = values(table.outputs, groups * height) / 4
+            yield values(_ROWS, groups * width), grad, table, groups
         case "finish":
             yield x, epilogue(_CHANNELS)
         case "affine":
@@ -118,11 +126,15 @@ def probes(variant: Variant) -> Iterator[tuple[Any, ...]]:
             chosen = int32(rng.permutation(_ROWS)[:45])
             queries = Segments.trusted(int32(np.array([0, 35, 35, 37, 45])), chosen, _ROWS)
             pairs = AttentionGroups.trusted(queries, segments(41, 2, 0, 5))
-            q, k, v, grad = values(4, _ROWS, 2, 8 * constants["EIGHTS"] - 3)
+            q, k, v, grad = values(4, _ROWS, 2, constants.get("SIZE", 8 * constants["EIGHTS"] - 3))
             cells = int32(rng.integers(0, 6, (2, _ROWS, 3)))
             bias = PositionBias(values(2, 15, kind=f32), cells[0], cells[1])
             dropping = Dropping(mx.array([1, 2], mx.uint32), 2**30, 4 / 3)
-            options = AttentionOptions(0.5, bias if constants.get("BIASED", 1) else None, dropping)
+            options = AttentionOptions(
+                0.5,
+                bias if constants["BIASED"] else None,
+                dropping if constants["DROPPING"] else None,
+            )
             if kernel == "attention":
                 yield q, k, v, pairs, options
             else:

@@ -17,6 +17,7 @@ from ...advice import warn
 from .launch import source
 
 FORMAT_VERSION = 1
+_TUNABLE = {"direct", "tall", "split", "fine", "staged", "gather_mm", "segmented_mm"}
 
 
 def path() -> Path:
@@ -49,7 +50,7 @@ def _decode(data: bytes) -> dict[str, str]:
     if changed := [key for key, value in device().items() if record["device"][key] != value]:
         raise ValueError(f"it is stale: it was made for another {' and '.join(changed)}")
     chosen: dict[str, str] = record["winners"]
-    if unknown := set(chosen.values()) - {"direct", "tall", "split", "fine", "staged", "gather_mm"}:
+    if unknown := set(chosen.values()) - _TUNABLE:
         raise ValueError(f"it names the unknown variant {unknown.pop()!r}")
     return chosen
 

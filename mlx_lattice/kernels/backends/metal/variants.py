@@ -11,19 +11,21 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ...operands import AttentionOptions, Epilogue, Filters, PackedWeight
+from ...operands import AttentionOptions, PackedWeight
 from ...tables import Table
 from .. import KERNELS, plans
 from . import attention, channels, events, gemm, outer, rows
+from .gemm import Product
 from .launch import Constants, blocks
 
 # A launch of fewer threadgroups than this would leave a large GPU idle.
-ENOUGH_THREADGROUPS = 128
+ENOUGH_THREADGROUPS = 64
 # Layers with more channels than this on both sides repay staging.
 NARROW = 64
 
 # The shapes of gemm_direct.metal: row fragments, most column fragments, SIMD-groups to a block.
-_DIRECT = {"direct": (2, 8, 1), "tall": (4, 4, 1), "split": (2, 4, 4), "fine": (1, 2, 4)}
+_DIRECT = {"direct": (4, 4, 1), "tall": (4, 4, 4), "split": (2, 4, 4), "fine": (1, 2, 4)}
+_ATTENDING = "attention", "attention_gradient"
 
 
 class Variant(NamedTuple):
@@ -73,32 +75,55 @@ def problem_of(kernel: str, x: mx.array, other: Any, table: Table, *rest: Any) -
 @cache
 def runner(variant: Variant) -> Callable[..., Any]:
     """The function that takes the kernel's operands."""
-    if not variant.name:
-        module = next(m for m in (rows, channels, events, attention) if hasattr(m, variant.kernel))
-        function: Callable[..., Any] = getattr(module, variant.kernel)
-        return function
-    module = gemm if variant.kernel == "gather_gemm" else outer
+    kernel, constants = variant.kernel, variant.constants
     name = "direct" if variant.name in _DIRECT else variant.name
-    return partial(getattr(module, name), variant.constants)
+    if kernel == "gather_gemm":
+        return lambda *operands: getattr(gemm, name)(constants, Product(*operands))
+    if kernel == "gather_outer":
+        return partial(getattr(outer, name), constants)
+    if kernel in _ATTENDING:
+        return partial(getattr(attention, kernel), constants)
+    module = next(m for m in (rows, channels, events) if hasattr(m, kernel))
+    function: Callable[..., Any] = getattr(module, kernel)
+    return function
+
+
+class Layer(NamedTuple):
+    """The sizes of a product that never change. Its channels are those of one group."""
+
+    inputs: int
+    outputs: int
+    taps: int
+    groups: int
+
+    def known(self) -> dict[str, int]:
+        """For channels in whole eights, a program of their own, which needs half the registers."""
+        if self.inputs % 8 or self.outputs % 8 or not min(self):
+            return {}
+        return {"WHOLE": 1, **{name.upper(): size for name, size in zip(self._fields, self)}}
 
 
 def _fragments(width: int, most: int) -> int:
     """The fragments in a block, if ``width`` is cut into equal blocks of at most ``most``."""
+    width = max(width, 1)
     return blocks(blocks(width, 8), blocks(width, 8 * most))
 
 
 @cache
 def _gemm_variants(
-    names: tuple[str, ...], dtype: mx.Dtype, width: int, transposed: bool, fused: bool, bits: int
+    names: tuple[str, ...], dtype: mx.Dtype, layer: Layer, transposed: bool, fused: bool, bits: int
 ) -> tuple[Variant, ...]:
     def variant(name: str) -> Variant:
         constants = {"TRANSPOSED": int(transposed), "FUSED": int(fused), "BITS": 0}
         if name in _DIRECT:
             height, most, shares = _DIRECT[name]
-            constants.update(ROW_FRAGMENTS=height, COLUMN_FRAGMENTS=_fragments(width, most))
-            constants.update(SHARES=shares, BITS=bits)
+            if not layer.known():  # ragged ends cost registers and code
+                most = 2
+            constants.update(ROW_FRAGMENTS=height, COLUMN_FRAGMENTS=_fragments(layer.outputs, most))
+            constants.update(DEPTH_FRAGMENTS=1 if layer.inputs <= 8 else 2, SHARES=shares)
+            constants.update(layer.known(), BITS=bits)
         elif name == "staged":
-            constants.update(ROW_FRAGMENTS=4, COLUMN_FRAGMENTS=4)
+            constants.update(layer.known(), ROW_FRAGMENTS=4, COLUMN_FRAGMENTS=4)
         elif name == "matmul":
             constants["BITS"] = bits
         return Variant("gather_gemm", dtype, name, tuple(constants.items()))
@@ -106,73 +131,92 @@ def _gemm_variants(
     return tuple(map(variant, names))
 
 
-def _gemm_order(count: int, depth: int, width: int, groups: int, packed: bool) -> tuple[str, ...]:
-    if blocks(count, 64) * blocks(width, 64) * groups >= ENOUGH_THREADGROUPS:
-        if min(depth, width) > NARROW and not packed:
-            return "staged", "direct", "tall", "split", "fine"
+def _gemm_order(count: int, layer: Layer, packed: bool) -> tuple[str, ...]:
+    """The largest block that fills the GPU comes first: it loads the fewest bytes."""
+
+    def fills(height: int, width: int, times: int = 1) -> bool:
+        threadgroups = blocks(count, height) * blocks(layer.outputs, width) * layer.groups
+        return threadgroups >= times * ENOUGH_THREADGROUPS
+
+    if min(layer.inputs, layer.outputs) > NARROW and not packed and fills(64, 64):
+        return "staged", "direct", "tall", "split", "fine"
+    if fills(128, 32, times=2):  # its SIMD-groups walk all taps, so their ends are more ragged
         return "direct", "tall", "split", "fine", "staged"
-    if blocks(count, 16) * blocks(width, 32) * groups >= ENOUGH_THREADGROUPS:
-        return "split", "fine", "direct", "tall", "staged"
-    return "fine", "split", "direct", "tall", "staged"
+    if fills(32, 32):
+        return "tall", "split", "fine", "direct", "staged"
+    if fills(16, 32):
+        return "split", "fine", "tall", "direct", "staged"
+    return "fine", "split", "tall", "direct", "staged"
 
 
-def _for_gemm(
-    x: mx.array, weight: Filters, table: Table, groups: int, epilogue: Epilogue, transposed: bool
-) -> tuple[Variant, ...]:
-    depth, count = x.shape[1] // groups, table.sources if transposed else table.outputs
-    width = weight.shape[2] if transposed else weight.shape[0] // groups
+def _for_gemm(call: Product) -> tuple[Variant, ...]:
+    x, weight, table, groups, epilogue, transposed = call
+    layer = Layer(call.depth, call.width, table.taps, groups)
     linear, bits = table.neighbours is None and groups == 1, 0
     if isinstance(weight, PackedWeight):  # in any other grouping it has to be unpacked
         known = weight.group_size in (32, 64, 128)
         bits = weight.bits if known and (linear or table.taps > 1) else 0
-    names = _gemm_order(count, depth, width, groups, bits > 0)
-    if linear:
+    names = _gemm_order(table.sources if transposed else table.outputs, layer, bits > 0)
+    if linear and bits:
+        names = ("matmul",)
+    elif linear:
         # Before a norm, MLX's product would need a float32 copy of float16 features.
-        own_first = x.dtype == mx.float16 and not epilogue.only_bias
-        names = ("matmul",) if bits else (*names, "matmul") if own_first else ("matmul", *names)
+        names = (*names, "matmul") if call.may_overflow else ("matmul", *names)
     elif groups == 1:
         names = *names, "gather_mm"
-    elif depth == width == 1:
+    elif layer.inputs == layer.outputs == 1:
         names = "depthwise", *names
-    return _gemm_variants(names, x.dtype, max(width, 1), transposed, not epilogue.only_bias, bits)
+    return _gemm_variants(names, x.dtype, layer, transposed, not epilogue.only_bias, bits)
 
 
 @cache
-def _outer_variants(
-    dtype: mx.Dtype, inputs: int, outputs: int, special: str | None
-) -> tuple[Variant, ...]:
+def _outer_variants(dtype: mx.Dtype, layer: Layer, special: str | None) -> tuple[Variant, ...]:
     def tiled(name: str, height: int, width: int) -> Variant:
-        constants = ("ROW_FRAGMENTS", height), ("COLUMN_FRAGMENTS", width)
-        return Variant("gather_outer", dtype, name, constants)
+        constants = {"ROW_FRAGMENTS": height, "COLUMN_FRAGMENTS": width}
+        if layer.outputs % height == 0:  # a lane loads that many at once
+            constants.update(layer.known())
+            constants.pop("TAPS", None)
+        return Variant("gather_outer", dtype, name, tuple(constants.items()))
 
-    direct = tiled("direct", _fragments(max(outputs, 1), 4), _fragments(max(inputs, 1), 4))
-    both = direct, tiled("staged", 4, 4)
-    first = (Variant("gather_outer", dtype, special),) if special else ()
-    return first + (both[::-1] if min(inputs, outputs) > NARROW else both)
+    direct = tiled("direct", _fragments(layer.outputs, 4), _fragments(layer.inputs, 4))
+    variants = [direct, tiled("staged", 4, 4)]
+    if min(layer.inputs, layer.outputs) > NARROW:
+        variants.reverse()
+    if special:
+        variants.insert(0, Variant("gather_outer", dtype, special))
+    elif layer.groups == 1:
+        variants.append(Variant("gather_outer", dtype, "segmented_mm"))
+    return tuple(variants)
 
 
 def _for_outer(x: mx.array, grad: mx.array, table: Table, groups: int) -> tuple[Variant, ...]:
-    inputs, outputs, special = x.shape[1] // groups, grad.shape[1] // groups, None
+    layer, special = Layer(x.shape[1] // groups, grad.shape[1] // groups, table.taps, groups), None
     if groups == 1 and table.neighbours is None:
         special = "matmul"
-    elif groups > 1 and inputs == outputs == 1:
+    elif groups > 1 and layer.inputs == layer.outputs == 1:
         special = "depthwise"
-    return _outer_variants(x.dtype, inputs, outputs, special)
+    return _outer_variants(x.dtype, layer, special)
 
 
-def _attention_variant(kernel: str, dtype: mx.Dtype, eights: int, biased: bool) -> Variant:
-    own = [("BIASED", int(biased))] if kernel == "attention_gradient" else []
-    return Variant(kernel, dtype, "", (("EIGHTS", eights), *own))
+@cache
+def _attention_variants(
+    kernel: str, dtype: mx.Dtype, size: int, biased: bool, dropping: bool
+) -> tuple[Variant, ...]:
+    eights = attention.eights_for(size)
+    if eights is None:
+        return ()
+    constants = {"EIGHTS": eights, "BIASED": int(biased), "DROPPING": int(dropping)}
+    constants.update(ROW_FRAGMENTS=attention.row_fragments(eights), COLUMN_FRAGMENTS=1)
+    if size == 8 * eights:
+        constants.update(WHOLE=1, SIZE=size)
+    return (Variant(kernel, dtype, "", tuple(constants.items())),)
 
 
 def _for_attention(kernel: str, q: mx.array, options: AttentionOptions) -> tuple[Variant, ...]:
-    eights, entries = (
-        attention.eights_for(q.shape[2]),
-        options.bias.table.shape[1] if options.bias else 0,
-    )
-    if eights is None or (kernel == "attention_gradient" and entries > attention.MOST_ENTRIES):
+    entries = options.bias.table.shape[1] if options.bias else 0
+    if kernel == "attention_gradient" and entries > attention.MOST_ENTRIES:
         return ()
-    return (_attention_variant(kernel, q.dtype, eights, entries > 0),)
+    return _attention_variants(kernel, q.dtype, q.shape[2], entries > 0, bool(options.dropping))
 
 
 def candidates(kernel: str, *operands: Any) -> tuple[Variant, ...]:
@@ -184,7 +228,7 @@ def candidates(kernel: str, *operands: Any) -> tuple[Variant, ...]:
         case "attention" | "attention_gradient":
             return _for_attention(kernel, operands[0], operands[-1])
         case "gather_gemm":
-            return _for_gemm(*operands)
+            return _for_gemm(Product(*operands))
         case "gather_outer":
             return _for_outer(*operands)
         case "event_product":
@@ -195,23 +239,22 @@ def candidates(kernel: str, *operands: Any) -> tuple[Variant, ...]:
 
 
 def every_variant(dtype: mx.Dtype, widths: Sequence[int] = range(8, 65, 8)) -> list[Variant]:
-    """All that a call can choose for layers of these widths. The default widths leave none out."""
-    attending = "attention", "attention_gradient"
+    """Each kernel's variants, for layers of these widths and of one channel less."""
     own = {
         "gather_gemm",
         "gather_outer",
-        *attending,
+        *_ATTENDING,
         *([] if dtype == mx.float32 else ["random_product", "adam_step"]),
     }
     found = [Variant(kernel, dtype) for kernel in KERNELS if kernel not in own]
+    layers = [Layer(size, size, 8, 1) for width in widths for size in (width - 1, width)]
     names = (*_DIRECT, "staged", "matmul", "gather_mm", "depthwise")
     roles = (False, False), (False, True), (True, False)  # transposed, fused
-    for width, (transposed, fused), bits in product(widths, roles, (0, 4, 8)):
+    for layer, (transposed, fused), bits in product(layers, roles, (0, 4, 8)):
         if not (transposed and bits):  # the input gradient unpacks its weight
-            found += _gemm_variants(names, dtype, width, transposed, fused, bits)
-    for inputs, outputs, special in product(widths, widths, ("matmul", "depthwise")):
-        found += _outer_variants(dtype, inputs, outputs, special)
-    for kernel, width, times, biased in product(attending, widths, (1, 2), (False, True)):
-        if eights := attention.eights_for(width * times):
-            found.append(_attention_variant(kernel, dtype, eights, biased))
+            found += _gemm_variants(names, dtype, layer, transposed, fused, bits)
+    for layer, special in product(layers, ("matmul", "depthwise", None)):
+        found += _outer_variants(dtype, layer, special)
+    for kernel, layer, has_options in product(_ATTENDING, layers, (False, True)):
+        found += _attention_variants(kernel, dtype, layer.inputs, has_options, has_options)
     return list(dict.fromkeys(found))
