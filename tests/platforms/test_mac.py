@@ -7,10 +7,15 @@ import threading
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn
 import pytest
+from mlx.optimizers import SGD
 
 from mlx_lattice import training
 from mlx_lattice.kernels import every_variant, threads
+from mlx_lattice.kernels.values import graph_size
+from mlx_lattice.training.loop.ranks import Ranks
+from mlx_lattice.training.loop.step import descend
 from scripts import metal_names
 
 import emulator
@@ -20,10 +25,20 @@ from support.metal import SOURCES
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize(("answer", "count"), [("6", 6), ("", os.cpu_count())])
-def test_threads_are_for_performance_cores(monkeypatch, answer, count):
+@pytest.mark.parametrize(
+    ("levels", "count"),
+    [
+        ({"Performance": 6, "Efficiency": 4}, 6),
+        ({"Super": 5, "Performance": 10}, 15),
+        ({}, os.cpu_count()),
+    ],
+)
+def test_threads_are_for_all_but_efficiency_cores(monkeypatch, levels, count):
+    answers = {"hw.nperflevels": str(len(levels) or "")}
+    for i, (name, cores) in enumerate(levels.items()):
+        answers |= {f"hw.perflevel{i}.name": name, f"hw.perflevel{i}.physicalcpu": str(cores)}
     monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(threads, "sysctl", {"hw.perflevel0.physicalcpu": answer}.get)
+    monkeypatch.setattr(threads, "sysctl", answers.get)
     monkeypatch.delenv("MLX_LATTICE_THREADS", raising=False)
     assert threads._default_threads() == count
 
@@ -83,3 +98,14 @@ def test_setup_says_what_is_wrong_with_a_mac(tmp_path, machine, translated, vers
         ["bash", ROOT / "scripts/setup.sh"], env=environment, capture_output=True, text=True
     )
     assert (done.returncode, cause in done.stderr) == (1, True)
+
+
+def test_no_work_is_queued_behind_a_sum_over_ranks(monkeypatch):
+    sums, ranks, model = [], Ranks(), mlx.nn.Linear(2, 1)
+    ranks.group = "any"
+    ranks.total = lambda value: (sums.append(value + 0), sums[-1])[1]
+    step = descend(model, SGD(0.1), lambda: model(mx.ones(2)).sum(), mx.float32, ranks)
+    waiting = []
+    monkeypatch.setattr(mx, "async_eval", lambda _: waiting.append(graph_size(sums)))
+    step.start()
+    assert waiting == [1, 1]

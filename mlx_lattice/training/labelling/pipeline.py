@@ -13,7 +13,7 @@ import numpy as np
 
 from ...core.tensor import SparseTensor
 from ...io.problems import FileError
-from ...kernels import Array, int32, to_numpy
+from ...kernels import Array, backend_name, checked_together, int32, to_numpy
 from ...nn.inspection import in_evaluation_mode
 from ...storage.store import Store, Stored
 from ...validation.footprint import Footprint
@@ -214,7 +214,7 @@ class Pipeline:
             "voxels and tables", chain.from_iterable(map(self._views, points))
         ):
             with stages.timing("network"):
-                votes = with_votes(votes, self.model, view.x, view.rows)
+                votes = checked_together(partial(with_votes, votes, self.model, view.x, view.rows))
                 mx.eval(votes)
             if view.is_last:
                 stages.behind(
@@ -222,8 +222,9 @@ class Pipeline:
                 )
                 view.labels.tiles_left -= 1
                 votes = None
+            if view.is_last or backend_name() != "metal":
+                mx.clear_cache()  # only Metal's size classes let the next view reuse the buffers
             del view
-            mx.clear_cache()  # MLX keeps freed buffers by size, and the next view has other sizes
             while begun and not begun[0].tiles_left:
                 stages.finish("vote")
                 yield begun.popleft()

@@ -4,7 +4,7 @@ import io
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from ... import transforms
 from ...core.types import integer
 from ...defaults import CHECKPOINT_EVERY
 from ...events.stored import refuse_bare_matrices
+from ...kernels import backend_name, checked_together
 from ...nn.inspection import evaluating
 from ...storage.files import PathLike, locked
 from ...storage.records import encode_tensors
@@ -32,16 +33,28 @@ from .ranks import Ranks, ending_with_neighbours
 from .step import Step, descend
 from .task import Task
 
-_CACHE_BYTES = 2**27
+_LEAST_CACHE_BYTES, _MOST_CACHE_BYTES, _CACHED_STEPS = 2**27, 2**31, 4
 _LOADER = 1  # keeps the loader's draws apart from those of the step
 
 
+def cache_limit(step_bytes: int) -> int:
+    """The freed memory to keep on Metal, where a new buffer is dear and sizes come in classes."""
+    return min(max(_CACHED_STEPS * step_bytes, _LEAST_CACHE_BYTES), _MOST_CACHE_BYTES)
+
+
 @contextmanager
-def _bounded_cache() -> Iterator[None]:
-    """MLX keeps freed buffers by size, and here sizes never repeat."""
-    earlier = mx.set_cache_limit(_CACHE_BYTES)
+def _bounded_cache() -> Iterator[Callable[[], None]]:
+    """MLX keeps freed buffers by size, without end. This gives what to call once a step runs."""
+    earlier, idle, largest = mx.set_cache_limit(_LEAST_CACHE_BYTES), mx.get_active_memory(), 0
+
+    def follow_step() -> None:
+        nonlocal largest
+        if backend_name() == "metal":
+            largest = max(largest, mx.get_active_memory() - idle)
+            mx.set_cache_limit(cache_limit(largest))
+
     try:
-        yield
+        yield follow_step
     finally:
         mx.set_cache_limit(earlier)
 
@@ -139,13 +152,14 @@ class _Loop:
     dtype: mx.Dtype
     seed: int
 
-    def start_step(self, step: int, batch: Any) -> Step:
+    def build_step(self, step: int, batch: Any) -> Step:
         _seed_thread(self.seed, step, self.ranks.rank)
         self.task.before_step(step, self.model, self.optimizer)
         cast = batch if self.dtype == mx.float32 else self.task.cast(batch, self.dtype)
         share = partial(self.task.loss_share, self.model, cast, self.ranks)
         counts = bool(self.task.weight(batch))
-        return descend(self.model, self.optimizer, share, self.dtype, self.ranks, counts).start()
+        build = partial(descend, self.model, self.optimizer, share, self.dtype, self.ranks, counts)
+        return checked_together(build, lambda built: built.earlier.restore())
 
     def save(self, with_scores: bool) -> None:
         scores = _scores(self.task, self.model) if with_scores and not self.ranks.rank else {}
@@ -166,12 +180,14 @@ class _Loop:
         load = partial(_loaded, self.task, self.seed, self.ranks.rank)
         batches = prefetch(load, todo, threads=self.task.loader_threads)
         running = deque[Step]()
-        with _deferred_interrupt() as interrupt, _bounded_cache(), closing(batches):
+        with _deferred_interrupt() as interrupt, _bounded_cache() as follow_step, closing(batches):
             for step, batch in zip(todo, batches):
                 requests = self.ranks.total(mx.array(int(interrupt.is_set())))
                 mx.async_eval(requests)
-                running.append(self.start_step(step, batch))
-                stops = bool(requests)
+                built = self.build_step(step, batch)
+                stops = bool(requests)  # which waits for a rank that is still scoring or saving
+                running.append(built.start())
+                follow_step()
                 scores = _is_due(step + 1, score_every, todo.stop)
                 saves = stops or scores or _is_due(step + 1, checkpoint_every, todo.stop)
                 # The newest step runs on while the next is built, unless its result is to be saved.

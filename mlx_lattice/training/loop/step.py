@@ -45,8 +45,12 @@ class Step:
     loss: mx.array
     changed: Any
     earlier: _Earlier
+    sum_over_ranks: mx.array | None
 
     def start(self) -> "Step":
+        if self.sum_over_ranks is not None:
+            # A GPU gives up on work that waits some seconds for a late rank, so the host waits.
+            mx.eval(self.sum_over_ranks)
         # Apart, so that the loss can be read while the update still runs.
         mx.async_eval(self.loss)
         mx.async_eval(self.changed)
@@ -85,8 +89,8 @@ def descend(
         loss, grads = mx.value_and_grad(scaled_loss)(parameters)
         flat = concatenate([loss, *(grad.astype(mx.float32) for grad in grads)])
         # The graph stays, since other ranks may wait on its shared statistics.
-        flat = ranks.total(flat if counts else mx.where(mx.array(False), flat, 0))
-        flat = flat if scale == 1 else flat / scale
+        total = ranks.total(flat if counts else mx.where(mx.array(False), flat, 0))
+        flat = total if scale == 1 else total / scale
         trainable.write([p.astype(mx.float32) for p in parameters])
         update(optimizer, model, trainable, flat[1:])
         after = trainable.read()
@@ -95,4 +99,5 @@ def descend(
         earlier.restore()
         raise
     checked = mx.where(mx.isfinite(flat.sum()), flat[0], math.nan)
-    return Step(dtype, checked, (earlier.places.read(), _snapshot(optimizer.state)), earlier)
+    changed = earlier.places.read(), _snapshot(optimizer.state)
+    return Step(dtype, checked, changed, earlier, total if ranks.group else None)
