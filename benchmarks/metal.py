@@ -7,49 +7,32 @@ import argparse
 import json
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import mlx.core as mx
 import numpy as np
 
 import mlx_lattice
-from mlx_lattice import io, kernels, training
+from mlx_lattice import io, kernels, nn, training
 from mlx_lattice.kernels.backends import plans
-from mlx_lattice.kernels.backends.metal import checked, launch
-from mlx_lattice.models import MinkUNet
+from mlx_lattice.models import MinkUNet, PointTransformerV3
+from mlx_lattice.training.loop.fit import cache_limit
 from mlx_lattice.training.loop.step import Step
 from mlx_lattice.training.segmentation.objective import build_step
 
 from . import cases
+from .buffers import BufferCache
 from .cases import Scan
 from .dispatches import count_dispatches
-from .timing import ROOT, check_agreement, interleave, timer
-from emulator import REAL_KERNEL, Emulator, default_toolchain
-from emulator.steel import steel_linear
+from .programs import measure, on_metal
+from .timing import ROOT, interleave, timer
+from emulator import REAL_KERNEL
 
-_MATRIX_OP = 8**3  # multiply-adds
-
-
-@contextmanager
-def _launching(metal_kernel: Any) -> Iterator[None]:
-    """Metal with this for ``mx.fast.metal_kernel``, and no first-use check to add to the counts."""
-    launch.compiled.cache_clear()
-    try:
-        with (
-            patch.object(mx.fast, "metal_kernel", metal_kernel),
-            patch.object(checked, "compare", lambda variant: None),
-            patch.object(checked, "_passed", set()),
-            mlx_lattice.use_backend("metal"),
-        ):
-            yield
-    finally:
-        launch.compiled.cache_clear()
+_OTHERS_VOXELS = 20_000
 
 
 class _Traced(Exception):
@@ -85,9 +68,10 @@ class Training:
         self.weights = mx.array(training.class_weights(self.dataset.class_counts))
         self.run(self.batch())  # so that nothing is left to initialise
 
-    def batch(self, *, prepared: bool = False) -> training.Batch:
+    def batch(self, step: int = 0, *, prepared: bool = False) -> training.Batch:
         radius, schema = self.dataset.radius_for(self.settings.crop_voxels), self.dataset.schema
-        generators = [np.random.default_rng(crop) for crop in range(self.settings.crops)]
+        first = step * self.settings.crops
+        generators = [np.random.default_rng(first + crop) for crop in range(self.settings.crops)]
         samples = [training.Augmentation()(self.dataset.sample(g, radius), g) for g in generators]
         batch = training.collate(samples, schema.voxel_size, len(schema.classes))
         if prepared:
@@ -106,38 +90,54 @@ class Training:
         return time.perf_counter() - start
 
 
-def _multiply_adds(call: kernels.Call) -> int:
-    x, other, table, groups = call.operands[:4]
-    per_pair = (
-        x.shape[1] * other.shape[1] // groups if other.ndim == 2 else other.size // table.taps
-    )
-    return int(table.pair_count() * per_pair)
+def launched_by_a_step(job: Training) -> dict[str, Any]:
+    """The useful share is of the forward passes and input gradients."""
+    batch = job.batch(prepared=True)
+    figures = measure(lambda: job.build(batch).earlier.restore(), most_matrix_ops=None)
+    return figures | {"step_rows": batch.x.capacity}
 
 
-def emulated_step(job: Training) -> dict[str, Any]:
-    """Run a step in the emulator. The useful share is of the forward passes and input gradients."""
-    emulator, useful = Emulator(default_toolchain(), count=True), Counter[str]()
+def _with_gradients(model: Any, x: mlx_lattice.SparseTensor) -> None:
+    def loss(feats: mx.array, parameters: Any) -> Any:
+        model.update(parameters)
+        return model(x.replace(feats=feats)).feats.sum()
 
-    def watch(call: kernels.Call) -> None:
-        if call.variant.name != "matmul":
-            useful[call.variant.kernel] += _multiply_adds(call)
+    mx.grad(loss, (0, 1))(x.feats, model.trainable_parameters())
 
-    with _launching(emulator), kernels.watching(watch):
-        job.run(batch := job.batch())
-    counted: dict[str, Counter[str]] = {}
-    for name, counts in emulator.counts:
-        name = name.removeprefix("lattice_").rstrip("_0123456789")
-        counted.setdefault(name, Counter()).update(counts, launches=1)
-    issued = {
-        kernel: _MATRIX_OP * sum(c["matrix_ops"] for n, c in counted.items() if n.startswith(start))
-        for kernel, start in (("gather_gemm", "gemm_"), ("gather_outer", "outer_"))
-    }
-    return {
-        "useful_share": useful["gather_gemm"] / issued["gather_gemm"],
-        "useful_share_with_weight_gradients": useful.total() / sum(issued.values()),
-        "step_rows": batch.x.capacity,
-        "step_counters": counted,
-    }
+
+def launched_by_others(scan: Scan) -> dict[str, Any]:
+    """Of a forward and a backward pass on the voxels nearest the scan's middle."""
+    distances = np.square(scan.coords - np.median(scan.coords, axis=0)).sum(axis=1)
+    coords, figures = scan.coords[np.sort(np.argsort(distances)[:_OTHERS_VOXELS])], {}
+    for name, model, channels in (
+        ("point_transformer", PointTransformerV3(4), 4),
+        ("wide_block", nn.ResidualBlock(512, 512), 512),
+    ):
+        x = mlx_lattice.SparseTensor(coords, mx.zeros((len(coords), channels)))
+        figures[name] = measure(partial(_with_gradients, model, x))
+    return figures
+
+
+def new_buffers(job: Training, steps: int = 60) -> dict[str, float]:
+    """The outputs of our launches that MLX's cache cannot serve, in the later half of the steps."""
+    sizes: list[int] = []
+
+    def recording(*_: Any, **__: Any) -> Callable[..., list[mx.array]]:
+        def launch(output_shapes: Any, output_dtypes: Any, **_: Any) -> list[mx.array]:
+            outputs = list(map(mx.zeros, output_shapes, output_dtypes))
+            sizes.extend(output.nbytes for output in outputs)
+            return outputs
+
+        return launch
+
+    cache, new, largest = BufferCache(), [], 0
+    with on_metal(recording):
+        for step in range(steps):
+            job.build(job.batch(step)).earlier.restore()
+            largest = max(largest, sum(sizes))
+            new.append(cache.serve(sizes, cache_limit(largest)))
+            sizes.clear()
+    return {"new_buffer_mb": np.mean(new[steps // 2 :]) / 1e6, "step_buffer_mb": largest / 1e6}
 
 
 def traced_step[T](job: Training, look: Callable[[Step, float], T]) -> T:
@@ -147,7 +147,7 @@ def traced_step[T](job: Training, look: Callable[[Step, float], T]) -> T:
         start = time.thread_time()
         return job.build(batch), time.thread_time() - start
 
-    with _launching(REAL_KERNEL):
+    with on_metal(REAL_KERNEL):
         batch = job.batch(prepared=True)
         _while_tracing(build)[0].earlier.restore()  # this one also reads each source
         step, seconds = _while_tracing(build)
@@ -160,21 +160,33 @@ def dispatches(job: Training) -> dict[str, Any]:
     return {"dispatches_per_step": counts.total(), "dispatches": dict(counts.most_common())}
 
 
+def _loading_seconds(job: Training) -> float:
+    with mlx_lattice.use_backend("metal"):
+        start = time.thread_time()
+        job.batch(prepared=True)
+        return time.thread_time() - start
+
+
 def host_time(job: Training, rounds: int) -> dict[str, float]:
-    """The main thread's share of a step in ``train``, whose prefetch thread builds the tables."""
+    """The host's part of a step on Metal: the loader's crops, tables and plans, and the graph."""
     threads = mlx_lattice.backend_info()["threads"]
     mlx_lattice.set_num_threads(1)
     try:
         times = interleave(
             {
-                "host": lambda: traced_step(job, lambda _, seconds: seconds),
-                "native": lambda: job.run(job.batch()),
+                "graph": lambda: traced_step(job, lambda _, seconds: seconds),
+                "loader": partial(_loading_seconds, job),
+                "native": timer(lambda: job.run(job.batch())),
             },
             rounds,
         )
     finally:
         mlx_lattice.set_num_threads(threads)
-    return {"host_over_native": times["host"] / times["native"]}
+    host = times["graph"] + times["loader"]
+    return {
+        "host_over_native": host / times["native"],
+        "loader_share_of_host": times["loader"] / host,
+    }
 
 
 def plan_time(scan: Scan, rounds: int) -> dict[str, float]:
@@ -196,48 +208,11 @@ def plan_time(scan: Scan, rounds: int) -> dict[str, float]:
     return {"plan_over_table": times["plan"] / times["table"]}
 
 
-def _per_multiply_add(counts: Counter[str]) -> dict[str, float]:
-    work = _MATRIX_OP * counts["matrix_ops"]
-    return {
-        "device_bytes": (counts["device_bytes_read"] + counts["device_bytes_written"]) / work,
-        "threadgroup_bytes": (
-            counts["threadgroup_bytes_read"] + counts["threadgroup_bytes_written"]
-        )
-        / work,
-        "cache_lines_per_load": counts["cache_lines"] / counts["simdgroup_loads"],
-        "matrix_ops_per_barrier": counts["matrix_ops"] / counts["barriers"],
-    }
-
-
-def against_steel(rows: int = 4096, channels: int = 128) -> dict[str, Any]:
-    """The default convolution and its input gradient, on a table in which every row has its tap."""
-    table = kernels.Table.trusted(kernels.int32(np.arange(rows)[None]), rows)
-    found: dict[str, dict[str, dict[str, float]]] = {}
-    for name in ("float32", "float16"):
-        x = mx.array(cases.normal(rows, channels)).astype(getattr(mx, name))
-        weight = mx.array(cases.normal(channels, 1, channels, scale=0.1)).astype(x.dtype)
-        theirs, counts = steel_linear(x, weight[:, 0])
-        emulator = Emulator(default_toolchain(), count=True)
-        with _launching(emulator):
-            (ours,), _ = mx.vjp(partial(kernels.gather_gemm, table=table), [x, weight], [x])
-        check_agreement("the dense product", ours, theirs, 2e-3)
-        roles = "forward", "input gradient", "weight gradient"
-        counted = {"steel": counts} | {role: c for role, (_, c) in zip(roles, emulator.counts)}
-        found[name] = {role: _per_multiply_add(c) for role, c in counted.items()}
-    worst = {
-        f"{key}_over_steel": max(
-            by[role][key] / by["steel"][key] for by in found.values() for role in roles[:2]
-        )
-        for key in ("device_bytes", "threadgroup_bytes")
-    }
-    return worst | {"dense_problem": found}
-
-
 def counted(scan: Scan) -> dict[str, Any]:
     """The figures of a training step that depend on no clock."""
     with tempfile.TemporaryDirectory() as folder:
         job = Training(scan, Path(folder))
-        return dispatches(job) | emulated_step(job)
+        return dispatches(job) | launched_by_a_step(job) | new_buffers(job)
 
 
 def timed(scan: Scan, rounds: int) -> dict[str, float]:
@@ -253,10 +228,14 @@ def main() -> None:
     arguments = parser.parse_args()
     scan = Scan.read(arguments.scan) if arguments.scan else Scan.generated()
     print(f"{scan.name}: {len(scan.coords):,} voxels of {scan.voxel_size}. No GPU is timed.")
-    record = timed(scan, arguments.rounds) | counted(scan) | against_steel()
-    for key, value in record.items():
-        if not isinstance(value, dict):
-            print(f"  {key}: {round(value, 3)}")
+    record, others = timed(scan, arguments.rounds) | counted(scan), launched_by_others(scan)
+    for name, figures in {"a step of train": record, **others}.items():
+        print(name)
+        for key, value in figures.items():
+            if not isinstance(value, dict):
+                print(f"  {key}: {value:.3f}")
+    longest = max(figures["largest_launch_gflop"] for figures in (record, *others.values()))
+    record |= others | {"largest_launch_gflop": longest}
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     arguments.json.write_text(json.dumps(record, indent=1))
 
