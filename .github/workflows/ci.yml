@@ -29,8 +29,12 @@ jobs:
       - run: make test
 
   macos:
-    runs-on: macos-15
-    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, macos-26] # the second has the Xcode that knows Metal 4
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -41,15 +45,39 @@ jobs:
         run: .venv/bin/python -m pytest -q -n auto --cpu -m 'not metal and not stress'
       - name: Compile every Metal variant with Apple's compiler
         run: PYTHONPATH=tests .venv/bin/python scripts/compile_metal.py
-      # A hosted runner's GPU is virtual and lacks SIMD-group matrices, so these only report.
-      - name: Doctor on the virtual GPU
+      - name: Look for a Metal device
+        id: metal
+        run: |
+          mkdir metal-report
+          if .venv/bin/python -c 'import mlx.core as mx; mx.eval(mx.add(1, 1, stream=mx.gpu))'; then
+            echo "found=true" >>"$GITHUB_OUTPUT"
+          else
+            echo "This runner has no Metal device, so no Metal kernel ran." |
+              tee metal-report/none.txt "$GITHUB_STEP_SUMMARY"
+          fi
+      # A hosted runner's GPU is virtual and may lack SIMD-group matrices, so these only report.
+      - name: Doctor
+        if: steps.metal.outputs.found
         continue-on-error: true
         timeout-minutes: 10
-        run: .venv/bin/mlx-lattice doctor
-      - name: Metal tests on the virtual GPU
+        shell: bash
+        run: .venv/bin/mlx-lattice doctor --json 2>&1 | tee metal-report/doctor.txt
+      - name: Metal tests
+        if: steps.metal.outputs.found
         continue-on-error: true
         timeout-minutes: 20
-        run: make test-metal
+        shell: bash
+        run: make test-metal 2>&1 | tee metal-report/tests.txt
+      - name: Bench
+        if: steps.metal.outputs.found
+        continue-on-error: true
+        timeout-minutes: 15
+        shell: bash
+        run: .venv/bin/mlx-lattice bench 2>&1 | tee metal-report/bench.txt
+      - uses: actions/upload-artifact@v4
+        with:
+          name: metal-report-${{ matrix.os }}
+          path: metal-report
 
   wheel:
     strategy:
@@ -86,6 +114,7 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           path: dist
+          pattern: wheel-*
           merge-multiple: true
       - env:
           GH_TOKEN: ${{ github.token }}
