@@ -81,6 +81,18 @@ class Coordinates:
         made._adopt(rows, stride, lineage or Lineage())
         return made
 
+    @classmethod
+    def merged(cls, rows: ArrayLike, *, dimension: int = 3) -> tuple[Coordinates, RowMap]:
+        """The distinct ones of some rows, in first-seen order, and where each row is among them.
+
+        Args:
+            rows: ``(N, 1 + dimension)`` integers, which may repeat.
+            dimension: The number of spatial axes, from 1 to 4.
+        """
+        index, places = geometry.index_rows(host_coords(rows, dimension=dimension))
+        distinct = cls.trusted(index, (1,) * dimension)
+        return distinct, RowMap.trusted(places, len(distinct), len(distinct) == places.size)
+
     def __len__(self) -> int:
         return len(self.rows)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..kernels import Table
 from .conventions import window_convention
 from .coordinates import Coordinates
-from .types import Axes
+from .types import Axes, AxesLike
 from .window import KernelSpec, coarser, finer
 
 
@@ -47,6 +47,8 @@ def link_down(
     spec: KernelSpec,
     target: Coordinates | None = None,
     convention: str | None = None,
+    *,
+    extent: AxesLike | None = None,
 ) -> Link:
     """The geometry of a forward kernel. It is cached on the coordinates.
 
@@ -57,12 +59,14 @@ def link_down(
         convention: ``'lattice'`` centres odd axes and gives the rows ``floor(c / stride)``.
             ``'torch'`` starts the window at the site and gives every site that it reaches.
             Without one it is ``'lattice'``, or an error where that would shift or skip rows.
+        extent: The size of the output grid. The convention's own rows outside it are left out.
     """
     _check_arguments(source, spec, target)
     convention = window_convention(spec, convention)
     window = spec.window(convention)
     if target is None:
         out = rows_below(source, spec, convention)
+        out = out if extent is None else out.within(extent)
     else:
         out = _checked(target, coarser(source.stride, spec.stride))
     return Link(out, out.table_from(source, window))

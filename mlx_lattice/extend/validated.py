@@ -1,5 +1,7 @@
 """The differentiable kernels, behind checks of their arguments."""
 
+import math
+import numbers
 from typing import Any
 
 import mlx.core as mx
@@ -12,23 +14,25 @@ from ..core.types import (
     as_array,
     as_floats,
     as_matrix,
+    chance,
     check_fill,
     choice,
     integer,
     per_channel,
+    positive,
 )
-from ..kernels import RowMap, Segments, Table
+from ..kernels import AttentionGroups, RowMap, Segments, Table
 
 
-def _expect(value: Any, kind: type, name: str) -> None:
+def expect(value: Any, kind: type, name: str) -> None:
     if not isinstance(value, kind):
         raise ValueError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
 
 
-def _mapped_rows(x: mx.array, rows: RowMap | None) -> int:
+def mapped_rows(x: mx.array, rows: RowMap | None) -> int:
     if rows is None:
         return x.shape[0]
-    _expect(rows, RowMap, "rows")
+    expect(rows, RowMap, "rows")
     if x.shape[0] != rows.sources:
         raise ValueError(f"expected features with {rows.sources} rows, got shape {x.shape}")
     return rows.rows.size
@@ -43,7 +47,7 @@ def gather_rows(x: ArrayLike, rows: RowMap | None, fill: float = 0) -> mx.array:
         fill: What a result holds where its row is -1.
     """
     matrix = as_matrix(x, "x")
-    _mapped_rows(matrix, rows)
+    mapped_rows(matrix, rows)
     return kernels.gather_rows(matrix, rows, check_fill(fill, matrix.dtype, "fill"))
 
 
@@ -65,7 +69,7 @@ def join_rows(
     """
     left, right = as_matrix(lhs, "lhs"), as_matrix(rhs, "rhs")
     choice(op, (*ARITHMETIC_OPS, *INTEGER_OPS, "cat"), "op")
-    counts, dtype = list(map(_mapped_rows, (left, right), rows)), mx.result_type(left, right)
+    counts, dtype = list(map(mapped_rows, (left, right), rows)), mx.result_type(left, right)
     if counts[0] != counts[1] or (op != "cat" and left.shape[1] != right.shape[1]):
         raise ValueError(
             f"both sides must give one shape, got {(counts[0], left.shape[1])} and "
@@ -83,7 +87,7 @@ def segment_sum(x: ArrayLike, segments: Segments, weights: ArrayLike | None = No
         segments: The rows of each segment.
         weights: A factor for each of the ``segments.edges`` entries.
     """
-    _expect(segments, Segments, "segments")
+    expect(segments, Segments, "segments")
     factors = None if weights is None else per_channel(weights, segments.edges, "weights")
     return kernels.segment_sum(as_floats(x, "x"), segments, factors)
 
@@ -95,7 +99,7 @@ def segment_mean(x: ArrayLike, segments: Segments) -> mx.array:
         x: A ``(segments.sources, C)`` matrix of floats.
         segments: The rows of each segment.
     """
-    _expect(segments, Segments, "segments")
+    expect(segments, Segments, "segments")
     return kernels.segment_mean(as_floats(x, "x"), segments)
 
 
@@ -108,8 +112,19 @@ def segment_max(x: ArrayLike, segments: Segments) -> mx.array:
         x: A ``(segments.sources, C)`` matrix of floats.
         segments: The rows of each segment.
     """
-    _expect(segments, Segments, "segments")
+    expect(segments, Segments, "segments")
     return kernels.segment_max(as_floats(x, "x"), segments)
+
+
+def segment_max_with_rows(x: ArrayLike, segments: Segments) -> tuple[mx.array, mx.array]:
+    """``segment_max``, and the int32 row of ``x`` that gave each maximum; -1 if there is none.
+
+    Args:
+        x: A ``(segments.sources, C)`` matrix of floats.
+        segments: The rows of each segment.
+    """
+    expect(segments, Segments, "segments")
+    return kernels.segment_max_with_rows(as_floats(x, "x"), segments)
 
 
 def sampled_dot(a: ArrayLike, b: ArrayLike, segments: Segments) -> mx.array:
@@ -120,7 +135,7 @@ def sampled_dot(a: ArrayLike, b: ArrayLike, segments: Segments) -> mx.array:
         b: A ``(segments.sources, C)`` matrix of floats.
         segments: The rows of ``b`` that each row of ``a`` meets.
     """
-    _expect(segments, Segments, "segments")
+    expect(segments, Segments, "segments")
     left, right = as_floats(a, "a"), as_floats(b, "b")
     wanted = (segments.count, right.shape[1]), (segments.sources, right.shape[1])
     if (left.shape, right.shape) != wanted:
@@ -163,7 +178,7 @@ def gather_gemm(
         bias: ``(O,)``.
         groups: Into how many independent runs the input and output channels are cut.
     """
-    _expect(table, Table, "table")
+    expect(table, Table, "table")
     values = as_floats(x, "x")
     given = weight if isinstance(weight, QuantizedWeight) else as_array(weight, "weight")
     filters = checked_filters(given, values.shape[1], table.taps, groups)
@@ -195,6 +210,81 @@ def affine(
         if vector is not None
     }
     return kernels.affine(values, relu=bool(relu), **given)
+
+
+def normalize(
+    x: ArrayLike, scale: ArrayLike, shift: ArrayLike, *, eps: float = 1e-5
+) -> tuple[mx.array, mx.array]:
+    """Batch normalisation by the rows' own statistics, and those as ``(2, C)``: mean and variance.
+
+    Only the first result has a gradient.
+
+    Args:
+        x: An ``(N, C)`` matrix of floats.
+        scale: ``(C,)``, which multiplies the normalised values.
+        shift: ``(C,)``, added last.
+        eps: Keeps the divisor from 0.
+    """
+    values = as_floats(x, "x")
+    gain, offset = (per_channel(v, values.shape[1], "scale and shift") for v in (scale, shift))
+    zeros = kernels.constant(values.shape[1], 0)
+    running = kernels.Running(zeros, zeros, 0)
+    y, own, *_ = kernels.normalize(values, gain, offset, None, running, positive(eps, "eps"), False)
+    return y, mx.stop_gradient(own)
+
+
+def attention_options(
+    q: mx.array, k: mx.array, groups: AttentionGroups, scale: Any, dropout: float, seed: int | None
+) -> kernels.AttentionOptions:
+    """The options as the kernels take them, once they and the groups are known to fit."""
+    expect(groups, AttentionGroups, "groups")
+    if (wanted := (groups.queries.sources, groups.keys.sources)) != (q.shape[0], k.shape[0]):
+        raise ValueError(f"the groups are of {wanted} rows, but q and k are {q.shape}, {k.shape}")
+    if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
+        raise ValueError(f"scale must be a finite number, got {scale!r}")
+    number = None if seed is None else integer(seed, "seed", 0, 2**63 - 1)
+    dropping = kernels.Dropping.drawn(dropout, number) if chance(dropout, "dropout") else None
+    factor = q.shape[2] ** -0.5 if scale is None else float(scale)
+    return kernels.AttentionOptions(factor, None, dropping)
+
+
+def checked_heads(q: ArrayLike, k: ArrayLike, v: ArrayLike) -> list[mx.array]:
+    arrays = [as_array(value, name) for value, name in zip((q, k, v), "qkv")]
+    kinds = {(array.shape[1:], array.dtype) for array in arrays}
+    is_usable = arrays[0].ndim == 3 and arrays[0].shape[2] and arrays[0].dtype in kernels.FLOATS
+    if len(kinds) > 1 or not is_usable or len(arrays[1]) != len(arrays[2]):
+        raise ValueError(
+            "q, k and v must be floats of shape (rows, heads, size) that agree in type, heads and "
+            f"size, and k and v in rows; got {', '.join(f'{a.dtype} {a.shape}' for a in arrays)}"
+        )
+    return arrays
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    groups: AttentionGroups,
+    *,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+) -> tuple[mx.array, mx.array]:
+    """The kernel of ``ops.segment_attention``: its result, and a record for ``attention_backward``.
+
+    Args:
+        q: The queries, ``(rows, heads, size)`` floats.
+        k: The keys, ``(key_rows, heads, size)``, in the same type.
+        v: The values, shaped and typed like the keys.
+        groups: Which rows attend to which.
+        scale: What multiplies each dot product; ``size ** -0.5`` by default.
+        dropout: The chance that a weight is set to zero, while the rest are scaled up.
+        seed: Fixes which weights are dropped. By default MLX's random state does.
+    """
+    q, k, v = checked_heads(q, k, v)
+    options = attention_options(q, k, groups, scale, dropout, seed)
+    out, softmax = kernels.attention_with_softmax(q, k, v, groups, options)
+    return out, mx.stop_gradient(softmax)
 
 
 def moments(x: ArrayLike) -> tuple[mx.array, mx.array]:

@@ -3,7 +3,7 @@
 from . import machine
 from .adam import adam_step
 from .advice import LatticeWarning, warn
-from .attention import attention
+from .attention import attention, attention_backward, attention_with_softmax
 from .autodiff import define
 from .backends import FLOATS
 from .backends.metal import tuning
@@ -11,7 +11,16 @@ from .backends.metal.checked import Call, checked_together, passes, watching
 from .backends.metal.variants import candidates, every_variant, runner
 from .backends.norm import moved
 from .backlog import note_pending, staying_lazy
-from .channel import affine, constant, finish, moments, normalize, relu
+from .channel import (
+    affine,
+    affine_backward,
+    constant,
+    finish,
+    moments,
+    normalize,
+    normalize_backward,
+    relu,
+)
 from .dispatch import backend_info, backend_name, plan_ahead, use_backend
 from .event import (
     Product,
@@ -22,9 +31,9 @@ from .event import (
     random_product,
 )
 from .extension import geometry, native
-from .gemm import gather_gemm
+from .gemm import gather_gemm, gather_gemm_backward
 from .groups import AttentionGroups
-from .join import concatenate, cut_like, forked, join_rows, split_rows
+from .join import concatenate, cut_like, forked, join_rows, join_rows_backward, split_rows
 from .operands import (
     NO_EPILOGUE,
     Activation,
@@ -40,7 +49,19 @@ from .operands import (
     dense,
 )
 from .rowwise import activate, cross_entropy, dropout, prelu, row_norm, softmax
-from .segment import gather_rows, sampled_dot, segment_max, segment_mean, segment_sum
+from .segment import (
+    gather_rows,
+    gather_rows_backward,
+    sampled_dot,
+    sampled_dot_backward,
+    segment_max,
+    segment_max_backward,
+    segment_max_with_rows,
+    segment_mean,
+    segment_mean_backward,
+    segment_sum,
+    segment_sum_backward,
+)
 from .tables import Array, Frozen, RandomStreams, RowMap, Segments, Table, check_offsets, int32
 from .threads import refuse_if_forked, set_num_threads
 from .values import (
@@ -83,8 +104,11 @@ __all__ = [
     "activate",
     "adam_step",
     "affine",
+    "affine_backward",
     "alias",
     "attention",
+    "attention_backward",
+    "attention_with_softmax",
     "backend_info",
     "backend_name",
     "candidates",
@@ -104,12 +128,15 @@ __all__ = [
     "finish",
     "forked",
     "gather_gemm",
+    "gather_gemm_backward",
     "gather_rows",
+    "gather_rows_backward",
     "geometry",
     "graph_size",
     "int32",
     "is_traced",
     "join_rows",
+    "join_rows_backward",
     "known_same",
     "machine",
     "may_be_in_transform",
@@ -117,6 +144,7 @@ __all__ = [
     "moved",
     "native",
     "normalize",
+    "normalize_backward",
     "note_pending",
     "passes",
     "plan_ahead",
@@ -128,9 +156,14 @@ __all__ = [
     "runner",
     "same_value",
     "sampled_dot",
+    "sampled_dot_backward",
     "segment_max",
+    "segment_max_backward",
+    "segment_max_with_rows",
     "segment_mean",
+    "segment_mean_backward",
     "segment_sum",
+    "segment_sum_backward",
     "set_num_threads",
     "softmax",
     "split_rows",

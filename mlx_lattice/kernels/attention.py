@@ -28,17 +28,30 @@ def attention(
     q: mx.array, k: mx.array, v: mx.array, groups: AttentionGroups, options: AttentionOptions
 ) -> mx.array:
     """``softmax(scale * q k^T + bias) v`` in each segment, on ``(rows, heads, size)`` arrays."""
+    return attention_with_softmax(q, k, v, groups, options)[0]
+
+
+def attention_backward(
+    arrays: list[mx.array], groups: AttentionGroups, options: AttentionOptions
+) -> list[mx.array]:
+    """From q, k, v, both results and the gradient: those of q, k, v and the bias table."""
+    by_q, *by_edges, by_table = _gradient(arrays, groups, options)
+    if edges := groups.key_edges:
+        by_edges = [segment_sum(x.flatten(1), edges).reshape(arrays[1].shape) for x in by_edges]
+    return [by_q, *by_edges, by_table]
+
+
+def attention_with_softmax(
+    q: mx.array, k: mx.array, v: mx.array, groups: AttentionGroups, options: AttentionOptions
+) -> tuple[mx.array, mx.array]:
+    """The result, and what the gradient needs of each softmax."""
 
     def on(function: Any) -> Any:
         return lambda q, k, v, *rest: function(q, k, v, groups, _holding(options, *rest))
 
     def vjp(grads: Any, outputs: Any, q: mx.array, k: mx.array, v: mx.array, *rest: Any) -> Any:
-        by_q, *by_edges, by_table = _gradient(
-            [q, k, v, *outputs, grads[0]], groups, _holding(options, *rest)
-        )
-        if edges := groups.key_edges:
-            by_edges = [segment_sum(x.flatten(1), edges).reshape(k.shape) for x in by_edges]
-        return [by_q, *by_edges, by_table, None]
+        arrays = [q, k, v, *outputs, grads[0]]
+        return [*attention_backward(arrays, groups, _holding(options, *rest)), None]
 
     def with_softmax(*operands: Any) -> Any:
         return define(
@@ -49,8 +62,8 @@ def attention(
             jvp=jvp_of(on(partial(portable.attention, in_turn=False))),
         )
 
-    result: mx.array = with_softmax(q, k, v, *_operands(options))[0]
-    return result
+    out, softmax = with_softmax(q, k, v, *_operands(options))
+    return out, softmax
 
 
 def _gradient(arrays: list[mx.array], groups: AttentionGroups, options: AttentionOptions) -> Any:

@@ -67,22 +67,33 @@ def affine(
     return _affine(x, _stack(x.shape[1], centre, scale, shift, 1), residual, relu)
 
 
-def _affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu: bool) -> mx.array:
-    def vjp(grad: mx.array, y: mx.array, x: mx.array, by: mx.array, residual: Any) -> list[Any]:
-        grad = _gate(grad, y) if relu else grad
-        sums = channel_sums(grad, x, 0, by[0])
-        by_residual = 0 if residual is None else channel_sums(grad, residual)[1]
-        return [
-            affine(grad, scale=by[1]),
-            _stack(x.shape[1], -by[1] * sums[0], sums[1], sums[0], by_residual),
-            None if residual is None else affine(grad, scale=by[3]),
-        ]
+def _affine_backward(
+    grad: mx.array, gate: mx.array | None, x: mx.array, by: mx.array, residual: mx.array | None
+) -> list[Any]:
+    grad = grad if gate is None else _gate(grad, gate)
+    sums = channel_sums(grad, x, 0, by[0])
+    by_residual = 0 if residual is None else channel_sums(grad, residual)[1]
+    return [
+        affine(grad, scale=by[1]),
+        _stack(x.shape[1], -by[1] * sums[0], sums[1], sums[0], by_residual),
+        None if residual is None else affine(grad, scale=by[3]),
+    ]
 
+
+def affine_backward(
+    grad: mx.array, x: mx.array, centre: PerChannel, scale: PerChannel, gate: mx.array | None
+) -> tuple[mx.array, ...]:
+    """The gradients of ``x``, the centre, the scale and the shift. ``gate`` is a ReLU's result."""
+    by_x, by, _ = _affine_backward(grad, gate, x, _stack(x.shape[1], centre, scale, 0, 1), None)
+    return by_x, by[0], by[1], by[2]
+
+
+def _affine(x: mx.array, coefficients: mx.array, residual: mx.array | None, relu: bool) -> mx.array:
     result: mx.array = define(
         lambda *operands: backend().affine(operands[0], operands[1], operands[2], relu),
         [x, coefficients, residual],
         again=lambda *operands: _affine(operands[0], operands[1], operands[2], relu),
-        vjp=vjp,
+        vjp=lambda grad, y, *operands: _affine_backward(grad, y if relu else None, *operands),
         jvp=jvp_of(lambda x, by, residual: portable.affine(x, by, residual, relu)),
     )
     return result
@@ -183,7 +194,7 @@ def normalize(
         grad, gate = grads[0], outputs[0] if relu else None
         if gate is not None and rest[1] is not None:  # the residual needs it gated too
             grad, gate = _gate(grad, gate), None
-        return [*_normalize_gradient(x, scale, outputs[1], grad, gate, eps), grad, None, None]
+        return [*normalize_backward(x, scale, outputs[1], grad, gate, eps), grad, None, None]
 
     result: norm.Normalized = define(
         on(lambda *arguments: backend().normalize(*arguments)),
@@ -195,7 +206,7 @@ def normalize(
     return result
 
 
-def _normalize_gradient(
+def normalize_backward(
     x: mx.array, scale: mx.array, saved: mx.array, grad: mx.array, gate: mx.array | None, eps: float
 ) -> norm.ThreeArrays:
     def composed(x: mx.array, scale: mx.array, _saved: Any, grad: mx.array, gate: Any) -> Any:
@@ -207,7 +218,7 @@ def _normalize_gradient(
             x, scale, saved, grad, gate, eps
         ),
         [x, scale, saved, grad, gate],
-        again=partial(_normalize_gradient, eps=eps),
+        again=partial(normalize_backward, eps=eps),
         vjp=vjp_of(composed),
         jvp=jvp_of(composed),
     )

@@ -16,6 +16,7 @@ from .tables import Table
 from .threads import refuse_if_forked
 
 BACKENDS = ("metal", "native", "portable")
+_VERSION = version("mlx-lattice")
 
 _chosen: ContextVar[str | None] = ContextVar("backend", default=None)
 
@@ -86,7 +87,7 @@ def backend_info() -> dict[str, Any]:
     """
     name, native = _requested() or _default(), extension.native
     return {
-        "version": version("mlx-lattice"),
+        "version": _VERSION,
         "capabilities": {"cpu": True, "metal": mx.metal.is_available(), "mlir": True},
         "backend": "portable" if name == "native" and native is None else name,
         "device": mx.default_device().type.name,

@@ -1,5 +1,6 @@
 """Gather-GEMM over a neighbour table: every convolution, and linear as the one-tap case."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -55,12 +56,8 @@ def _packed(
 def _plain(
     x: mx.array, weight: mx.array, bias: mx.array | None, table: Table, groups: int
 ) -> mx.array:
-    def vjp(grad: mx.array, _: mx.array, x: mx.array, weight: mx.array, bias: Any) -> list[Any]:
-        return [
-            _input_gradient(grad, weight, table, groups),
-            gather_outer(x, grad, table, groups),
-            None if bias is None else channel_sums(grad, grad)[0],
-        ]
+    def vjp(grad: mx.array, _: mx.array, x: mx.array, weight: mx.array, bias: Any) -> Any:
+        return gather_gemm_backward(grad, x, weight, table, groups, (True, True, bias is not None))
 
     def jvp(tangents: Operands, x: mx.array, weight: mx.array, _bias: Any) -> Any:
         total = mx.zeros((table.outputs, weight.shape[0]), x.dtype)
@@ -79,6 +76,17 @@ def _plain(
         jvp=jvp,
     )
     return result
+
+
+def gather_gemm_backward(
+    grad: mx.array, x: mx.array, weight: mx.array, table: Table, groups: int, wanted: Sequence[bool]
+) -> tuple[mx.array | None, mx.array | None, mx.array | None]:
+    """The gradients of ``x``, the weight and the bias; None for one that is not wanted."""
+    return (
+        _input_gradient(grad, weight, table, groups) if wanted[0] else None,
+        gather_outer(x, grad, table, groups) if wanted[1] else None,
+        channel_sums(grad, grad)[0] if wanted[2] else None,
+    )
 
 
 def _input_gradient(grad: mx.array, weight: mx.array, table: Table, groups: int) -> mx.array:

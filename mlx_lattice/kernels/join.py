@@ -1,12 +1,13 @@
 """Putting arrays together: the rows of a join, and whole arrays end to end."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import mlx.core as mx
 
 from .autodiff import define, jvp_of
-from .backends import FLOATS, portable
+from .backends import FLOATS, JoinMaps, portable
 from .dispatch import backend, backend_name
 from .segment import gather_rows
 from .tables import RowMap
@@ -63,6 +64,26 @@ def split_rows(x: mx.array, offsets: Sequence[int]) -> list[mx.array]:
     return [piece for part, group in zip(parts, groups) for piece in split_rows(part, group)]
 
 
+def _unfused_join(
+    op: str, rows: JoinMaps, fills: tuple[float, float], lhs: mx.array, rhs: mx.array
+) -> mx.array:
+    sides = gather_rows(lhs, rows[0], fills[0]), gather_rows(rhs, rows[1], fills[1])
+    return portable.COMBINE[op](*sides)
+
+
+def join_rows_backward(
+    grad: mx.array,
+    lhs: mx.array,
+    rhs: mx.array,
+    op: str,
+    rows: JoinMaps,
+    fills: tuple[float, float],
+) -> tuple[mx.array, mx.array]:
+    """The join itself is only traced here, and never evaluated."""
+    by_lhs, by_rhs = mx.vjp(partial(_unfused_join, op, rows, fills), [lhs, rhs], [grad])[1]
+    return by_lhs, by_rhs
+
+
 def join_rows(
     lhs: mx.array,
     rhs: mx.array,
@@ -74,17 +95,14 @@ def join_rows(
     dtype = mx.result_type(lhs, rhs)
     lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
 
-    def unfused(lhs: mx.array, rhs: mx.array) -> mx.array:
-        sides = gather_rows(lhs, rows[0], fills[0]), gather_rows(rhs, rows[1], fills[1])
-        return portable.COMBINE[op](*sides)
-
+    unfused = partial(_unfused_join, op, rows, fills)
     if dtype not in FLOATS:
         return unfused(lhs, rhs)
     result: mx.array = define(
         lambda lhs, rhs: backend().join_rows(lhs, rhs, op, rows, fills),
         [lhs, rhs],
         again=lambda lhs, rhs: join_rows(lhs, rhs, op, rows, fills),
-        vjp=lambda grad, _output, lhs, rhs: mx.vjp(unfused, [lhs, rhs], [grad])[1],
+        vjp=lambda grad, _output, lhs, rhs: join_rows_backward(grad, lhs, rhs, op, rows, fills),
         jvp=jvp_of(unfused),
     )
     return result

@@ -52,9 +52,10 @@ class Dropping(NamedTuple):
     gain: float
 
     @classmethod
-    def drawn(cls, chance: float) -> "Dropping":
-        """With a new seed from MLX's random state."""
-        seed = mx.random.randint(0, 2**24, (2,), mx.uint32)
+    def drawn(cls, chance: float, number: int | None = None) -> "Dropping":
+        """With a seed that a number fixes, or else a new one from MLX's random state."""
+        key = None if number is None else mx.random.key(number)
+        seed = mx.random.randint(0, 2**24, (2,), mx.uint32, key=key)
         return cls(seed, int(chance * 2**32), 1 / (1 - float(chance)))
 
 

@@ -20,17 +20,18 @@ def gather_rows(x: mx.array, rows: RowMap | None, fill: float = 0) -> mx.array:
     if x.dtype not in FLOATS:
         return portable.gather_rows(x, rows, fill)
 
-    def transpose(grad: mx.array) -> mx.array:
-        return gather_rows(grad, rows.inverse) if rows.distinct else segment_sum(grad, rows.readers)
-
     result: mx.array = define(
         lambda x: backend().gather_rows(x, rows, fill),
         [x],
         again=lambda x: gather_rows(x, rows, fill),
-        vjp=lambda grad, _output, _x: [transpose(grad)],
+        vjp=lambda grad, _output, _x: [gather_rows_backward(grad, rows)],
         jvp=lambda tangents, _x: gather_rows(tangents[0], rows),
     )
     return result
+
+
+def gather_rows_backward(grad: mx.array, rows: RowMap) -> mx.array:
+    return gather_rows(grad, rows.inverse) if rows.distinct else segment_sum(grad, rows.readers)
 
 
 def _check(x: mx.array, segments: Segments) -> None:
@@ -38,7 +39,7 @@ def _check(x: mx.array, segments: Segments) -> None:
         raise ValueError(f"expected features with {segments.sources} rows, got shape {x.shape}")
 
 
-def _spread(x: mx.array, segments: Segments, weights: mx.array | None) -> mx.array:
+def segment_sum_backward(x: mx.array, segments: Segments, weights: mx.array | None) -> mx.array:
     """The transpose of ``segment_sum``."""
     reverse, order = segments.reversal
     if weights is not None:
@@ -55,7 +56,7 @@ def segment_sum(x: mx.array, segments: Segments, weights: mx.array | None = None
 
     def vjp(grad: mx.array, _output: mx.array, x: mx.array, weights: mx.array | None) -> list[Any]:
         by_weight = None if weights is None else sampled_dot(grad, x, segments)
-        return [_spread(grad, segments, weights), by_weight]
+        return [segment_sum_backward(grad, segments, weights), by_weight]
 
     result: mx.array = define(
         lambda x, weights: backend().segment_sum(x, segments, weights, False),
@@ -71,16 +72,17 @@ def segment_mean(x: mx.array, segments: Segments) -> mx.array:
     """Per segment, the mean of its rows of ``x``; 0 where it has none."""
     _check(x, segments)
 
-    def transpose(grad: mx.array) -> mx.array:
-        reverse, _ = segments.reversal
-        return segment_sum(grad, reverse, 1 / segments.lengths[reverse.indices].astype(mx.float32))
-
     return linear(
         lambda x: backend().segment_sum(x, segments, None, True),
         x,
         again=lambda x: segment_mean(x, segments),
-        transpose=transpose,
+        transpose=lambda grad: segment_mean_backward(grad, segments),
     )
+
+
+def segment_mean_backward(grad: mx.array, segments: Segments) -> mx.array:
+    reverse, _ = segments.reversal
+    return segment_sum(grad, reverse, 1 / segments.lengths[reverse.indices].astype(mx.float32))
 
 
 def segment_max(x: mx.array, segments: Segments) -> mx.array:
@@ -88,6 +90,11 @@ def segment_max(x: mx.array, segments: Segments) -> mx.array:
 
     The gradient goes to the first of equal values.
     """
+    return segment_max_with_rows(x, segments)[0]
+
+
+def segment_max_with_rows(x: mx.array, segments: Segments) -> tuple[mx.array, mx.array]:
+    """The maxima, and the row of each; -1 with no rows."""
     _check(x, segments)
 
     def with_winners(x: mx.array) -> Any:
@@ -99,12 +106,12 @@ def segment_max(x: mx.array, segments: Segments) -> mx.array:
             lambda x: backend().segment_max(x, segments),
             [x],
             again=with_winners,
-            vjp=lambda grads, outputs, _x: [_route(grads[0], outputs[1], segments)],
+            vjp=lambda grads, outputs, _x: [segment_max_backward(grads[0], outputs[1], segments)],
             jvp=jvp,
         )
 
-    result: mx.array = with_winners(x)[0]
-    return result
+    values, rows = with_winners(x)
+    return values, mx.stop_gradient(rows)
 
 
 def _pick(x: mx.array, winners: mx.array) -> mx.array:
@@ -129,13 +136,13 @@ def _holders(segments: Segments) -> Segments:
     return found
 
 
-def _route(grad: mx.array, winners: mx.array, segments: Segments) -> mx.array:
+def segment_max_backward(grad: mx.array, winners: mx.array, segments: Segments) -> mx.array:
     result: mx.array = define(
         lambda grad, winners: backend().segment_route(grad, winners, _holders(segments)),
         [grad, mx.stop_gradient(winners)],
-        again=lambda grad, winners: _route(grad, winners, segments),
+        again=lambda grad, winners: segment_max_backward(grad, winners, segments),
         vjp=lambda cotangent, _output, _grad, winners: [_pick(cotangent, winners), None],
-        jvp=lambda tangents, _grad, winners: _route(tangents[0], winners, segments),
+        jvp=lambda tangents, _grad, winners: segment_max_backward(tangents[0], winners, segments),
     )
     return result
 
@@ -150,7 +157,13 @@ def sampled_dot(a: mx.array, b: mx.array, segments: Segments) -> mx.array:
         lambda a, b: backend().sampled_dot(a, b, segments),
         [a, b],
         again=again,
-        vjp=lambda grad, _, a, b: [segment_sum(b, segments, grad), _spread(a, segments, grad)],
+        vjp=lambda grad, _, a, b: sampled_dot_backward(grad, a, b, segments),
         jvp=product_rule(again),
     )
     return result
+
+
+def sampled_dot_backward(
+    grad: mx.array, a: mx.array, b: mx.array, segments: Segments
+) -> tuple[mx.array, mx.array]:
+    return segment_sum(b, segments, grad), segment_sum_backward(a, segments, grad)

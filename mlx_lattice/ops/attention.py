@@ -1,7 +1,5 @@
 """Attention on plain arrays, inside segments of rows."""
 
-import math
-import numbers
 from typing import Any
 
 import mlx.core as mx
@@ -9,8 +7,9 @@ import numpy as np
 
 from .. import kernels
 from ..core.records import Opaque, Value, current_listener, emit
-from ..core.types import INT32_MAX, ArrayLike, as_array, chance, host, host_integers
+from ..core.types import INT32_MAX, ArrayLike, as_array, host, host_integers
 from ..extend import AttentionGroups, Segments
+from ..extend.validated import attention_options
 from ..kernels import int32
 
 
@@ -72,6 +71,7 @@ def segment_attention(
     position_bias: ArrayLike | None = None,
     cells: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     dropout: float = 0.0,
+    seed: int | None = None,
 ) -> mx.array:
     """``softmax(scale * q @ k.T) @ v`` for each head, inside each segment of rows.
 
@@ -97,6 +97,7 @@ def segment_attention(
         cells: For ``position_bias``, ``(rows, axes)`` integers; or a tuple of the queries' and the
             keys'.
         dropout: The chance that a weight is set to zero, while the rest are scaled up.
+        seed: Fixes which weights are dropped. By default MLX's random state does.
     """
     q, k, v = _heads(q, "q"), _heads(k, "k"), _heads(v, "v")
     if k.shape[1:] != q.shape[1:] or v.shape[:2] != k.shape[:2]:
@@ -114,15 +115,9 @@ def segment_attention(
         queries = _segments(offsets, rows, q.shape[0], "")
         ends = offsets if key_offsets is None else key_offsets
         groups = AttentionGroups(queries, _segments(ends, key_rows, k.shape[0], "key_"))
-    if (wanted := (groups.queries.sources, groups.keys.sources)) != (q.shape[0], k.shape[0]):
-        raise ValueError(f"the groups are of {wanted} rows, but q and k are {q.shape}, {k.shape}")
-    if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
-        raise ValueError(f"scale must be a finite number, got {scale!r}")
-    options = kernels.AttentionOptions(
-        q.shape[2] ** -0.5 if scale is None else float(scale),
-        None if position_bias is None else _position_bias(position_bias, cells, q, k),
-        kernels.Dropping.drawn(dropout) if chance(dropout, "dropout") else None,
-    )
+    options = attention_options(q, k, groups, scale, dropout, seed)
+    if position_bias is not None:
+        options = options._replace(bias=_position_bias(position_bias, cells, q, k))
     size, dtype = max(q.shape[2], v.shape[2]), mx.result_type(q, k, v)
     q, k, values = (
         (x if x.shape[2] == size else mx.pad(x, [(0, 0), (0, 0), (0, size - x.shape[2])])).astype(
