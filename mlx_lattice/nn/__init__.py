@@ -54,6 +54,7 @@ from .recompute import checkpoint
 from .spiking import LIF, EventLinear, LIFState
 from .transformer import (
     MLP,
+    AdaptiveLayerNorm,
     DropPath,
     LayerScale,
     SerializedPooling,
@@ -67,6 +68,7 @@ __all__ = [
     "LIF",
     "MLP",
     "SELU",
+    "AdaptiveLayerNorm",
     "AvgPool3d",
     "BatchNorm",
     "BinaryStep",

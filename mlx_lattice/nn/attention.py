@@ -12,6 +12,17 @@ from ..core.tensor import SparseTensor, sparse
 from ..core.types import AxesLike, as_array, chance, check_dimension, choice, integer
 from ..extend import AttentionGroups, Segments, values_of
 from .feature import Dropout, Linear
+from .transformer import scale_channels
+
+
+class _HeadNorm(nn.Module):
+    def __init__(self, heads: int, size: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.gamma = mx.ones((heads, size))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        units = ops.rms_norm(x, eps=1e-12).flatten(1)
+        return scale_channels(units, self.gamma.flatten()).reshape(x.shape)
 
 
 class _Attention(nn.Module):
@@ -22,12 +33,15 @@ class _Attention(nn.Module):
         scale: float | None,
         dropouts: tuple[float, float],
         rotary: bool,
+        qk_norm: bool,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.channels, self.heads = integer(channels, "channels", 1), integer(heads, "heads", 1)
         if channels % heads:
             raise ValueError(f"heads ({heads}) must divide the channels ({channels})")
         self.scale, self.rotary = scale, bool(rotary)
+        if qk_norm:
+            self.q_rms_norm, self.k_rms_norm = (_HeadNorm(heads, channels // heads) for _ in "qk")
         self.attention_dropout = chance(dropouts[0], "attention_dropout")
         self.proj, self.proj_drop = (
             Linear(channels, channels),
@@ -48,6 +62,8 @@ class _Attention(nn.Module):
         **bias: Any,
     ) -> SparseTensor:
         q, k, v = qkv
+        if "q_rms_norm" in self:
+            q, k = self.q_rms_norm(q), self.k_rms_norm(k)
         if self.rotary:
             q, k = ops.rotary_encoding(q, x), ops.rotary_encoding(k, context)
         dropout = self.attention_dropout if self.training else 0.0
@@ -66,6 +82,8 @@ class CloudAttention(_Attention):
         qkv_bias: Whether ``qkv`` has a bias.
         scale: What multiplies each dot product; ``(channels / heads) ** -0.5`` by default.
         rotary: Whether queries and keys go through ``ops.rotary_encoding``.
+        qk_norm: Whether each head's queries and keys are first divided by their root mean square,
+            and multiplied by a learned ``gamma``.
         attention_dropout: In training, the chance that an attention weight is dropped.
         dropout: In training, the chance that a feature of the result is.
     """
@@ -78,10 +96,11 @@ class CloudAttention(_Attention):
         qkv_bias: bool = True,
         scale: float | None = None,
         rotary: bool = False,
+        qk_norm: bool = False,
         attention_dropout: float = 0.0,
         dropout: float = 0.0,
     ) -> None:
-        super().__init__(channels, heads, scale, (attention_dropout, dropout), rotary)
+        super().__init__(channels, heads, scale, (attention_dropout, dropout), rotary, qk_norm)
         self.qkv = Linear(channels, 3 * channels, bias=qkv_bias)
 
     def _within(self, x: SparseTensor, groups: AttentionGroups, **bias: Any) -> SparseTensor:
@@ -184,6 +203,8 @@ class CrossAttention(_Attention):
         scale: What multiplies each dot product; ``(channels / heads) ** -0.5`` by default.
         rotary: Whether queries and keys go through ``ops.rotary_encoding``. The context must then
             be a tensor of the same stride.
+        qk_norm: Whether each head's queries and keys are first divided by their root mean square,
+            and multiplied by a learned ``gamma``.
         attention_dropout: In training, the chance that an attention weight is dropped.
         dropout: In training, the chance that a feature of the result is.
     """
@@ -197,10 +218,11 @@ class CrossAttention(_Attention):
         qkv_bias: bool = True,
         scale: float | None = None,
         rotary: bool = False,
+        qk_norm: bool = False,
         attention_dropout: float = 0.0,
         dropout: float = 0.0,
     ) -> None:
-        super().__init__(channels, heads, scale, (attention_dropout, dropout), rotary)
+        super().__init__(channels, heads, scale, (attention_dropout, dropout), rotary, qk_norm)
         inputs = channels if context_channels is None else context_channels
         self.q = Linear(channels, channels, bias=qkv_bias)
         self.kv = Linear(integer(inputs, "context_channels", 1), 2 * channels, bias=qkv_bias)

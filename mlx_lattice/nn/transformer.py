@@ -59,16 +59,48 @@ class MLP(nn.Module):
         channels: The channels of the input and of the result.
         hidden_channels: The channels in between.
         dropout: In training, the chance that a feature is dropped, after GELU and at the end.
+        approximate: The form of GELU, as for ``ops.gelu``.
     """
 
-    def __init__(self, channels: int, hidden_channels: int, *, dropout: float = 0.0) -> None:
+    def __init__(
+        self,
+        channels: int,
+        hidden_channels: int,
+        *,
+        dropout: float = 0.0,
+        approximate: str = "none",
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         hidden = integer(hidden_channels, "hidden_channels", 1)
         self.fc1, self.fc2 = Linear(channels, hidden), Linear(hidden, channels)
-        self.drop = Dropout(dropout)
+        self.drop, self.approximate = Dropout(dropout), approximate
 
     def __call__[T: (SparseTensor, mx.array)](self, x: T) -> T:
-        return self.drop(self.fc2(self.drop(ops.gelu(self.fc1(x)))))
+        hidden = ops.gelu(self.fc1(x), approximate=self.approximate)
+        return self.drop(self.fc2(self.drop(hidden)))
+
+
+class AdaptiveLayerNorm(nn.Module):
+    """``layer_norm(x) * (1 + scale) + shift``, where a condition sets each batch's scale and shift.
+
+    They are ``linear(silu(condition))``, the shift first. It starts as zero.
+
+    Args:
+        channels: The channels of the input.
+        condition_channels: The channels of the condition, such as a time step's embedding.
+        eps: Keeps the divisor from 0.
+    """
+
+    def __init__(self, channels: int, condition_channels: int, eps: float = 1e-6) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.linear, self.eps = Linear(condition_channels, 2 * channels), positive(eps, "eps")
+        self.linear.apply(mx.zeros_like)
+
+    def __call__(self, x: SparseTensor, condition: mx.array) -> SparseTensor:
+        """``condition`` is ``(batches, condition_channels)``."""
+        shift, scale = mx.split(self.linear(ops.silu(condition)).astype(x.dtype), 2, axis=-1)
+        scaled = ops.broadcast(ops.layer_norm(x, eps=self.eps), 1 + scale, op="mul")
+        return ops.broadcast(scaled, shift)
 
 
 class TransformerBlock(nn.Module):

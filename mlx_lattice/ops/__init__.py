@@ -160,6 +160,8 @@ from .search import (
     nearest_segments,
 )
 from .select import crop, prune, prune_mask, topk_rows
+from .subdivision import channels_to_space, space_to_channels, subdivide
+from .voxel_groups import VoxelGroups, group_voxels
 
 __all__ = [
     "CoordinateOrdering",
@@ -170,6 +172,7 @@ __all__ = [
     "SparseAlignment",
     "SparseOccupancy",
     "SparseQuantization",
+    "VoxelGroups",
     "activation",
     "align_sparse",
     "avg_pool3d",
@@ -191,6 +194,7 @@ __all__ = [
     "build_transposed_kernel_relation",
     "cat",
     "chamfer_distance",
+    "channels_to_space",
     "child_coords_from_indices",
     "cloud_groups",
     "collapse_height",
@@ -226,6 +230,7 @@ __all__ = [
     "global_sum_pool",
     "group_norm",
     "group_points",
+    "group_voxels",
     "instance_norm",
     "interpolate_point_features",
     "interpolate_points",
@@ -285,6 +290,7 @@ __all__ = [
     "silu",
     "softmax",
     "softplus",
+    "space_to_channels",
     "sparse_add",
     "sparse_and",
     "sparse_binary",
@@ -301,6 +307,7 @@ __all__ = [
     "sparse_shl",
     "sparse_shr",
     "sparse_sub",
+    "subdivide",
     "subm_conv",
     "subm_conv3d",
     "submanifold_kernel_relation",
