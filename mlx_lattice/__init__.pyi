@@ -42,3 +42,4 @@ __all__ = [
     "use_backend",
     "validation",
 ]
+from . import torch as torch

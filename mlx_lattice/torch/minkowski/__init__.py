@@ -1,0 +1,1 @@
+"""MinkowskiEngine 0.5."""
