@@ -4,7 +4,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 NATIVE := $(shell find native metal tests/emulator -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-metal test-native test-sanitized test-install test-oldest-mlx test-lowest test-newest test-macos-build stress lint format reference bench bench-metal bench-events peers setup
+.PHONY: demo test test-torch test-metal test-native test-sanitized test-install test-oldest-mlx test-lowest test-newest test-macos-build stress lint format reference bench bench-torch bench-metal bench-events peers setup
 
 demo:
 	@bash scripts/setup.sh plot
@@ -15,6 +15,10 @@ test: setup
 
 test-metal: setup
 	$(PYTEST) -m metal
+
+test-torch:
+	@bash scripts/setup-torch.sh
+	.venv-torch/run -m pytest -q -n 2 tests/torch_front_end/test_*.py $(ARGS)
 
 test-native: setup
 	bash scripts/check-native.sh
@@ -59,6 +63,10 @@ bench: setup
 
 bench-metal: setup
 	PYTHONPATH=tests $(BENCH) -m benchmarks.metal $(ARGS)
+
+bench-torch:
+	@bash scripts/setup-torch.sh
+	.venv-torch/run -m benchmarks.torch_models $(ARGS)
 
 bench-events: setup
 	$(BENCH) -m benchmarks.events $(ARGS)

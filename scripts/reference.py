@@ -36,6 +36,7 @@ PACKAGES = [
         ".artifact.lowering",
         ".interop",
         ".validation",
+        ".torch",
     )
 ]
 

@@ -37,13 +37,15 @@ def test_example(example, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda path: path.name
+    "page",
+    [p for p in PAGES if BLOCK.search(p.read_text()) and p.name != "pytorch.md"],
+    ids=lambda path: path.name,
 )
 @pytest.mark.native
 def test_code_blocks(page, tmp_path):
     """A page's Python is one script, and its commands follow.
 
-    `make` and `pip` are CI's own steps.
+    `make` and `pip` are CI's own steps, and `make test-torch` runs the page that needs PyTorch.
     """
     (tmp_path / "scans").mkdir()
     for name in ("scans/north.laz", "town.laz", "other.laz"):

@@ -26,7 +26,7 @@ jobs:
       - name: Install clang for the Metal emulator
         run: sudo apt-get update && sudo apt-get install -y clang-19
       - run: make lint
-      - run: make test
+      - run: make test test-torch
 
   macos:
     strategy:
@@ -43,6 +43,7 @@ jobs:
       - run: make setup
       - name: Test on the CPU
         run: .venv/bin/python -m pytest -q -n auto --cpu -m 'not metal and not stress'
+      - run: make test-torch ARGS=--cpu
       - name: Compile every Metal variant with Apple's compiler
         run: PYTHONPATH=tests .venv/bin/python scripts/compile_metal.py
       - name: Look for a Metal device
