@@ -41,6 +41,7 @@ def _watched_buffer(array, flags):
     while caller.f_globals["__name__"].startswith("numpy"):
         caller = caller.f_back
     is_ours = caller.f_globals["__name__"].startswith("mlx_lattice")
+    is_ours = is_ours and caller.f_code.co_name != "to_numpy"  # which evaluates it first
     if is_ours and not may_be_in_transform() and graph_size([array]) > 1:
         UNEVALUATED_READS.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
     return _buffer_of(array, flags)
