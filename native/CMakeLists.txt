@@ -16,7 +16,7 @@ add_library(lattice_geometry STATIC
   runtime/pool.cpp runtime/memory.cpp runtime/interrupt.cpp
   geometry/tables.cpp geometry/nearest.cpp geometry/plans.cpp geometry/streams.cpp
   geometry/curves.cpp geometry/points.cpp geometry/boxes.cpp geometry/matching.cpp
-  geometry/octree.cpp geometry/heights.cpp geometry/surfaces.cpp)
+  geometry/octree.cpp geometry/heights.cpp geometry/surfaces.cpp geometry/terrain.cpp)
 # A box's distance bounds its points' only if both are rounded alike.
 target_compile_options(lattice_geometry PRIVATE -ffp-contract=off)
 # Whoever links this one supplies the thread pool.

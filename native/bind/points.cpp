@@ -10,6 +10,7 @@
 #include "geometry/matching.h"
 #include "geometry/nearest.h"
 #include "geometry/surfaces.h"
+#include "geometry/terrain.h"
 
 namespace lattice {
 namespace {
@@ -68,6 +69,14 @@ nb::object heights(const Rows<double, 3>& xyz, size_t wanted, std::array<double,
   eagerly([&] {
     log_heights(xyz.data(), xyz.shape(0), wanted, origin, size, finds_terrain, out.data);
   });
+  return out.array;
+}
+
+nb::object terrain(const Rows<double, 3>& xyz, size_t wanted, std::array<double, 3> origin,
+                   std::array<double, 3> size) {
+  require(wanted > 0 && wanted <= xyz.shape(0), "expected some of the points to be wanted");
+  Result<float> out(wanted, int(kTerrainColumns));
+  eagerly([&] { terrain_features(xyz.data(), xyz.shape(0), wanted, origin, size, out.data); });
   return out.array;
 }
 
@@ -138,6 +147,7 @@ void bind_points(nb::module_& m) {
   bind_searches<5>(m);
   m.def("surface_normals", normals);
   m.def("log_heights", heights);
+  m.def("terrain_features", terrain);
   m.def("surface_shapes", shapes);
   m.def("sift_matches", sift);
   m.def("box_overlaps", overlaps);

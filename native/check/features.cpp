@@ -4,6 +4,7 @@
 #include "geometry/heights.h"
 #include "geometry/matching.h"
 #include "geometry/surfaces.h"
+#include "geometry/terrain.h"
 
 using namespace lattice;
 
@@ -24,6 +25,12 @@ void check_heights_and_surfaces(int count) {
     CHECK(std::abs(heights[kFloorHeights - 1] - std::log(8)) < 1e-5);
     for (int i = 1; i < count; ++i) CHECK(heights[i * kinds] == 0);
   }
+  std::vector<float> terrain(count * kTerrainColumns);
+  terrain_features(xyz.data(), count, count, {-450, -450, 0}, {1, 1, 1}, terrain.data());
+  CHECK(std::abs(terrain[kAboveGround] - std::log(8)) < 1e-5);
+  for (int i = 1; i < count; ++i)
+    CHECK(terrain[i * kTerrainColumns + kAboveGround] == 0 &&
+          terrain[i * kTerrainColumns + kLevel] == 0);
   std::vector<std::array<float, 2>> shapes(ground.size());
   surface_shapes(ground.data(), ground.size(), 1, 0.01, shapes.data());
   for (const auto& [roughness, upward] : shapes) CHECK(roughness < -4 && upward > 0.999);
