@@ -12,6 +12,7 @@ from mlx.optimizers import Optimizer
 from ...io.cloud import plain
 from ...io.colour import RGB
 from ...kernels import Array, backend_info, softmax, to_numpy
+from ...ops import linear_features
 from ..loop.ranks import Ranks
 from ..loop.step import Step, descend
 from ..loop.task import Task
@@ -41,25 +42,39 @@ def cross_entropy(logits: mx.array, label_counts: mx.array, weights: mx.array) -
     return -(softmax(logits.astype(mx.float32), logarithm=True) * (label_counts * weights)).sum()
 
 
-def _overlaps(logits: mx.array, label_counts: mx.array) -> mx.array:
+def _overlaps(logits: mx.array, label_counts: mx.array, sets: mx.array | None) -> mx.array:
     """Per class, the expected numbers of points that are hits, are predicted, and are true."""
     chances = softmax(logits.astype(mx.float32))
-    predicted = chances * label_counts.sum(axis=1, keepdims=True)
-    return mx.stack(
-        [part.sum(axis=0) for part in (chances * label_counts, predicted, label_counts)]
-    )
+    exact = label_counts if sets is None else label_counts[:, : logits.shape[1]]
+    judged = exact.sum(axis=1, keepdims=True)
+    if sets is not None:  # such a point counts against the classes that it cannot be
+        judged = judged + linear_features(label_counts[:, logits.shape[1] :], (1 - sets).T, None)
+    return mx.stack([part.sum(axis=0) for part in (chances * exact, chances * judged, exact)])
 
 
-def _loss_share(model: Any, batch: Batch, weights: mx.array, ranks: Ranks) -> mx.array:
-    """This rank's part of the mean weighted cross-entropy plus the soft IoU loss of all points."""
+def _with_sets(logits: mx.array, sets: mx.array) -> mx.array:
+    """The logarithms of each class's probability, and then of each set's."""
+    own = softmax(logits.astype(mx.float32), logarithm=True)
+    together = linear_features(softmax(logits.astype(mx.float32)), sets, None)
+    return mx.concatenate([own, mx.log(together + 1e-12)], axis=1)
+
+
+def _loss_share(
+    model: Any, batch: Batch, weights: mx.array, ranks: Ranks, sets: mx.array | None = None
+) -> mx.array:
+    """This rank's part of the mean weighted cross-entropy plus the soft IoU loss of all points.
+
+    ``sets`` is ``(sets, classes)``, with 1 where a set of allowed classes holds a class.
+    """
     mass = mx.maximum(ranks.total((batch.label_counts * weights).sum()), 1e-12)
-    logits = model(batch.x).values
-    if logits.shape != batch.label_counts.shape:
-        raise ValueError(
-            f"the model must give scores of shape {batch.label_counts.shape}, got {logits.shape}"
-        )
-    entropy = cross_entropy(logits, batch.label_counts, weights) / mass
-    own = _overlaps(logits, batch.label_counts)
+    logits, (rows, labels) = model(batch.x).values, batch.label_counts.shape
+    if logits.shape != (shape := (rows, labels - (0 if sets is None else len(sets)))):
+        raise ValueError(f"the model must give scores of shape {shape}, got {logits.shape}")
+    if sets is None:
+        entropy = cross_entropy(logits, batch.label_counts, weights) / mass
+    else:
+        entropy = -(_with_sets(logits, sets) * (batch.label_counts * weights)).sum() / mass
+    own = _overlaps(logits, batch.label_counts, sets)
     fixed = mx.stop_gradient(own)
     hits, predicted, true = ranks.total(fixed) + (own - fixed)
     missed = mx.where(true > 0, 1 - hits / mx.maximum(predicted + true - hits, 1), 0)
@@ -149,7 +164,10 @@ class Segmentation(Task[Batch]):
         self._dataset, self._settings, self._validation = dataset, settings, validation
         self._prepare, schema = prepare, dataset.schema
         self._preset, names = PRESETS[schema.preset], list(map(plain, dataset.column_names))
-        self._weights = mx.array(class_weights(dataset.class_counts, schema.recipe.weight_power))
+        weights = class_weights(dataset.class_counts, schema.recipe.weight_power)
+        sets = [np.isin(schema.classes, allowed) for allowed in dataset.label_sets.values()]
+        self._sets = mx.array(np.array(sets, np.float32)) if sets else None
+        self._weights = mx.array(np.float32([*weights, *np.ones(len(sets))]))
         self._augment = Augmentation(jitter=0.02 * schema.voxel_size[0])
         self._sensors = []
         if schema.recipe.reads_meanings:
@@ -188,7 +206,7 @@ class Segmentation(Task[Batch]):
             rng = np.random.default_rng([settings.seed, step, crop])
             moved = self._augment(self._crop(self._dataset, rng), rng)
             samples.append(self._from_another_sensor(moved, rng))
-        batch = collate(samples, schema.voxel_size, len(schema.classes))
+        batch = collate(samples, schema.voxel_size, len(self._weights))
         if self._prepare:
             self._prepare(batch.x)
         return batch
@@ -210,7 +228,7 @@ class Segmentation(Task[Batch]):
             batch: What ``batch`` gave.
             ranks: The processes of the run.
         """
-        return _loss_share(model, batch, self._weights, ranks)
+        return _loss_share(model, batch, self._weights, ranks, self._sets)
 
     def before_step(self, step: int, model: Module, optimizer: Optimizer) -> None:
         """Sets the learning rate. Parameter groups keep their own.
