@@ -9,6 +9,8 @@ from .relations import build_knn_relation
 PATCH = 500_000
 """The points that a spacing is measured on."""
 
+_COLUMN_POINTS = 16
+
 
 def lowest_corner(xyz: Array) -> Array:
     """``xyz.min(axis=0)``, which NumPy does ten times slower than this; 0 without points."""
@@ -52,3 +54,26 @@ def voxel_size_for(spacing: float) -> tuple[float, float, float]:
         )
     size = float(f"{1.5 * spacing:.2g}")
     return size, size, size / 4
+
+
+def plan_density(xyz: Array) -> float:
+    """The points in a unit of area where there are any, or infinity if that cannot be told."""
+    spacing = point_spacing(xyz * [1, 1, 0])
+    return 3.7 / (np.pi * spacing**2) if spacing else np.inf  # a Poisson process's median
+
+
+def standing_height(xyz: Array) -> float:
+    """The height that a tenth of what stands on the ground exceeds, as seen from the air.
+
+    Stray points and the slope of the ground hardly count. It is 0 if little stands.
+    """
+    xyz = xyz - lowest_corner(xyz)
+    width = max(5, np.sqrt(_COLUMN_POINTS / plan_density(xyz)))
+    columns = np.floor(xyz[:, :2] / width) @ [2**26, 1]
+    order = np.lexsort((xyz[:, 2], columns))
+    _, starts, counts = np.unique(columns[order], return_index=True, return_counts=True)
+    starts, counts = starts[counts > 4], counts[counts > 4]
+    strays, z = 1 + counts // 30, xyz[order, 2]
+    heights = z[starts + counts - 1 - strays] - z[starts + strays]
+    heights = heights[heights > width] - (width - 5)
+    return float(np.quantile(heights, 0.9)) if len(heights) >= 20 else 0

@@ -201,7 +201,8 @@ def _announce(ready: _Prepared) -> None:
     schema, dataset = ready.run.schema, ready.dataset
     print(
         f"{len(dataset)} scan(s), {sum(dataset.class_counts):,} labelled points, "
-        f"{len(schema.classes)} classes in {schema.label_field!r}\npreset {schema.preset}: "
+        f"{len(schema.classes)} classes in {schema.label_field!r}\n"
+        f"positions in {dataset.units}\npreset {schema.preset}: "
         f"voxels of {' x '.join(map(str, schema.voxel_size))}, crops of "
         f"{ready.run.settings.crop_voxels} voxels; features: {', '.join(schema.features)}",
         flush=True,

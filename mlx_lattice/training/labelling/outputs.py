@@ -47,6 +47,7 @@ class LabelledFiles:
         unplaced: How many of them have no finite position.
         classes: How many of them have each label.
         kept: How many of them kept a class that the model did not give.
+        units: How many of the files were read in each unit, with where that came from.
         seconds: The time for which each stage was busy, and the network was ``'waiting'``.
     """
 
@@ -57,6 +58,7 @@ class LabelledFiles:
     classes: Counter[int] = field(default_factory=Counter)
     kept: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
+    units: Counter[str] = field(default_factory=Counter)
 
 
 class FailedScans(ValueError):
@@ -154,12 +156,15 @@ class _Writer:
                 )
 
     def write(self, out: Path, labelled: Labelled, stages: Stages, scan: Path) -> None:
-        classes, counts = Counter[int](), Counter[str]()
+        classes, counts, units = Counter[int](), Counter[str](), list[str]()
 
         def chunks() -> Iterator[PointCloud]:
             classes.clear()
             counts.clear()
             for chunk, found in stages.while_running(labelled):
+                if not units:
+                    recipe = self.labeller.schema.recipe
+                    units.append(recipe.units_in_words(chunk, self.labeller.units))
                 labels, is_kept = self._fill(chunk, found)
                 codes, sizes = np.unique_counts(labels[np.isfinite(labels)])
                 classes.update(dict(zip(map(int, codes), sizes.tolist())))
@@ -176,6 +181,7 @@ class _Writer:
             assert self.view is not None
             self.view.add(chunk.xyz[chunk.finite], found.labels[chunk.finite])
         self.done.files.append(out)
+        self.done.units.update(units)
         self.done.classes += classes
         self.done.points += counts["points"]
         self.done.unplaced += counts["unplaced"]

@@ -19,7 +19,7 @@ from ...storage.store import Store, Stored
 from ...validation.footprint import Footprint
 from ..runs.networks import Model
 from ..scans.cells import CELL, Piece, StoredScan, inside, merged
-from ..scans.heights import REACH
+from ..scans.heights import FAR_REACH, floor_points, reach_of
 from ..scans.intake import grid_origin, standardize
 from ..scans.schema import Schema
 from ..scans.survey import StoredGroup
@@ -115,9 +115,11 @@ class Pipeline:
         self.views, self.memory = views, memory
         self.footprint = Footprint.of(self.model, len(schema.mean), len(schema.classes))
         overlap = self.footprint.reach if overlap is None else overlap
-        self.margin = (overlap + REACH) * schema.voxel_size[0]
+        reach = reach_of(schema.recipe)
+        widest = max(reach, FAR_REACH if schema.recipe.levels_terrain else 0)
+        self.margin = (overlap + widest) * schema.voxel_size[0]
         x, y, z = (math.ceil(overlap / side) for side in CELL)
-        self._margins = (x, y, z), (x + REACH // CELL[0], y + REACH // CELL[1], WHOLE)
+        self._margins = (x, y, z), (x + reach // CELL[0], y + reach // CELL[1], WHOLE)
         self.new_store: Callable[[], Store] = partial(Store, None, math.inf)
         self.wanted: dict[Path | None, Array] = {}
         self.failures: dict[Path, Exception] | None = None
@@ -168,6 +170,13 @@ class Pipeline:
             for box in boxes:
                 yield _Tile(labels, box, grid_origin(np.min(lows, axis=0), self.schema))
 
+    def _far_floors(self, scans: list[StoredScan], inner: Array, outer: Array) -> Array:
+        size = self.schema.voxel_size
+        points = np.concatenate([floor for scan in scans for floor in scan.floors])
+        cells, far = np.floor(points[:, :2] / size[:2] / CELL[:2]), FAR_REACH // CELL[0]
+        is_far = inside(cells, widened(inner, (far, far, 0))) & ~inside(cells, outer)
+        return floor_points(points[is_far], size)
+
     def _with_features(self, tile: _Tile) -> _Points:
         members, neighbours, intakes = tile.labels.group
 
@@ -181,15 +190,17 @@ class Pipeline:
         own = [piece for scan in members for piece in scan.pieces(tile.box)]
         seen = own + held(inner, tile.box) + borrowed(inner, None)
         pieces = seen + held(outer, inner) + borrowed(outer, inner)
-        xyz = np.empty((_count(pieces), 3))
+        far = self._far_floors([*members, *neighbours], inner, outer)
+        xyz = np.empty((_count(pieces) + len(far), 3))
+        xyz[len(xyz) - len(far) :] = far
         features, end = np.empty((_count(seen), len(self.schema.mean)), np.float32), 0
         for number, piece in enumerate(pieces):
             rows = slice(end, end + len(piece.places))
             xyz[rows], end = piece.xyz(), rows.stop
             if number < len(seen):
                 intakes[piece.scan].fill_fields(features[rows], piece.fields())
-        intakes[members[0]].fill_computed(features, xyz, self.schema, tile.origin)
-        xyz = xyz if len(features) == len(xyz) else xyz[: len(features)].copy()
+        placed = intakes[members[0]].fill_computed(features, xyz, self.schema, tile.origin)
+        xyz = placed.copy() if placed.base is xyz and len(placed) < len(xyz) else placed
         return _Points(tile, own, xyz, mx.array(standardize(features, self.schema)))
 
     def _views(self, points: _Points) -> Iterator[_View]:

@@ -82,9 +82,9 @@ def network_input(
     usable = cloud if kept.all() else cloud.select(kept)
     overview = Overview.of(None, pieces(usable), schema.recipe, units)
     intake = Intake.checked(schema, overview, Calibration(schema.features))
-    xyz, origin = overview.in_metres(usable.xyz), grid_origin(overview.low, schema)
-    features = standardize(intake.features(usable, xyz, schema, origin), schema)
-    x, found = view_of(schema, xyz, origin, features, 0)
+    xyz, features = intake.of_scan(usable, overview, schema)
+    origin = grid_origin(overview.low, schema)
+    x, found = view_of(schema, xyz, origin, standardize(features, schema), 0)
     rows = np.full(len(cloud), -1, np.int32)
     rows[kept] = np.asarray(found)
     return x, rows

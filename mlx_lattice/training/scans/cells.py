@@ -15,15 +15,15 @@ from ...kernels import Array, geometry
 from ...ops.spacing import lowest_corner
 from ...storage.store import Store, Stored
 from ...validation.footprint import LEVELS
-from .intake import check_span, stored_fields
-from .overview import Overview, usable_points
+from .heights import floor_points
+from .intake import check_density, check_span, stored_fields
+from .overview import SMALL_PATCH, Overview, usable_points
 from .schema import Schema
 
 CELL = (16, 16, 64)
 """In voxels."""
 
 _NOISE = {7, 18}  # LAS's classes
-_PATCH = 2**15  # points: enough to notice other units
 
 
 def noise_marks(cloud: PointCloud, schema: Schema) -> Array:
@@ -31,7 +31,7 @@ def noise_marks(cloud: PointCloud, schema: Schema) -> Array:
     marks = np.zeros(len(cloud), np.uint8)
     if plain(schema.label_field) == "classification" and has_field(cloud, "classification"):
         labels = field_of(cloud, "classification")
-        learned = {*schema.classes, *dict(schema.class_map)}
+        learned = {*schema.classes, *dict(schema.class_map)} - schema.noise_classes
         for code in _NOISE - learned if labels.ndim == 1 else ():
             marks[labels == code] = code
     return marks
@@ -104,6 +104,7 @@ class StoredScan:
         census: Where they lie. A voxel that two chunks share counts twice.
         level_rows: The voxels of each of ``LEVELS``, counted in the same way.
         chunk_sizes: Of the file, with all its points.
+        floors: The ``floor_points`` of each chunk, if the schema levels the terrain.
     """
 
     def __init__(
@@ -118,12 +119,13 @@ class StoredScan:
         self.store, self._schema = store, schema
         self.blocks: list[_Block] = []
         self.chunk_sizes: list[int] = []
+        self.floors = [np.zeros((0, 3))]
         self.level_rows = np.zeros(LEVELS, np.int64)
         counted: list[Census] = []
         with naming(path):
             rest = iter(chunks)
             first = next(rest)
-            self.overview = Overview(path, first, schema.recipe, units, _PATCH)
+            self.overview = Overview(path, first, schema.recipe, units, SMALL_PATCH)
             for chunk in chain([first], rest):
                 kept = usable_points(chunk, schema.recipe, schema.preset)
                 if keeps_noise:
@@ -131,12 +133,15 @@ class StoredScan:
                 counted.append(self._add(chunk, np.flatnonzero(kept)))
                 if sum(len(part.cells) for part in counted) > 2 * len(counted[0].cells):
                     counted = [merged(counted)]
+            check_density(self.overview, schema)
         self.census = merged(counted)
 
     def _add(self, chunk: PointCloud, rows: Array) -> Census:
         xyz = np.ascontiguousarray(self.overview.add(chunk, rows))
         check_span(self.overview, self._schema)
         size = self._schema.voxel_size
+        if self._schema.recipe.levels_terrain:
+            self.floors.append(floor_points(xyz, size))
         corner = np.floor(lowest_corner(xyz) / size / CELL)
         voxels, voxel_of = geometry.index_cells(xyz, None, (corner * CELL * size).tolist(), size)
         level = voxels

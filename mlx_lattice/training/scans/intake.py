@@ -11,6 +11,7 @@ from ...io.fields import field_of, has_field
 from ...io.problems import naming
 from ...io.units import parse_units
 from ...kernels import Array
+from ...ops.spacing import plan_density, standing_height
 from .heights import fill_heights
 from .overview import ENOUGH, Overview
 from .schema import Schema
@@ -23,6 +24,9 @@ _GRID = 3840  # voxels: a multiple of every cell of the heights, and of a networ
 _MOST_VOXELS = 2**30  # along an axis, so that a turned scan still fits int32
 _EXACT = 2**52  # float64 counts voxels exactly up to here
 _UNLIKE = 2.3  # a ratio of spacings; feet give 3.3
+_TALLEST = 50  # metres: a tenth of few forests or towns stands higher
+_DENSEST_IN_FEET = 5  # points a square foot
+_WIDEST_GAP = 11  # voxels: the side of the square that one point stands for
 _OUTLIER = 6  # deviations
 _BLOCK = 2**13  # points, which stay in the cache
 
@@ -45,18 +49,32 @@ def check_span(overview: Overview, schema: Schema) -> None:
         )
 
 
-def _sign_of_other_units(overview: Overview, schema: Schema) -> str | None:
-    extents, spacing, width = overview.extents, overview.spacing, schema.voxel_size[0]
-    if extents[2] > 100 * extents[:2].max() > 0:
-        return "its x and y look like degrees"
-    if schema.any_density:
-        if spacing > 10 * width or extents[:2].max() < 10 * width:
-            return (
-                f"it is {extents[:2].max():.3g} wide and its points lie {spacing:.2g} apart, which "
-                f"voxels of {width} m do not suit"
+def check_density(overview: Overview, schema: Schema) -> None:
+    """Refuse a scan that is too sparse for a model of any density."""
+    if schema.any_density and overview.points >= ENOUGH / 10:
+        density, least = plan_density(overview.patch), (_WIDEST_GAP * schema.voxel_size[0]) ** -2
+        if density < least:
+            advice = "; if it is not in metres, name its `units`" if overview.scale is None else ""
+            raise ValueError(
+                f"it is too sparse to label: it has {density:.2g} points a square metre, and the "
+                f"model needs {least:.2g}{advice}"
             )
-    elif spacing and schema.spacing and not 1 / _UNLIKE < spacing / schema.spacing < _UNLIKE:
-        return f"its points lie {spacing:.2g} apart, and the model is for {schema.spacing:.2g}"
+
+
+def _sign_of_other_units(overview: Overview, schema: Schema) -> str | None:
+    width, height = overview.extents[:2].max(), overview.extents[2]
+    if height > 100 * width > 0:
+        return "its x and y look like degrees"
+    if not schema.any_density:
+        spacing, usual = overview.spacing, schema.spacing
+        if spacing and usual and not 1 / _UNLIKE < spacing / usual < _UNLIKE:
+            return f"its points lie {spacing:.2g} apart, and the model is for {usual:.2g}"
+    elif width < 10 * schema.voxel_size[0]:
+        return f"it is {width:.3g} wide, which voxels of {schema.voxel_size[0]} m do not suit"
+    elif overview.scale is None and plan_density(overview.patch) < _DENSEST_IN_FEET:
+        tall = max(map(standing_height, (overview.patch, overview.sample.xyz)))
+        if tall > _TALLEST:
+            return f"its trees or buildings stand {tall:.0f} high, as they would in feet"
     return None
 
 
@@ -154,18 +172,22 @@ class Intake:
                 with np.errstate(over="ignore"):
                     out[:, own] = fields[name]
 
-    def fill_computed(self, out: Array, xyz: Array, schema: Schema, origin: Array) -> None:
-        """Fill the other channels, for the first ``len(out)`` of these points in metres."""
-        if HEIGHT in self.columns:
-            own = out[:, self.columns[HEIGHT]]
-            fill_heights(own, xyz, schema.voxel_size, origin, schema.recipe)
+    def fill_computed(self, out: Array, xyz: Array, schema: Schema, origin: Array) -> Array:
+        """Fill the other channels, for the first ``len(out)`` of these points in metres.
 
-    def features(self, cloud: PointCloud, xyz: Array, schema: Schema, origin: Array) -> Array:
-        """``(N, C)`` float32, not yet standardized, of a whole scan whose positions are ``xyz``."""
-        out = np.empty((len(xyz), len(self.column_names)), np.float32)
+        It returns the positions at which the network sees them.
+        """
+        if HEIGHT not in self.columns:
+            return xyz[: len(out)]
+        own = out[:, self.columns[HEIGHT]]
+        return fill_heights(own, xyz, schema.voxel_size, origin, schema.recipe)
+
+    def of_scan(self, cloud: PointCloud, overview: Overview, schema: Schema) -> tuple[Array, Array]:
+        """A whole scan's positions for the network, and its features, not yet standardized."""
+        out = np.empty((len(cloud), len(self.column_names)), np.float32)
         self.fill_fields(out, stored_fields(cloud, schema))
-        self.fill_computed(out, xyz, schema, origin)
-        return out
+        xyz, origin = overview.in_metres(cloud.xyz), grid_origin(overview.low, schema)
+        return self.fill_computed(out, xyz, schema, origin), out
 
 
 def standardize(features: Array, schema: Schema) -> Array:

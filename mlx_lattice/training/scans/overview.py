@@ -10,7 +10,7 @@ import numpy as np
 from ...io import PointCloud
 from ...io.cloud import joined
 from ...io.fields import is_withheld
-from ...io.units import metres_per_unit
+from ...io.units import map_scale, metres_per_unit
 from ...kernels import Array, warn
 from ...ops.spacing import PATCH, highest_corner, lowest_corner, patch_around, point_spacing
 from .schema import Recipe
@@ -22,6 +22,7 @@ ENOUGH = 1000
 """The points below which their statistics prove nothing."""
 
 _SAMPLE = 2**16  # points
+SMALL_PATCH = 2**15  # points: enough to notice other units
 
 
 def usable_points(cloud: PointCloud, recipe: Recipe, preset: str = "") -> Array:
@@ -55,6 +56,8 @@ class Overview:
     ) -> None:
         self.path = path
         self.scale = metres_per_unit(first, units) if recipe.reads_meanings or units else None
+        if self.scale is not None and recipe.corrects_scale:
+            self.scale = self.scale * map_scale(first, self.scale)
         self.points = 0
         self.low, self.high = np.zeros((2, 3))
         self._patch_points = patch_points
@@ -108,8 +111,13 @@ class Overview:
     @cached_property
     def spacing(self) -> float:
         """In metres, or 0 if there are too few points to tell. No chunk may follow."""
-        patch, self._patch = self._patch, np.zeros((0, 3))
-        return point_spacing(patch)
+        spacing, self._patch = point_spacing(self._patch), self.patch
+        return spacing
+
+    @property
+    def patch(self) -> Array:
+        """Some positions in metres, with all those between them."""
+        return patch_around(self._patch, self._centre, SMALL_PATCH)
 
     def warn(self, message: str) -> None:
         warn(f"{self.path}: {message}" if self.path else message)

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ...io import PointCloud
+from ...io.units import units_in_words
+
 type Pairs[T] = tuple[tuple[int, T], ...]
 type VoxelSize = tuple[float, float, float]
 
@@ -21,6 +24,9 @@ class Recipe(NamedTuple):
         height_columns: The values in ``height``.
         fewest_points: A scan with fewer is not trained on, unless all are that small.
         weight_power: Of ``class_weights``.
+        levels_terrain: Whether ``height`` comes from openings up to 240 voxels wide, and the
+            network sees the points with the lie of the land taken out.
+        corrects_scale: Whether metres are those of the ground, and not of the map.
     """
 
     reads_meanings: bool
@@ -29,13 +35,21 @@ class Recipe(NamedTuple):
     height_columns: int
     fewest_points: int
     weight_power: float
+    levels_terrain: bool = False
+    corrects_scale: bool = False
+
+    def units_in_words(self, cloud: PointCloud, units: str | None) -> str:
+        if not (units or self.reads_meanings):
+            return "the unit of the training scans, as this model assumes"
+        return units_in_words(cloud, units, self.corrects_scale)
 
 
 RECIPES = {
     1: Recipe(False, False, False, height_columns=4, fewest_points=1, weight_power=0.4),
     2: Recipe(True, True, True, height_columns=11, fewest_points=32, weight_power=0.3),
+    3: Recipe(True, True, True, 21, 32, 0.3, levels_terrain=True, corrects_scale=True),
 }
-NEWEST = max(RECIPES)
+NEWEST = 2
 
 
 @dataclass(frozen=True)
@@ -52,7 +66,8 @@ class Schema:
         spacing: Of the training points, to notice other units; 0 if it is not known.
         version: What the features mean. In 1, fields and positions count as they are stored, and
             ``height`` is above the lowest point. In 2, positions are in metres, intensity and
-            colour are free of the sensor's scale, and ``height`` passes over low noise.
+            colour are free of the sensor's scale, and ``height`` passes over low noise. In 3,
+            ``height`` also tells of the terrain far around, and voxels follow the lie of the land.
         preset: The kind of scan: ``'airborne'``, ``'indoor'`` or ``'driving'``.
         limits: For each input channel, the lowest and the highest value that is not a no-data mark.
         class_map: Pairs of a label in the files and the label that it counts as.
@@ -82,6 +97,11 @@ class Schema:
             raise ValueError(f"the schema has version {self.version}; upgrade mlx-lattice")
         if len(self.deviation) != len(self.mean):
             raise ValueError("the schema needs one deviation for each mean")
+
+    @property
+    def noise_classes(self) -> set[int]:
+        """Those whose name ends in ``noise``."""
+        return {code for code, name in self.class_names if name.endswith("noise")}
 
     @property
     def recipe(self) -> Recipe:

@@ -13,21 +13,23 @@ from ..scans.schema import VoxelSize
 from .batches import Sample, crop
 
 _STRIP = 16  # voxels
+_ENOUGH_VOXELS = 50_000  # among scans of any density, a larger one is drawn no more often
 
 
 class _Strips(NamedTuple):
     span: float
+    voxels_per_column: float
     arrays: tuple[Stored, ...]
 
 
 class Crops:
     """Each scan is stored in strips along x."""
 
-    def __init__(self, size: VoxelSize) -> None:
-        self._size, self._store = size, Store()
+    def __init__(self, size: VoxelSize, any_density: bool) -> None:
+        self._size, self._store, self._any_density = size, Store(), any_density
         self._scans: list[_Strips] = []
         self._weights: list[int] = []
-        self._voxels = self._strip_cells = 0
+        self._voxels = self._columns = 0
 
     def __len__(self) -> int:
         return len(self._scans)
@@ -40,20 +42,23 @@ class Crops:
         order = np.argsort(keys, kind="stable")
         arrays = [self._store.add(part[order]) for part in (keys, xyz, features, labels)]
         arrays.append(self._store.add(np.flatnonzero(scored[order])))
-        self._scans.append(_Strips(span, tuple(arrays)))
-        self._weights.append(int(scored.sum()))
         cells = ops.sparse_quantize(xyz, self._size).coords
+        columns = ops.downsample_coords(cells, (_STRIP, _STRIP, 2**30)).capacity * _STRIP**2
+        self._scans.append(_Strips(span, len(cells) / columns, tuple(arrays)))
+        weight = min(len(cells), _ENOUGH_VOXELS) if self._any_density else int(scored.sum())
+        self._weights.append(weight)
         self._voxels += len(cells)
-        self._strip_cells += ops.downsample_coords(cells, (_STRIP, _STRIP, 2**30)).capacity
+        self._columns += columns
 
     def radius_for(self, voxels: int) -> float:
-        per_column = self._voxels / (self._strip_cells * _STRIP**2)
-        return math.sqrt(voxels / per_column / math.pi) * self._size[0]
+        return math.sqrt(voxels / (self._voxels / self._columns) / math.pi) * self._size[0]
 
     def sample(self, rng: np.random.Generator, radius: float) -> Sample:
-        span, arrays = self._scans[
+        span, per_column, arrays = self._scans[
             rng.choice(len(self), p=np.divide(self._weights, sum(self._weights)))
         ]
+        if self._any_density:
+            radius *= math.sqrt(self._voxels / self._columns / per_column)
         keys, xyz, features, labels, scored = (self._store[each] for each in arrays)
         centre, height = np.array(xyz[scored[rng.integers(len(scored))]]), _STRIP * self._size[1]
         strips = (

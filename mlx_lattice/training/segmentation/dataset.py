@@ -21,7 +21,7 @@ from ..metrics import class_indices, holdout_line, mapped
 from ..runs.settings import LabelPairs, pairs
 from ..scans import presets
 from ..scans.fields import PassedOver
-from ..scans.intake import HEIGHT, Intake, grid_origin, standardize
+from ..scans.intake import HEIGHT, Intake, standardize
 from ..scans.overview import Overview, usable_points
 from ..scans.schema import NEWEST, RECIPES, Recipe, Schema
 from ..scans.sensors import SENSORS, UNLIMITED, Calibration, usual_range, within
@@ -136,13 +136,17 @@ class ScanDataset:
             label field, classes and class map are the defaults too.
         optional: The files among ``paths`` that may lack labels, as any in a folder may.
         any_density: Whether the scans differ in density on purpose. No spacing is then refused,
-            and crops are cut by their voxels and not by their radius.
+            all but small scans are drawn equally often, and crops have about equally many voxels.
+        label_sets: For some labels that are no class, the classes that such a point may be of. In a
+            ``Sample`` they are numbered after the classes.
 
     Attributes:
         schema: What was chosen and measured.
         class_counts: The number of points of each class.
         measured_mean: The mean of each input channel in these scans, whatever ``like`` says.
         column_names: The feature that each input channel belongs to.
+        label_sets: As given.
+        units: The unit of the first scan, and where that came from.
     """
 
     def __init__(
@@ -162,6 +166,7 @@ class ScanDataset:
         like: Schema | None = None,
         optional: Sequence[Path] = (),
         any_density: bool = False,
+        label_sets: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
         if not 0 <= holdout < 1:
             raise ValueError(f"holdout must be at least 0 and below 1, got {holdout}")
@@ -184,7 +189,10 @@ class ScanDataset:
             any_density=any_density or bool(like and like.any_density),
             training_units=units or (like.training_units if like else None),
         )
-        self._crops, self._counts = Crops(self.schema.voxel_size), Counter[int]()
+        self.units = self.schema.recipe.units_in_words(sampled[0].sample, units)
+        self.label_sets = dict(label_sets or {})
+        self._crops = Crops(self.schema.voxel_size, self.schema.any_density)
+        self._counts = Counter[int]()
         self._moments: Array | int = 0
         self.column_names: list[str] = []
         calibration = Calibration(self.schema.features, sampled)
@@ -198,7 +206,7 @@ class ScanDataset:
         if not self._counts:
             raise ValueError("the scans hold no finite point with one of the classes to learn")
         reader.passed.warn()
-        self._finish(self.schema, ignore_label, keep=like is not None)
+        self._finish(self.schema, ignore_label, keep=bool(like and like.mean))
 
     def _add(
         self,
@@ -216,7 +224,7 @@ class ScanDataset:
         refuse_labels_as_feature(cloud, schema.label_field, schema.features)
         labels = mapped(labels_of(cloud, schema.label_field), schema.class_map)
         scored = np.isin(labels, schema.classes) if schema.classes else labels >= 0
-        scored &= labels != ignore_label
+        scored = (scored | np.isin(labels, list(self.label_sets))) & (labels != ignore_label)
         if not scored.any():
             return
         intake = Intake.checked(schema, overview, calibration)
@@ -225,8 +233,7 @@ class ScanDataset:
             raise ValueError("its features have another number of values than the other scans'")
         if schema.recipe.reads_meanings and not schema.limits:
             self.schema = schema = replace(schema, limits=_limits(self.column_names, sampled))
-        xyz = overview.in_metres(cloud.xyz)
-        values = intake.features(cloud, xyz, schema, grid_origin(overview.low, schema))
+        xyz, values = intake.of_scan(cloud, overview, schema)
         self._crops.add(xyz, values, labels, scored)
         codes, counts = np.unique(labels[scored], return_counts=True)
         self._counts.update(dict(zip(codes.tolist(), counts.tolist())))
@@ -237,9 +244,14 @@ class ScanDataset:
         self._moments += np.array([[len(v), v.sum(), (v * v).sum()] for v in columns]).T
 
     def _finish(self, draft: Schema, ignore_label: int | None, keep: bool) -> None:
-        codes = [
-            c for c in dict.fromkeys(draft.classes or sorted(self._counts)) if c != ignore_label
-        ]
+        found = sorted(self._counts.keys() - self.label_sets.keys())
+        codes = [code for code in dict.fromkeys(draft.classes or found) if code != ignore_label]
+        for label, allowed in self.label_sets.items():
+            if label in codes or not allowed or not set(allowed) <= set(codes):
+                raise ValueError(
+                    f"label_sets must give some of the classes {codes} for a label that is none of "
+                    f"them, got {label}: {allowed}"
+                )
         if not 2 <= len(codes) <= MAX_CLASSES:
             raise ValueError(
                 f"expected from 2 to {MAX_CLASSES} classes, but {draft.label_field!r} gives "
@@ -272,11 +284,11 @@ class ScanDataset:
         *,
         voxels: int | None = None,
     ) -> Sample:
-        """An upright cylinder with standardized features, around a labelled point drawn uniformly.
+        """An upright cylinder with standardized features, around a labelled point drawn at random.
 
         Args:
             rng: What draws the point.
-            radius: The cylinder's radius.
+            radius: The cylinder's radius. With ``any_density``, that in a scan of average density.
             voxels: If given, the cylinder is narrowed until it holds about this many at most.
         """
         inside, schema = self._crops.sample(rng, radius), self.schema
@@ -284,5 +296,5 @@ class ScanDataset:
         return Sample(
             inside.xyz + rng.random(3) * schema.voxel_size,  # or the centre always sits on a corner
             standardize(inside.features, schema),
-            class_indices(inside.labels, schema.classes),
+            class_indices(inside.labels, [*schema.classes, *self.label_sets]),
         )
