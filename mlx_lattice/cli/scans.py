@@ -9,7 +9,7 @@ from .. import training
 from ..io import find_scans
 from ..io.formats import known_suffix
 from ..kernels import warn
-from ..training.evaluation import Tally, partners, score_files, score_scans
+from ..training.evaluation import Tally, TerrainError, partners, score_files, score_scans
 from ..training.loop import launched_group
 from ..training.pictures import check_picture
 from ..training.runs import is_bundle, is_run, named_classes, pairs
@@ -25,7 +25,11 @@ def _labeller(source: Path, arguments: argparse.Namespace) -> training.Labeller:
     )
 
 
-def _report(done: training.LabelledFiles, where: str, field: str, missing: int) -> None:
+def _report(
+    done: training.LabelledFiles, where: str, field: str, labeller: training.Labeller
+) -> None:
+    for words, files in done.units.most_common():
+        print(f"Positions in {words}" + (f" ({files} file(s))" if len(done.units) > 1 else ""))
     print(f"Wrote {done.points:,} points to {where}, labelled in {field!r}")
     if done.skipped:
         print(f"Skipped {len(done.skipped)} finished file(s); --overwrite labels them again")
@@ -34,7 +38,11 @@ def _report(done: training.LabelledFiles, where: str, field: str, missing: int) 
             f"{done.kept:,} are withheld or have a class that the model lacks, and kept their label"
         )
     if done.unplaced:
-        print(f"{done.unplaced:,} have no finite position, and got the label {missing}")
+        print(f"{done.unplaced:,} have no finite position, and got the label {labeller.missing}")
+    names = dict(labeller.schema.class_names)
+    width = max(map(len, names.values()), default=0)
+    for code, count in sorted(done.classes.items()):
+        print(f"{code:>5} {names.get(code, ''):<{width}} {count:>13,} {count / done.points:>6.1%}")
 
 
 def predict_command(arguments: argparse.Namespace) -> None:
@@ -65,9 +73,20 @@ def predict_command(arguments: argparse.Namespace) -> None:
     except training.FailedScans as error:
         done, failed = error.done, error
     where = str(arguments.out) if is_single else f"{len(done.files)} file(s) in {arguments.out}"
-    _report(done, where, field, labeller.missing)
+    _report(done, where, field, labeller)
     if failed:
         raise failed
+
+
+def _scores_in_words(matrix: training.ConfusionMatrix, terrain: dict[str, float]) -> str:
+    lines = [matrix.table(), "", str(matrix)]
+    if matrix.left_out:
+        lines += [f"left out of the mean, since one side has none: {str(matrix.left_out)[1:-1]}"]
+    if terrain:
+        lines += [
+            "terrain height error: RMSE {rmse:.3f} m, 95% within {p95:.3f} m".format(**terrain)
+        ]
+    return "\n".join(lines)
 
 
 def evaluate_command(arguments: argparse.Namespace) -> None:
@@ -75,20 +94,18 @@ def evaluate_command(arguments: argparse.Namespace) -> None:
     runs = is_run(source) or is_bundle(source)
     if arguments.picture:
         check_picture(arguments.picture)
-    if runs:
-        if arguments.predicted_field:
-            raise ValueError("--predicted-field is for a file written by predict, not for a run")
-        labeller = _labeller(source, arguments)
-        schema = labeller.schema
-        tally, field = Tally(schema.class_map, merging, bool(arguments.picture)), schema.label_field
+    if runs and arguments.predicted_field:
+        raise ValueError("--predicted-field is for a file written by predict, not for a run")
+    labeller = _labeller(source, arguments) if runs else None
+    tally = Tally(labeller.schema.class_map if labeller else (), merging, bool(arguments.picture))
+    tally.terrain, tally.units = TerrainError(), arguments.units
+    if labeller:
+        field, names = labeller.schema.label_field, labeller.schema.class_names
         score_scans(labeller, find_scans(arguments.scans), tally, arguments.label_field)
-        found, names = tally.merged(schema.classes), schema.class_names
+        found = tally.merged(labeller.schema.classes)
     else:
-        tally, fields = (
-            Tally((), merging, bool(arguments.picture)),
-            (arguments.label_field, arguments.predicted_field),
-        )
         files = partners(source, list(map(Path, arguments.scans)))
+        fields = arguments.label_field, arguments.predicted_field
         field = score_files(files, tally, *fields, reading_options(arguments))
         found, names = tally.true_labels, ()
     classes = tuple(
@@ -99,12 +116,17 @@ def evaluate_command(arguments: argparse.Namespace) -> None:
     )
     if not matrix.counts.any():
         raise ValueError(f"no point has one of the classes {matrix.classes}")
-    never = [code for code, count in zip(classes, matrix.counts.sum(axis=0)) if not count]
-    if never and not (runs or arguments.classes):
+    if not arguments.classes:
+        matrix.left_out = tally.one_sided(classes)
+    predicted = dict(zip(classes, matrix.counts.sum(axis=0)))
+    never = [code for code in matrix.iou if not predicted[code]]
+    if never and not (runs or arguments.classes or tally.predictable):
         warn(
             f"no point is predicted as {str(never)[1:-1]}, which scores 0; if the model was "
             "trained with --classes or --map, give the same here",
         )
     if arguments.picture:
         tally.view.draw(arguments.picture, classes, matrix.names, field)
-    print(json.dumps(matrix.report()) if arguments.json else f"{matrix.table()}\n\n{matrix}")
+    terrain = tally.terrain.report()
+    report = matrix.report() | {"left_out": matrix.left_out, "terrain": terrain}
+    print(json.dumps(report) if arguments.json else _scores_in_words(matrix, terrain))

@@ -69,6 +69,9 @@ class ConfusionMatrix:
     Args:
         classes: The labels that are scored.
         names: The names of some or all of them, by label, for the tables.
+
+    Attributes:
+        left_out: The classes that get no IoU, since the truth or the predictions cannot have them.
     """
 
     def __init__(self, classes: Sequence[int], names: Mapping[int, str] | None = None) -> None:
@@ -76,6 +79,7 @@ class ConfusionMatrix:
         self.names = dict(names or {})
         self.classes = [int(code) for code in classes]
         self.ignored = 0
+        self.left_out: list[int] = []
         self.counts = np.zeros((len(classes), len(classes) + 1), np.int64)
 
     def update(self, truth: Any, predicted: Any) -> None:
@@ -105,7 +109,8 @@ class ConfusionMatrix:
         """Intersection over union, for each class that occurs or is predicted."""
         hits = np.diag(self.counts)
         unions = self.counts.sum(axis=1) + self.counts.sum(axis=0)[:-1] - hits
-        return {code: float(h / u) for code, h, u in zip(self.classes, hits, unions) if u}
+        scores = {code: float(h / u) for code, h, u in zip(self.classes, hits, unions) if u}
+        return {code: score for code, score in scores.items() if code not in self.left_out}
 
     @property
     def miou(self) -> float:

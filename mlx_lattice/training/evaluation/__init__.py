@@ -2,5 +2,6 @@
 
 from .partners import partners
 from .scoring import Tally, score_files, score_scans
+from .terrain import TerrainError
 
-__all__ = ["Tally", "partners", "score_files", "score_scans"]
+__all__ = ["Tally", "TerrainError", "partners", "score_files", "score_scans"]

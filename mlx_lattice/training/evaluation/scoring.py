@@ -1,6 +1,8 @@
 """Scores a model, or the files that it labelled, against true labels."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -11,8 +13,9 @@ import numpy as np
 from ...io import PointCloud, read_chunks
 from ...io.cloud import have_same_points, plain
 from ...io.colour import RGB
-from ...io.fields import labels_of, named_like
+from ...io.fields import has_field, labels_of, named_like
 from ...io.problems import naming
+from ...io.units import metres_per_unit
 from ...kernels import Array, warn
 from .. import pictures
 from ..labelling.labeller import Labeller, label_survey
@@ -24,6 +27,7 @@ from ..scans.schema import NEWEST, RECIPES, Pairs
 from ..scans.sensors import RETURNS
 from ..scans.survey import CHUNK, Group
 from ..stages import Stages
+from .terrain import TerrainError
 
 # A change of format may fill or rescale these.
 _NO_PREDICTIONS = (*RETURNS, *RGB, "intensity", "scan", "rgb", "rgba")
@@ -33,6 +37,7 @@ class Tally(LabelPairCounts):
     """Counts pairs of labels, and keeps some points of the first scan for a picture.
 
     ``truth_map`` comes first, and is for the true labels alone. ``merging`` is for both.
+    If ``terrain`` is set, it is given the scans that have LAS's classes, which are in ``units``.
     """
 
     def __init__(
@@ -41,16 +46,33 @@ class Tally(LabelPairCounts):
         super().__init__()
         self._truth_map, self._merging, self._keeps_points = truth_map, merging, keep_points
         self.view = pictures.View()
+        self.terrain: TerrainError | None = None
+        self.units: str | None = None
+        self.predictable: set[int] = set()  # the classes of the model, where its files tell them
 
-    def add_points(self, xyz: Array, truth: Array, predicted: Array) -> None:
-        truth = mapped(mapped(truth, self._truth_map), self._merging)
-        predicted = mapped(predicted, self._merging)
+    def add_points(self, cloud: PointCloud, rows: Array, truth: Array, predicted: Array) -> None:
+        truth = mapped(mapped(truth[rows], self._truth_map), self._merging)
+        predicted = mapped(predicted[rows], self._merging)
         self.add(truth, predicted)
         if self._keeps_points:
-            self.view.add(xyz, predicted, truth)
+            self.view.add(cloud.xyz[rows], predicted, truth)
+        if self.terrain and has_field(cloud, "classification"):
+            with suppress(ValueError):  # it is in degrees
+                metres = metres_per_unit(cloud, self.units)
+                self.terrain.add(
+                    cloud.xyz[rows] * (1 if metres is None else metres), truth, predicted
+                )
 
     def end_scan(self) -> None:
+        if self.terrain:
+            self.terrain.end_scan()
         self._keeps_points = self._keeps_points and not self.view
+
+    def one_sided(self, classes: Sequence[int]) -> list[int]:
+        """Those that are predicted and never true, or that the model cannot give."""
+        given = self.merged(sorted(self.predictable)) if self.predictable else classes
+        both = set(given) & set(self.true_labels)
+        return [code for code in self.matrix(classes, {}).iou if code not in both]
 
     def merged(self, classes: Sequence[int]) -> list[int]:
         return list(dict.fromkeys(mapped(np.array(classes), self._merging).tolist()))
@@ -70,6 +92,8 @@ def score_scans(
     quiet: bool = False,
 ) -> None:
     """Those without points or labels are passed over, with a note unless ``quiet``."""
+    if labeller.schema.noise_classes:  # or the true marks would count as predictions
+        labeller = replace(labeller, relabel=True)
     survey, passed, labelled = labeller.neighbourhood(scans), PassedOver(), set()
     field = label_field or labeller.schema.label_field
     for path in scans:
@@ -95,7 +119,7 @@ def score_scans(
                 rows &= _is_beyond(lines.get(path, -np.inf), chunk)
                 with naming(path):
                     truth = labels_of(chunk, field, quiet)
-                    tally.add_points(chunk.xyz[rows], truth[rows], found.labels[rows])
+                    tally.add_points(chunk, rows, truth, found.labels)
             tally.end_scan()
 
 
@@ -154,8 +178,7 @@ def score_files(
             if predicted_field:
                 labelled[predicted_field]  # no other field may stand in: it could be the truth
             rows = usable_points(cloud, RECIPES[NEWEST])
-            sides = labels_of(cloud, field), labels_of(labelled, predicted)
-            tally.add_points(cloud.xyz[rows], sides[0][rows], sides[1][rows])
+            tally.add_points(cloud, rows, labels_of(cloud, field), labels_of(labelled, predicted))
         tally.end_scan()
     if scored is None:
         raise passed.first_error or ValueError("there is no scan to score")
