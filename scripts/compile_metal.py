@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
-from metal_names import preamble
 
 from mlx_lattice.kernels import FLOATS, every_variant
 
+from .metal_names import preamble
 from emulator.sources import generated_sources
 
 COMPILER = "xcrun -sdk macosx metal -fno-fast-math -x metal -c - -o /dev/null"

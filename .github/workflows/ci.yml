@@ -45,7 +45,7 @@ jobs:
         run: .venv/bin/python -m pytest -q -n auto --cpu -m 'not metal and not stress'
       - run: make test-torch ARGS=--cpu
       - name: Compile every Metal variant with Apple's compiler
-        run: PYTHONPATH=tests .venv/bin/python scripts/compile_metal.py
+        run: PYTHONPATH=tests .venv/bin/python -m scripts.compile_metal
       - name: Look for a Metal device
         id: metal
         run: |

@@ -1,0 +1,1 @@
+"""Makes ``builtin:airborne``, from simulated scans and real ones. Lengths are in metres."""
