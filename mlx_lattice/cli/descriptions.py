@@ -19,10 +19,10 @@ DESCRIPTIONS = {
         --map merges the true and the predicted labels alike.
     """,
     "info": "Describe a scan, or each in a folder: its points, bounds, units, fields and classes.",
-    "convert": """Write a scan in another format.
+    "convert": """Write a scan, or each in a folder, in another format.
 
-        What that format has no place for is left out, with a warning that names it. Between
-        LAS, LAZ, binary PLY and .bin, a file of any size takes the same memory.
+        What that format cannot hold is converted where that is exact, and otherwise refused.
+        Between LAS, LAZ, binary PLY and .bin, a file of any size takes the same memory.
     """,
     "export": """Turn a run into a lattice artifact.
 

@@ -5,15 +5,19 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..clouds.cloud import range_of
+from ..clouds.fields import default_label_field, labels_of
+from ..clouds.units import metres_per_unit
 from ..io import PointCloud, find_scans, read_chunks, write_chunks
 from ..io.chunks import Repeatable
-from ..io.fields import default_label_field, labels_of
-from ..io.formats import known_suffix
-from ..io.units import metres_per_unit
+from ..io.formats import check_writable
+from ..io.problems import naming
+from ..io.targets import targets_in
 from ..kernels import Array
 from ..ops.spacing import patch_around, point_spacing, voxel_size_for
 from .options import check_output, reading_options
@@ -28,10 +32,12 @@ def _with_ends(ends: Array | None, values: Array) -> Array | None:
     return np.array([seen.min(), seen.max()])
 
 
-def _from_header(cloud: PointCloud) -> dict[str, Any]:
+def _declared(cloud: PointCloud) -> dict[str, Any]:
     record: dict[str, Any] = {}
-    if hasattr(header := cloud.header, "point_format"):
-        record["las"] = f"version {header.version}, point format {header.point_format.id}"
+    if version := cloud.description.version:
+        record["las"] = version
+    if model := cloud.description.model:
+        record["labelled_by"] = f"{model.name} {model.checksum[:12]}".strip()
     if crs := cloud.crs:
         record["crs"] = crs.name
     if units := {axis: unit.name for axis, unit in cloud.units._asdict().items() if unit}:
@@ -61,11 +67,19 @@ def _describe(chunks: Iterable[PointCloud]) -> dict[str, Any]:
             scale = metres_per_unit(cloud, None)
             spacing = point_spacing(patch if scale is None else patch * scale)
             record["suggested_voxel_size"] = list(voxel_size_for(spacing))
-    record |= _from_header(cloud)
+    record |= _declared(cloud)
     record["fields"] = {
         name: str(values.dtype)
         + ("" if ends[name] is None else ", {!s} to {!s}".format(*ends[name]))
         for name, values in cloud.fields.items()
+    }
+    spans = {name: np.zeros(2) if ends[name] is None else ends[name] for name in cloud.fields}
+    extremes = [PointCloud(np.zeros((2, 3)), spans)]
+    ranges = {role: range_of(role, cloud, extremes) for role in cloud.roles}
+    record["roles"] = {
+        role: ", ".join(own.fields)
+        + ("; {:g} to {:g}".format(*limits) if (limits := ranges[role]) else "")
+        for role, own in cloud.roles.items()
     }
     if classes and classes.total() == record["points"]:
         record["classes"] = {str(code): classes[code] for code in sorted(classes)}
@@ -93,10 +107,8 @@ def info_command(arguments: argparse.Namespace) -> None:
             _show(record)
 
 
-def convert_command(arguments: argparse.Namespace) -> None:
-    known_suffix(arguments.out)
-    check_output(arguments)
-    chunks = read_chunks(arguments.scan, **reading_options(arguments))
+def _convert(scan: Path, out: Path, arguments: argparse.Namespace) -> None:
+    chunks = read_chunks(scan, **reading_options(arguments))
 
     def chosen() -> Iterator[PointCloud]:
         for chunk in chunks:
@@ -105,7 +117,29 @@ def convert_command(arguments: argparse.Namespace) -> None:
                 chunk.fields = {name: chunk[name] for name in names if name not in ("", *"xyz")}
             yield chunk
 
-    # The source is not lost, unless it is the file that is replaced.
-    in_place = arguments.out.exists() and arguments.out.samefile(arguments.scan)
-    write_chunks(arguments.out, Repeatable(chosen), lossy=not in_place)
-    print(f"Wrote {arguments.out}")
+    with naming(scan):
+        write_chunks(out, Repeatable(chosen), lossy=arguments.lossy)
+    print(f"Wrote {out}")
+
+
+def convert_command(arguments: argparse.Namespace) -> None:
+    source, out = arguments.scan, arguments.out
+    suffix = arguments.format and f".{arguments.format.lstrip('.').lower()}"
+    if find_scans(source) != [source]:
+        targets = targets_in(source, out, suffix)
+    elif suffix and suffix != out.suffix.lower():
+        raise ValueError(f"the format of one file follows its name, and {out} is no {suffix}")
+    else:
+        check_writable(out)
+        targets = {source: out}
+    for target in targets.values():
+        check_output(argparse.Namespace(out=target, overwrite=arguments.overwrite))
+    failures = []
+    for scan, target in targets.items():
+        try:
+            _convert(scan, target, arguments)
+        except ValueError as error:
+            failures.append(str(error))
+    if failures:
+        count = f"{len(failures)} of {len(targets)} scans failed: " if len(targets) > 1 else ""
+        raise ValueError(count + "; ".join(failures))

@@ -209,8 +209,14 @@ def _add_files(commands: Any) -> None:
     add_reading_options(parser)
 
     parser = _command(commands, "files", "convert")
-    parser.add_argument("scan", type=Path, metavar="IN", help="a point-cloud file")
-    parser.add_argument("out", type=Path, metavar="OUT", help="its extension sets the format")
+    parser.add_argument("scan", type=Path, metavar="IN", help="a scan, or a folder of them")
+    parser.add_argument(
+        "out", type=Path, metavar="OUT", help="a file, whose extension sets the format, or a folder"
+    )
+    parser.add_argument("--format", metavar="laz", help="for a folder; default: each scan's own")
+    parser.add_argument(
+        "--lossy", action="store_true", help="leave out or round what the format cannot hold"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     parser.add_argument(
         "--fields", type=listed(str), metavar="A,B,...", help="those to keep; default: all"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .. import training
 from ..io import find_scans
-from ..io.formats import known_suffix
+from ..io.formats import check_writable
 from ..kernels import warn
 from ..training.evaluation import Tally, TerrainError, partners, score_files, score_scans
 from ..training.loop import launched_group
@@ -49,7 +49,7 @@ def predict_command(arguments: argparse.Namespace) -> None:
     labeller = replace(_labeller(arguments.folder, arguments), relabel=arguments.relabel)
     group, is_single = launched_group(), find_scans(arguments.scan) == [arguments.scan]
     if is_single:
-        known_suffix(arguments.out)
+        check_writable(arguments.out)
     if (is_single and not (group and group.rank())) or is_run(arguments.out):
         check_output(arguments)
     if arguments.picture:

@@ -9,12 +9,16 @@ from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from ..clouds.cloud import PointCloud
+from ..clouds.description import MARK, Description, notes_for, with_notes
 from ..kernels import Array, warn
 from .chunks import Chunks
-from .cloud import PointCloud
 from .columns import conventional_names, from_columns, from_unnamed
 from .options import ReadOptions
 from .problems import check_size
+
+NAMES = rf"(?i)(?!(_|\.|xyz|{MARK})$)[^/\0]+"
+"""Those of the fields of an archive."""
 
 _POSITIONS = ("xyz", "points", "coords", "coord", "positions", "pos", "vertices", "verts")
 _MESH = re.compile(r"(?i)face|tri|edge|quad|poly|cell|tet")
@@ -22,7 +26,7 @@ _DEFLATE_BEST_RATIO = 1032
 
 
 class Header(NamedTuple):
-    """The arrays of an NPZ file that do not have a row for each point, such as faces or a pose."""
+    """The arrays of an archive that do not have a row for each point, such as a pose."""
 
     others: dict[str, Array]
 
@@ -49,9 +53,11 @@ def load_npy(path: Path) -> Array:
 def _cloud(array: Array, options: ReadOptions) -> PointCloud:
     if array.dtype.names:
         return from_columns((name, array.reshape(-1)[name]) for name in array.dtype.names)
+    if array.ndim == 3 and array.shape[2] <= 32 and array.shape[1] > 4:  # an image of points
+        array = array.reshape(-1, array.shape[2])
     if array.ndim != 2 or array.shape[1] < 3 or array.dtype.kind not in "iuf":
         raise ValueError(
-            f"expected numbers of shape (N, 3 or more), got {array.dtype} {array.shape}"
+            f"expected numbers of shape (N, 3 or more) or an image, got {array.dtype} {array.shape}"
         )
     if array.shape[1] > (32 if len(array) in (3, 4) else 1024):
         raise ValueError(f"its shape {array.shape} looks transposed; expected one row per point")
@@ -71,13 +77,25 @@ def read_npz(path: Path, options: ReadOptions) -> PointCloud:
                 raise ValueError(f"its entry {entry.filename} promises more than the file can hold")
             with archive.open(entry) as file:
                 arrays[entry.filename.removesuffix(".npy")] = _npy(file, entry.file_size)
+    return from_arrays(arrays, str(arrays.pop(MARK, "")), path, options)
+
+
+def from_arrays(
+    arrays: dict[str, Array], notes: str, path: Path, options: ReadOptions
+) -> PointCloud:
+    """From an archive's arrays by name."""
     found = [name for name in arrays if name.lower() in _POSITIONS or len(arrays) == 1]
     if len(found) > 1 and "xyz" not in found:
         raise ValueError(
             f"it is ambiguous whether {' or '.join(found)} holds the positions; name one xyz"
         )
     if found:
-        base = _cloud(arrays.pop("xyz" if "xyz" in found else found[0]), options)
+        positions = arrays.pop("xyz" if "xyz" in found else found[0])
+        base, grid = _cloud(positions, options), positions.shape[:-1]
+        for name, values in arrays.items() if len(grid) == 2 else ():
+            arrays[name] = (
+                values.reshape(-1, *values.shape[2:]) if values.shape[:2] == grid else values
+            )
     else:
         axes = [name for name in arrays if name.lower() in ("x", "y", "z")]
         base = from_columns((name, arrays.pop(name)) for name in axes or list(arrays))
@@ -89,12 +107,19 @@ def read_npz(path: Path, options: ReadOptions) -> PointCloud:
             )
     fields = [(name, values) for name, values in arrays.items() if name not in others]
     cloud = from_columns([*zip("xyz", base.xyz.T), *base.fields.items(), *fields])
-    return replace(
-        cloud, header=Header(others) if others else None, aliases=cloud.aliases + base.aliases
-    )
+    # Faces count rows, which may be selected or reordered before they are written again.
+    unread = tuple(filter(_MESH.search, others))
+    kept = {name: values for name, values in others.items() if name not in unread}
+    cloud.header, cloud.aliases = Header(kept) if kept else None, cloud.aliases + base.aliases
+    return replace(cloud, description=with_notes(Description(unread=unread), notes))
 
 
-def write_npy(file: BinaryIO, chunks: Chunks, path: Path) -> None:
+def to_arrays(cloud: PointCloud) -> dict[str, Array]:
+    others = cloud.header.others if isinstance(cloud.header, Header) else {}
+    return {"xyz": cloud.xyz, **others, **cloud.fields}
+
+
+def write_npy(file: BinaryIO, chunks: Chunks) -> None:
     cloud = chunks.whole()
     columns = dict(zip("xyz", cloud.xyz.T)) | cloud.fields
     records = np.empty(len(cloud), [(name, v.dtype, v.shape[1:]) for name, v in columns.items()])
@@ -103,14 +128,10 @@ def write_npy(file: BinaryIO, chunks: Chunks, path: Path) -> None:
     np.save(file, records if cloud.fields else cloud.xyz, allow_pickle=False)
 
 
-def write_npz(file: BinaryIO, chunks: Chunks, path: Path) -> None:
+def write_npz(file: BinaryIO, chunks: Chunks) -> None:
     cloud = chunks.whole()
-    others = cloud.header.others if isinstance(cloud.header, Header) else {}
-    # Faces count rows, which may since have been selected or reordered.
-    if stale := list(filter(_MESH.search, others)):
-        warn(f"{path.name} gets the points alone, without {', '.join(stale)}")
-    kept = {name: values for name, values in others.items() if name not in stale}
+    notes = notes_for(cloud.frame, cloud.description.model)
     with zipfile.ZipFile(file, "w") as archive:
-        for name, values in {"xyz": cloud.xyz, **kept, **cloud.fields}.items():
+        for name, values in (to_arrays(cloud) | ({MARK: np.array(notes)} if notes else {})).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.save(entry, values, allow_pickle=False)

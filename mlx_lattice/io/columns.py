@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from ..clouds.cloud import PointCloud
+from ..clouds.roles import NORMAL, RGB, TRIPLES
 from ..kernels import Array
-from .cloud import PointCloud
-from .colour import RGB
 from .options import ReadOptions
 
-NORMAL = ("nx", "ny", "nz")
+_COLOURS = tuple("rgb"), tuple(f"diffuse_{name}" for name in RGB)
+_FEWEST_SHADES = 15  # a count of returns never goes higher
 
 
 def whole_within(columns: Iterable[Array], highest: int) -> bool:
@@ -18,41 +20,51 @@ def whole_within(columns: Iterable[Array], highest: int) -> bool:
         return all(((c == np.floor(c)) & (c >= 0) & (c <= highest)).all() for c in columns)
 
 
-def _triple(columns: list[Array]) -> tuple[str, ...]:
-    """The names of the first three, if they look like a colour or a normal."""
-    if len(part := columns[:3]) < 3:
-        return ()
-    if whole_within(part, 65535):
-        return RGB
-    small = all((np.abs(c) <= 1.001).all() for c in part)
-    return NORMAL if small and min(c.min() for c in part) < 0 else ()
+def _is_colour(triple: list[Array]) -> bool:
+    return whole_within(triple, 255) and all(c.max(initial=0) > _FEWEST_SHADES for c in triple)
+
+
+def _is_normal(triple: list[Array]) -> bool:
+    lengths = np.linalg.norm(np.array(triple, np.float64), axis=0)
+    return bool(
+        lengths.any() and np.allclose(lengths[lengths != 0], 1, atol=0.01)
+    ) and not whole_within(triple, 1)
 
 
 def conventional_names(columns: list[Array], suffix: str) -> list[str]:
-    """x, y, z, and then what the values suggest, read from the left.
-
-    So a label column at the end changes no name before it.
-    """
-    names, rest = ["x", "y", "z"], columns[3:]
-    # Three fractions may be a colour, a normal or anything else.
-    fractions = len(rest) >= 3 and all(((c >= 0) & (c <= 1)).all() for c in rest[:3])
-    if (suffix == ".pts" and len(rest) >= 4) or (rest and not _triple(rest) and not fractions):
-        names.append("intensity")
-    if suffix == ".pts" and len(rest) == 4:
-        names += RGB
-    while (triple := _triple(columns[len(names) :])) and triple[0] not in names:
-        names += triple
-        if triple == RGB and len(columns) > len(names) and (columns[len(names)] == 255).all():
-            names.append("alpha")
-    return names + [f"column_{i}" for i in range(len(names) + 1, len(columns) + 1)]
+    """x, y, z, and of the others only those that cannot be mistaken."""
+    names = ["x", "y", "z", *(f"column_{i}" for i in range(4, len(columns) + 1))]
+    if (
+        len(columns) == 7
+        and _is_colour(columns[3:6])
+        and (columns[6] == 255).all()
+        and suffix != ".pts"
+    ):
+        return ["x", "y", "z", *RGB, "alpha"]
+    for triple, fits in (RGB, _is_colour), (NORMAL, _is_normal):
+        starts = [i for i in range(3, len(columns) - 2) if fits(columns[i : i + 3])]
+        starts = [4] if (suffix, len(columns), starts) == (".pts", 7, [3, 4]) else starts
+        if len(starts) == 1:
+            names[starts[0] : starts[0] + 3] = triple
+    if suffix in (".pts", ".bin") and names[3:] in (
+        ["column_4"],
+        ["column_4", *RGB],
+        ["column_4", *NORMAL],
+    ):
+        names[3] = "intensity"
+    return names
 
 
 def numbers_its_points(columns: list[Array]) -> bool:
-    """Whether the first column counts the rows, as in a surveyor's number, east, north, height."""
+    """Whether the first column may be no x, as in a surveyor's number, east, north, height."""
     first = columns[0]
-    if len(columns) < 4 or len(first) < 5 or not whole_within([first], 2**53):
+    if len(columns) < 4 or len(first) < 3 or not whole_within([first], 2**53):
         return False
-    return bool((np.diff(first) > 0).all() and all((c != np.floor(c)).any() for c in columns[1:4]))
+    return len(np.unique(first)) == len(first) and all((c % 1).any() for c in columns[1:3])
+
+
+def _native(values: Array) -> Any:
+    return values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
 
 
 def from_columns(columns: Iterable[tuple[str, Array]]) -> PointCloud:
@@ -68,10 +80,20 @@ def from_columns(columns: Iterable[tuple[str, Array]]) -> PointCloud:
     xyz = [fields.pop(axis) for axis in "xyz"]
     if any(axis.ndim != 1 or axis.dtype.kind not in "iuf" for axis in xyz):
         raise ValueError("x, y and z must each be one number per point")
-    short = all(c in fields and fields[c].dtype.kind in "iuf" for c in "rgb")
-    aliases = dict(zip("rgb", RGB)) if short and not fields.keys() & set(RGB) else {}
+    aliases: dict[str, str] = {}
+    for names in _COLOURS:
+        is_colour = all(c in fields and fields[c].dtype.kind in "iuf" for c in names)
+        if is_colour and not (aliases or fields.keys() & set(RGB)):
+            aliases = dict(zip(names, RGB))
+    for name, names in TRIPLES.items():
+        if (
+            name in fields
+            and fields[name].shape[1:] == (3,)
+            and not fields.keys() & {*names, *aliases}
+        ):
+            fields |= dict(zip(names, fields[name].T))
     fields = {
-        aliases.get(name, name): np.require(values, values.dtype.newbyteorder("="), ["C", "O", "W"])
+        aliases.get(name, name): np.require(values, _native(values), ["C", "O", "W"])
         for name, values in fields.items()
     }
     with np.errstate(invalid="ignore"):
@@ -83,6 +105,12 @@ def from_unnamed(columns: list[Array], names: list[str], options: ReadOptions) -
     """A cloud from columns that the file does not name. Each is also ``column_4`` and so on."""
     if options.width not in (None, len(columns)):
         raise ValueError(f"it has {len(columns)} columns, not the {options.width} that were given")
+    if not options.names and numbers_its_points(columns):
+        told = ",".join(["id", "x", "y", "z", *names[4:]])
+        raise ValueError(
+            f"it is ambiguous whether its first column is x or numbers the points; name the "
+            f"columns, as in `columns='{told}'`"
+        )
     names = options.names or names
     cloud = from_columns(zip(names, columns))
     numbered = [(f"column_{i}", name) for i, name in enumerate(names, 1) if name in cloud.fields]

@@ -3,19 +3,23 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..kernels import Array, warn
+from ..clouds.cloud import PointCloud
+from ..clouds.crs import METRE, Units, frame_in_text
+from ..clouds.description import Description, Range
+from ..clouds.roles import RGB, fields_in_role, plain, shares
+from ..kernels import Array
 from .chunks import Chunks
-from .cloud import PointCloud
-from .colour import RGB
-from .crs import Unit, Units
 from .options import ReadOptions
-from .records import holds, one_word_names
+from .records import holds
 from .stations import Header, Station, merged, parted
+
+NAMES = r"(?a)(?!_$)[A-Za-z_][-. \w]*"
 
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
 _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
@@ -37,7 +41,8 @@ _EXTENSIONS = {
     "nor": "http://www.libe57.org/E57_NOR_surface_normals.txt",
     "lattice": "urn:mlx-lattice",
 }
-_METRE = Unit("metre", 1.0)
+_LIMITS = {"colour": "colorLimits", "intensity": "intensityLimits"}
+_STANDARD = {name: key for key, name in _FIELDS.items()}
 _BLOCK = 2**18  # points
 
 
@@ -147,22 +152,52 @@ def _scan(columns: dict[str, Array]) -> PointCloud:
     return PointCloud(xyz, {name: columns[key] for key, name in names.items()})
 
 
+def _ranges(nodes: list[Any], scans: list[PointCloud]) -> dict[str, tuple[Any, Range | None]]:
+    """By role. Scans whose limits differ are changed to fractions of them."""
+    ranges: dict[str, tuple[Any, Range | None]] = {}
+    for role, group in _LIMITS.items():
+        key = f"{group}/{'colorRed' if role == 'colour' else role}"
+        found = []
+        for node, scan in zip(nodes, scans):
+            low, high = (_value(node, key + end, np.nan) for end in ("Minimum", "Maximum"))
+            if fields_in_role(scan.fields, role):
+                limits = (low, high) if 0 < high - low < np.inf else scan.roles[role].range
+                found.append((scan, scan.roles[role].fields, limits))
+        if len({(scan[names[0]].dtype, limits) for scan, names, limits in found}) == 1:
+            scan, names, limits = found[0]
+            ranges[role] = scan[names[0]].dtype, limits
+        elif len({limits for *_, limits in found}) > 1:
+            for scan, names, limits in found:
+                if not limits:
+                    raise ValueError(f"its scans' {role} is on several scales, and one is unknown")
+                scan.fields |= {name: shares(scan[name], limits) for name in names}
+    return ranges
+
+
 def read(path: Path, options: ReadOptions) -> PointCloud:
     with _opened(path, "r") as image:
         root = image.root()
-        nodes = (
-            [root["data3D"][i] for i in range(root["data3D"].childCount())]
-            if root.isDefined("data3D")
-            else []
-        )
+        count = root["data3D"].childCount() if root.isDefined("data3D") else 0
+        nodes = [root["data3D"][i] for i in range(count)]
         scans = [_scan(_columns(image, node["points"])) for node in nodes]
-        omitted = ["images"] if root.isDefined("images2D") and root["images2D"].childCount() else []
-        kept = {"guid", "name", "pose", "points"}
-        names = {node[i].elementName() for node in nodes for i in range(node.childCount())}
-        omitted += sorted(n for n in names - kept if not n.endswith(("Bounds", "Limits")))
-        crs = _value(root, "coordinateMetadata", "")
-        header = Header(tuple(map(_station, nodes)), crs, Units(_METRE, _METRE), tuple(omitted))
-    return merged(scans, header)
+        unread = ["images"] if root.isDefined("images2D") and root["images2D"].childCount() else []
+        kept = {
+            "guid",
+            "name",
+            "pose",
+            "points",
+            "cartesianBounds",
+            "indexBounds",
+            *_LIMITS.values(),
+        }
+        unread += sorted(
+            {node[i].elementName() for node in nodes for i in range(node.childCount())} - kept
+        )
+        frame = frame_in_text(_value(root, "coordinateMetadata", ""))._replace(
+            units=Units(METRE, METRE)
+        )
+        described = Description(frame, _ranges(nodes, scans), unread=tuple(unread))
+        return replace(merged(scans, Header(tuple(map(_station, nodes)))), description=described)
 
 
 def _structure(image: Any, children: dict[str, Any]) -> Any:
@@ -189,32 +224,44 @@ def _prototype(image: Any, name: str, values: Array) -> Any:
     return e57.IntegerNode(image, 0, int(limits.min), highest)
 
 
-def _limits(columns: dict[str, Array], white: int | None) -> dict[str, Any]:
-    limits: dict[str, Any] = {}
-    if white:
-        ends = {"Minimum": 0, "Maximum": white}
-        number = float if columns["colorRed"].dtype.kind == "f" else int
-        limits["colorLimits"] = {
-            f"color{c.title()}{k}": number(v) for c in RGB for k, v in ends.items()
-        }
-    if "intensity" in columns and len(
-        real := columns["intensity"][np.isfinite(columns["intensity"])]
-    ):
-        limits["intensityLimits"] = {
-            "intensityMinimum": real.min().item(),
-            "intensityMaximum": real.max().item(),
-        }
-    return limits
+def _ends(pairs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name + end: own
+        for name, pair in pairs.items()
+        for end, own in zip(("Minimum", "Maximum"), pair)
+    }
 
 
-def _write_scan(image: Any, station: Station, scan: PointCloud, white: int | None) -> None:
+def _bounds(scan: PointCloud, ranges: dict[str, Range | None]) -> dict[str, Any]:
+    """Its limits, its box and its grid."""
+    found = {}
+    for role, limits in ranges.items():
+        if limits and (names := fields_in_role(scan.fields, role)):
+            is_whole = scan[names[0]].dtype.kind != "f" and not np.mod(limits, 1).any()
+            pair = tuple(map(int if is_whole else float, limits))
+            found[_LIMITS[role]] = _ends({_STANDARD[plain(name)]: pair for name in names})
+    if len(xyz := scan.xyz[scan.finite]):
+        found["cartesianBounds"] = _ends(
+            dict(zip("xyz", zip(xyz.min(axis=0).tolist(), xyz.max(axis=0).tolist())))
+        )
+        if indices := [n for n in ("row", "column") if n in scan and scan[n].dtype.kind in "iu"]:
+            found["indexBounds"] = _ends(
+                {n: (int(scan[n].min()), int(scan[n].max())) for n in indices}
+            )
+    return found
+
+
+def _write_scan(
+    image: Any, station: Station, scan: PointCloud, ranges: dict[str, Range | None]
+) -> None:
     from pyquaternion import Quaternion
 
-    e57, standard, given = _library(), {name: key for key, name in _FIELDS.items()}, scan.columns()
+    e57, known = _library(), [n for role in _LIMITS for n in fields_in_role(scan.fields, role)]
     columns = dict(zip(_CARTESIAN, np.where(scan.finite[:, None], scan.xyz, 0).T))
     columns[_STATES[_CARTESIAN]] = 2 * (~scan.finite).astype(np.uint8)
-    for name, word in one_word_names(list(given)[3:], r"[^-.\w]|[^!-~]|^[-.\d]").items():
-        columns[standard.get(name.lower(), f"lattice:{word}")] = given[name]
+    for name, values in list(scan.columns().items())[3:]:
+        word = plain(name) if name in known else name.lower().replace(" ", "_")
+        columns[_STANDARD.get(word, f"lattice:{word}")] = values
     prototype = _structure(
         image, {n: _prototype(image, n, values) for n, values in columns.items()}
     )
@@ -225,7 +272,7 @@ def _write_scan(image: Any, station: Station, scan: PointCloud, white: int | Non
         "translation": dict(zip("xyz", station.pose[:3, 3].tolist())),
     }
     named = {"guid": f"{{{uuid.uuid4()}}}", "name": station.name, "pose": pose, "points": points}
-    image.root()["data3D"].append(_structure(image, named | _limits(columns, white)))
+    image.root()["data3D"].append(_structure(image, named | _bounds(scan, ranges)))
     size = max(min(len(scan), _BLOCK), 1)
     arrays = {
         n: np.zeros(size, np.float64 if v.dtype.kind == "f" else np.longlong)
@@ -247,11 +294,9 @@ def _is_rigid(station: Station) -> bool:
     return np.allclose(turn @ turn.T, np.eye(3), rtol=0, atol=1e-12) and np.linalg.det(turn) > 0
 
 
-def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
-    e57, white, cloud = _library(), chunks.white(), chunks.whole()
-    if isinstance(cloud.header, Header) and cloud.header.omitted:
-        warn(f"{path.name} is written without the source's {', '.join(cloud.header.omitted)}")
-    crs = cloud.header.crs if isinstance(cloud.header, Header) else cloud.crs and cloud.crs.to_wkt()
+def write(file: BinaryIO, chunks: Chunks) -> None:
+    ranges = {role: chunks.range_of(role) for role in _LIMITS}
+    e57, cloud = _library(), chunks.whole()
     with _opened(file.name, "w") as image:
         for prefix, address in {"": e57.E57_V1_0_URI, **_EXTENSIONS}.items():
             image.extensionsAdd(prefix, address)
@@ -260,7 +305,7 @@ def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
         root.set("guid", e57.StringNode(image, f"{{{uuid.uuid4()}}}"))
         root.set("versionMajor", e57.IntegerNode(image, 1))
         root.set("versionMinor", e57.IntegerNode(image, 0))
-        root.set("coordinateMetadata", e57.StringNode(image, crs or ""))
+        root.set("coordinateMetadata", e57.StringNode(image, cloud.frame.wkt()))
         for name in ("data3D", "images2D"):
             root.set(name, e57.VectorNode(image, True))
         for station, scan in parted(cloud):
@@ -268,4 +313,4 @@ def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
                 shift = np.eye(4)
                 shift[:3, 3] = station.pose[:3, 3]
                 scan.xyz, station = scan.xyz @ station.pose[:3, :3].T, Station(shift, station.name)
-            _write_scan(image, station, scan, white)
+            _write_scan(image, station, scan, ranges)

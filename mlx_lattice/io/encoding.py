@@ -1,12 +1,10 @@
 """Bytes as text."""
 
-from functools import partial
 from pathlib import Path
 from typing import TextIO
 
 # Other code pages cannot be told apart by the few words of a scan, and differ only in those words.
 _USUAL = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_BLOCK = 2**22
 
 
 def encoding_of(data: bytes) -> str:
@@ -16,18 +14,8 @@ def encoding_of(data: bytes) -> str:
     return found["encoding"] or "utf-8"
 
 
-def file_encoding(path: Path) -> str:
-    """That of the first block which is more than ASCII, so that the file is never held whole."""
-    with open(path, "rb") as file:
-        block = b""
-        for block in iter(partial(file.read, _BLOCK), b""):
-            if not block.isascii() or b"\0" in block:
-                break
-    return encoding_of(block)
-
-
 def open_text(path: Path, encoding: str | None = None) -> TextIO:
-    return open(path, encoding=encoding or file_encoding(path), errors="replace")
+    return open(path, encoding=encoding or encoding_of(path.read_bytes()), errors="replace")
 
 
 def decode(data: bytes, encoding: str | None = None) -> str:

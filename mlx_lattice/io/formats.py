@@ -3,71 +3,101 @@
 import errno
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+from ..clouds.cloud import PointCloud, joined
+from ..clouds.crs import frame_in_text
+from ..clouds.roles import NORMAL, PCL_NORMAL
 from ..core.types import integer
 from ..kernels import warn
-from ..storage.files import PathLike, replacing
-from . import arrays, e57, las, pcd, ply, ptx, sweep, text
+from ..storage.files import PathLike, replacing, write_bytes
+from . import arrays, e57, graphics, hdf5, las, pcd, ply, ptx, sweep, tables, text
 from .chunks import POINTS, Chunks, Repeatable, pieces
-from .cloud import PointCloud, joined
-from .folders import scans_in
+from .encoding import decode
+from .fitting import WORDS, Format, fit
+from .folders import identity, scans_in
 from .layouts import COMPOSITE
 from .options import Columns, ReadOptions
-from .problems import UnheldFields, explained
-from .records import not_numbers
+from .problems import explained
 
-type Reader = Callable[[Path, ReadOptions, int | None], Iterator[PointCloud]]
-"""Gives at least one chunk. The number is the points wanted in each, or None if all are kept."""
+type _Reader = Callable[[Path, ReadOptions, int | None], Iterator[PointCloud]]
 
 
-@dataclass(frozen=True)
-class _Format:
-    read: Reader
-    write: Callable[[BinaryIO, Chunks, Path], None]
-    unheld: Callable[[PointCloud, Path], list[str]]
-    """The fields that it has no place for."""
-
-
-def _whole(read: Callable[[Path, ReadOptions], PointCloud]) -> Reader:
+def _whole(read: Callable[[Path, ReadOptions], PointCloud]) -> _Reader:
     return lambda path, options, _: iter([read(path, options)])
 
 
-def _words(cloud: PointCloud, _: Path) -> list[str]:
-    return not_numbers(cloud.fields)
-
-
-def _objects(cloud: PointCloud, _: Path) -> list[str]:
-    return [name for name, values in cloud.fields.items() if values.dtype.hasobject]
-
-
+_LAS = Format(las.read, las.write, True, names=las.NAMES, holds_nan=False, ranges="values")
+_ANY = "biufcSUMmV"
+_TEXT = Format(
+    _whole(text.read),
+    text.write,
+    kinds="biufSUTMm",
+    names=text.NAMES,
+    frame="beside",
+    ranges="values",
+)
+_TABLE = Format(_whole(tables.read), tables.write, kinds="biufSUTMm")
+_HDF5 = Format(_whole(hdf5.read), hdf5.write, kinds="biufSUT", names=arrays.NAMES)
 _FORMATS = {
-    **dict.fromkeys((".las", ".laz"), _Format(las.read, las.write, _words)),
-    ".ply": _Format(ply.read, ply.write, _words),
-    ".pcd": _Format(_whole(pcd.read), pcd.write, _words),
-    ".e57": _Format(_whole(e57.read), e57.write, _words),
-    ".ptx": _Format(_whole(ptx.read), ptx.write, ptx.unheld),
-    ".bin": _Format(sweep.read, sweep.write, sweep.unheld),
-    ".npy": _Format(_whole(arrays.read_npy), arrays.write_npy, _objects),
-    ".npz": _Format(_whole(arrays.read_npz), arrays.write_npz, _objects),
-    **dict.fromkeys(text.SUFFIXES, _Format(_whole(text.read), text.write, lambda *_: [])),
+    **dict.fromkeys((".las", ".laz"), _LAS),
+    ".ply": Format(ply.read, ply.write, True, names=WORDS, normals=NORMAL),
+    ".pcd": Format(_whole(pcd.read), pcd.write, names=WORDS, normals=PCL_NORMAL),
+    ".e57": Format(
+        _whole(e57.read),
+        e57.write,
+        names=e57.NAMES,
+        frame="metres",
+        ranges="limits",
+        normals=NORMAL,
+    ),
+    ".ptx": Format(_whole(ptx.read), ptx.write, places=ptx.places, frame="beside", ranges="limits"),
+    ".bin": Format(
+        sweep.read, sweep.write, True, places=sweep.places, frame="beside", ranges="values"
+    ),
+    ".npy": Format(_whole(arrays.read_npy), arrays.write_npy, kinds=_ANY, frame="beside"),
+    ".npz": Format(_whole(arrays.read_npz), arrays.write_npz, kinds=_ANY, names=arrays.NAMES),
+    **dict.fromkeys(text.SUFFIXES, _TEXT),
+    **dict.fromkeys((".parquet", ".feather", ".arrow"), _TABLE),
+    **dict.fromkeys((".h5", ".hdf5"), _HDF5),
+    ".obj": Format(_whole(graphics.read_obj)),
+    ".splat": Format(_whole(graphics.read_splat)),
 }
-_STREAMED = (".las", ".laz", ".ply", ".bin")
+_COLMAP = Format(_whole(graphics.read_colmap))
 
 
-def known_suffix(path: Path) -> str:
+def format_of(path: Path) -> Format:
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"{path}: expected a name ending in one of {', '.join(_FORMATS)}")
-    return path.suffix.lower()
+    is_colmap = path.name.lower() in ("points3d.txt", "points3d.bin")
+    return _COLMAP if is_colmap else _FORMATS[path.suffix.lower()]
+
+
+def check_writable(path: Path) -> None:
+    if not format_of(path).write:
+        raise ValueError(f"{path} names a format that is only read; write .ply or .laz")
+    if path.name.lower().endswith(".copc.laz"):
+        raise ValueError(f"{path} would be plain LAZ and no COPC; leave .copc out of its name")
+
+
+def _projection_files(path: Path) -> list[Path]:
+    """Ours has the scan's whole name, so that it speaks for no other file of the same stem."""
+    return [path.with_name(f"{path.name}.prj"), *map(path.with_suffix, (".prj", ".PRJ"))]
 
 
 def _file_chunks(path: Path, options: ReadOptions, points: int | None) -> Iterator[PointCloud]:
-    reader = _FORMATS[known_suffix(path)].read
     with explained(f"cannot read {path}", "it is damaged or truncated"):
-        yield from reader(path, options, points)
+        beside = next(filter(Path.is_file, _projection_files(path)), None)
+        for chunk in format_of(path).read(path, options, points):
+            frame = chunk.description.frame
+            if beside and not chunk.crs:
+                told, own = frame_in_text(decode(beside.read_bytes())), chunk.units
+                frame = told._replace(units=own) if own.horizontal else told
+            chunk.description = replace(chunk.description, frame=frame, source=path.absolute())
+            yield chunk
 
 
 def _scan_chunks(path: Path, options: ReadOptions, points: int | None) -> Iterator[PointCloud]:
@@ -82,7 +112,7 @@ def _scan_chunks(path: Path, options: ReadOptions, points: int | None) -> Iterat
         raise IsADirectoryError(f"{path} is a folder, where one file is expected")
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
-    known_suffix(path)
+    format_of(path)
     return _file_chunks(path, options, points)
 
 
@@ -125,41 +155,18 @@ def read_chunks(path: PathLike, points: int = POINTS, **options: Any) -> Iterabl
             others may be left out to save time.
     """
     start = partial(_scan_chunks, Path(path), ReadOptions(**options), integer(points, "points", 1))
-    if Path(path).suffix.lower() not in _STREAMED:
+    if Path(path).is_dir() or not format_of(Path(path)).streams:
         return list(pieces(joined(start()), points))
     return Repeatable(lambda: (piece for chunk in start() for piece in pieces(chunk, points)))
 
 
-class _Fitter:
-    """Refuses what a format has no place for, or with ``lossy`` takes it out and says so."""
-
-    def __init__(self, path: Path, lossy: bool) -> None:
-        self._path, self._suffix, self._lossy = path, known_suffix(path), lossy
-        self._losses: dict[str, None] = {}
-
-    def __call__(self, cloud: PointCloud) -> PointCloud:
-        if unheld := _FORMATS[self._suffix].unheld(cloud, self._path):
-            if not self._lossy:
-                error = UnheldFields(f"{self._path} cannot hold {', '.join(unheld)}; use .npz")
-                error.fields = unheld
-                raise error
-            self._losses[f"the fields {', '.join(unheld)}"] = None
-            cloud.fields = {name: v for name, v in cloud.fields.items() if name not in unheld}
-        if self._lossy and self._suffix in (".las", ".laz") and not cloud.finite.all():
-            self._losses["the points that have no finite position"] = None
-            cloud = cloud.select(cloud.finite)
-        return cloud
-
-    def report(self, first: PointCloud) -> None:
-        if self._suffix not in (".las", ".laz", ".e57") and (crs := first.crs):
-            other_units = any(unit and unit.metres != 1 for unit in first.units)
-            if self._lossy or other_units:  # a file without units is taken to be in metres
-                self._losses[f"the coordinate reference system, {crs.name}"] = None
-        if isinstance(first.header, text.Header):
-            names = dict.fromkeys(unit.name for unit in first.units if unit)
-            warn(f"{self._path.name} is written without its unit, the {' and the '.join(names)}")
-        for loss in self._losses:
-            warn(f"{self._path.name} is written without {loss}, which {self._suffix} cannot hold")
+def _check_unread(chunks: Chunks) -> None:
+    """What was never read is lost only if its file is replaced."""
+    source, unread = chunks.first.description.source, ", ".join(chunks.first.description.unread)
+    if unread and source and chunks.path.exists() and identity(source) == identity(chunks.path):
+        chunks.lose(f"its {unread}")
+    elif unread:
+        warn(f"{chunks.path.name} gets the points alone, without the {unread}")
 
 
 def write_chunks(path: PathLike, chunks: Iterable[PointCloud], *, lossy: bool = False) -> None:
@@ -174,33 +181,42 @@ def write_chunks(path: PathLike, chunks: Iterable[PointCloud], *, lossy: bool = 
         chunks: At least one cloud. All have the same fields, and the first one's header counts.
         lossy: As for ``write_points``.
     """
-    fit = _Fitter(path := Path(path), lossy)
-    with replacing(path) as file, closing(Chunks(chunks, path.parent, fit)) as checked:
+    check_writable(path := Path(path))
+    target, beside = format_of(path), _projection_files(path)[0]
+    assert target.write
+    with replacing(path, tidies=True) as file, closing(Chunks(chunks, path, lossy)) as checked:
+        _check_unread(checked)
         try:
             with explained(f"cannot write {path}", "the library refused"):
-                _FORMATS[known_suffix(path)].write(file, checked, path)
+                fit(checked, target)
+                frame = checked.first.frame
+                wkt = frame.wkt() if target.frame == "beside" and any(frame) else ""
+                target.write(file, checked)
         except ValueError as error:
             if "IoError" in str(error):  # as lazrs reports a full disk
                 raise OSError(errno.EIO, "the disk is full or failing", str(path)) from error
             raise
-    fit.report(checked.first)
+        if wkt:
+            write_bytes(beside, wkt.encode())
+    if not wkt:
+        beside.unlink(missing_ok=True)
+    checked.report()
 
 
 def write_points(path: PathLike, cloud: PointCloud, *, lossy: bool = False) -> None:
     """Write a cloud. The file replaces an earlier one only once it is whole.
 
-    LAS rounds positions to its header's scale, and another format's header is left behind. Any
-    other loss is an error or gets a warning, as does the loss of a unit other than the metre.
+    The cloud keeps its meaning: what the format cannot hold is converted if that is exact, and is
+    otherwise a ValueError. So is replacing the cloud's own file, if that holds more than was read.
 
     Args:
         path: The file, whose extension gives the format.
         cloud: The points. Its header is kept if it is of the same format.
-        lossy: Whether to leave out, with a warning, the fields and points that the format has no
-            place for. Otherwise they are a ValueError.
+        lossy: Whether to go on with a warning instead, and leave out or round what does not fit.
     """
     if not isinstance(cloud, PointCloud):
         raise ValueError(f"expected a PointCloud, got {type(cloud).__name__}")
-    streams = known_suffix(Path(path)) in _STREAMED
+    streams = format_of(Path(path)).streams
     write_chunks(path, list(pieces(replace(cloud))) if streams else [cloud], lossy=lossy)
 
 
@@ -218,8 +234,9 @@ def find_scans(paths: PathLike | Iterable[PathLike]) -> list[Path]:
 
 
 def files_of(scan: Path) -> list[Path]:
-    """The files that hold a scan: those in its folder, or itself and the labels beside it."""
+    """The files that hold a scan: those in its folder, or itself and those beside it."""
     if scan.is_dir():
         return sorted(filter(Path.is_file, scan.rglob("*")))
     labels = {".bin": ".label", ".txt": ".labels"}.get(scan.suffix.lower())
-    return [scan, *filter(Path.is_file, [scan.with_suffix(labels)] if labels else [])]
+    beside = [*([scan.with_suffix(labels)] if labels else []), *_projection_files(scan)]
+    return [scan, *filter(Path.is_file, beside)]

@@ -3,20 +3,30 @@
 import io
 import math
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..kernels import Array
+from ..clouds.cloud import PointCloud
+from ..clouds.description import Description, Range, as_comments, in_comments, notes_for, with_notes
+from ..clouds.roles import RGB, fields_in_role, in_16_bits
+from ..kernels import Array, warn
 from .chunks import Chunks
-from .cloud import PointCloud
-from .colour import RGB, in_8_bits
 from .columns import from_columns
 from .encoding import decode
 from .options import ReadOptions
 from .problems import check_size
-from .records import Type, as_records, holds, one_word_names, typed_rows
+from .records import (
+    MOST_DECIMALS,
+    Type,
+    as_records,
+    decimals_of,
+    fits_float32,
+    precision_of,
+    typed_rows,
+)
 
 _KEYS = ("FIELDS", "SIZE", "TYPE", "COUNT", "WIDTH", "HEIGHT", "POINTS", "DATA")
 _TYPES = {"f4", "f8", *(kind + size for kind in "iu" for size in "1248")}
@@ -137,6 +147,8 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
     else:
         raise ValueError(f"its DATA is {kind!r}, not ascii, binary or binary_compressed")
     cloud = from_columns((f.name, v[:, 0] if f.values == 1 else v) for f, v in columns)
+    comments = data[: len(data) - len(body)].decode("latin-1").splitlines()
+    cloud.description = with_notes(Description(), in_comments(comments))
     cloud.header = Header(int(header["WIDTH"][0]), int(header["HEIGHT"][0]))
     if len(pose := header.get("VIEWPOINT", [])) == 7:
         viewpoint = tuple(float(word.replace(",", ".")) for word in pose)
@@ -148,8 +160,8 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
     return cloud
 
 
-def _pack_colour(cloud: PointCloud, columns: dict[str, Array], white: int) -> None:
-    """PCL knows colour only as 8 bits in one word. Deeper colour stays in its own fields too."""
+def _pack_colour(cloud: PointCloud, columns: dict[str, Array], limits: Range) -> None:
+    """PCL knows colour only as 8 bits in one word. PDAL knows only its own three fields."""
     name = "rgba" if "rgba" in columns else "rgb"
     earlier = columns.get(name, np.zeros(len(cloud), np.float32))
     if earlier.ndim > 1:
@@ -157,35 +169,36 @@ def _pack_colour(cloud: PointCloud, columns: dict[str, Array], white: int) -> No
     if earlier.itemsize != 4:  # it came through text
         earlier = earlier.astype(np.float32 if earlier.dtype.kind == "f" else np.uint32)
     bits = np.ascontiguousarray(earlier).view(np.uint32) & 0xFF000000
-    for colour, shift in _SHIFTS.items():
-        bits |= in_8_bits(cloud[colour], white).astype(np.uint32) << shift
-        if white == 255:
-            del columns[str(cloud.field_name(colour))]
+    for colour, shift in zip(fields_in_role(cloud.fields, "colour"), _SHIFTS.values()):
+        bits |= in_16_bits(cloud[colour], limits).astype(np.uint32) >> 8 << shift
     columns[name] = bits.view(earlier.dtype)
 
 
-def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
-    white, cloud = chunks.white(), chunks.whole()
+def write(file: BinaryIO, chunks: Chunks) -> None:
+    limits, cloud = chunks.range_of("colour"), chunks.whole()
     columns = dict(zip("xyz", cloud.xyz.T)) | {
         name: values.reshape(len(values), math.prod(values.shape[1:]))
         if values.ndim > 2
         else values
         for name, values in cloud.fields.items()
     }
-    if white == 255 or (white and not isinstance(cloud.header, Header)):
-        _pack_colour(cloud, columns, white)
+    if limits and not (isinstance(cloud.header, Header) and {"rgb", "rgba"}.isdisjoint(columns)):
+        _pack_colour(cloud, columns, limits)
     types = {
         name: np.dtype({"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype))
         for name, values in columns.items()
     }
-    if holds(np.dtype("f4"), cloud.xyz):  # as PCL expects
+    has_decimals = np.array([decimals_of(values) <= MOST_DECIMALS for values in cloud.xyz.T])
+    if fits_float32(cloud.xyz, np.where(has_decimals, precision_of(cloud.xyz), 0)):
         types |= dict.fromkeys("xyz", np.dtype("f4"))
+    else:
+        warn(f"{chunks.path.name} needs doubles for its positions, which PCL's point types lack")
     kept = cloud.header if isinstance(cloud.header, Header) else Header(len(cloud), 1)
     if not len(cloud) or kept.width * kept.height != len(cloud):
         kept = kept._replace(width=len(cloud), height=1)
-    lines = {
+    lines: dict[str, Iterable[object]] = {
         "VERSION": ["0.7"],
-        "FIELDS": one_word_names(columns).values(),
+        "FIELDS": [name.replace(" ", "_") for name in columns],
         "SIZE": [kind.itemsize for kind in types.values()],
         "TYPE": [kind.kind.upper() for kind in types.values()],
         "COUNT": [math.prod(values.shape[1:]) for values in columns.values()],
@@ -195,5 +208,7 @@ def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
         "POINTS": [len(cloud)],
         "DATA": ["binary"],
     }
+    comments = as_comments(notes_for(cloud.frame, cloud.description.model))
+    file.writelines(f"# {line}\n".encode() for line in comments)
     file.writelines(f"{key} {' '.join(map(str, words))}\n".encode() for key, words in lines.items())
     file.write(as_records(columns, types).data)

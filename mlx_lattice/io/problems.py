@@ -9,10 +9,12 @@ class FileError(ValueError):
     """An error whose message names its file already."""
 
 
-class UnheldFields(FileError):
-    """A format has no place for these ``fields``."""
+class Loss(FileError):
+    """A write would go without something. The ``cause`` says what, and may be some ``fields``."""
 
-    fields: Sequence[str] = ()
+    def __init__(self, path: Path, what: str, fields: Sequence[str] = ()) -> None:
+        self.cause, self.fields = f"{path} would be written without {what}", fields
+        super().__init__(f"{self.cause}; write another file or format, or pass `lossy=True`")
 
 
 def check_size(promised: int, available: int, what: str) -> None:

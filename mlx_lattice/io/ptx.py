@@ -7,13 +7,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..kernels import Array, warn
+from ..clouds.cloud import PointCloud
+from ..clouds.roles import RGB, fields_in_role, in_16_bits, shares
+from ..kernels import Array
 from .chunks import Chunks
-from .cloud import PointCloud
-from .colour import RGB, has_colour, in_8_bits
-from .encoding import file_encoding
+from .encoding import open_text
 from .options import ReadOptions
-from .records import not_numbers
 from .stations import SCAN, Header, Station, has_stations, merged, parted
 
 _WIDTHS = {3: (), 4: ("intensity",), 6: RGB, 7: ("intensity", *RGB)}
@@ -66,7 +65,7 @@ def _scan(first: str, lines: Iterator[str]) -> tuple[Station, PointCloud]:
 
 
 def read(path: Path, options: ReadOptions) -> PointCloud:
-    with open(path, encoding=options.encoding or file_encoding(path), errors="replace") as file:
+    with open_text(path, options.encoding) as file:
         lines = filter(None, (line.replace(",", ".").strip("\ufeff\x1a \t\n") for line in file))
         scans = [_scan(first, lines) for first in lines]
     if not scans:
@@ -74,25 +73,29 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
     return merged([scan for _, scan in scans], Header(tuple(station for station, _ in scans)))
 
 
-def unheld(cloud: PointCloud, path: Path) -> list[str]:
-    names = ("intensity", *RGB * has_colour(cloud), *[SCAN] * has_stations(cloud))
-    held = {cloud.field_name(name) for name in names} - set(not_numbers(cloud.fields))
-    return [name for name, values in cloud.fields.items() if name not in held or values.ndim > 1]
+def places(cloud: PointCloud, path: Path) -> tuple[str, ...]:
+    held = (*fields_in_role(cloud.fields, "intensity"), *fields_in_role(cloud.fields, "colour"))
+    return (*held, SCAN) if has_stations(cloud) else held
 
 
-def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
-    white, cloud = chunks.white(), chunks.whole()
-    if has_colour(cloud) and white != 255:
-        if not white:
-            raise ValueError("PTX holds colours from 0 to 255, and these fit no such range")
-        warn("red, green and blue are cut to the 8 bits that PTX holds")
-    scale = 1.0
-    if "intensity" in cloud and (highest := cloud["intensity"].max(initial=0)) > 1:
-        scale = 1 / (255 if highest <= 255 else max(65535, float(highest)))
-        warn(f"intensity is divided by {1 / scale:g}, since PTX holds it from 0 to 1")
+def write(file: BinaryIO, chunks: Chunks) -> None:
+    ranges = {role: chunks.range_of(role) for role in ("intensity", "colour")}
+    cloud, fields = chunks.whole(), dict[str, Array]()
+    for role, limits in ranges.items():
+        names = fields_in_role(cloud.fields, role)
+        if names and not limits:
+            chunks.lose(f"its {role}, which is on no usual scale", names)
+        if limits and role == "colour":
+            wide = np.array([in_16_bits(cloud[name], limits) for name in names])
+            fields |= dict(zip(RGB, wide >> 8))
+            if ((wide % 256 > 0) & (wide % 257 > 0)).any():
+                chunks.lose("the lower 8 bits of its colour", names)
+        if limits and role == "intensity":
+            fields[role] = shares(cloud[names[0]], limits)
+    cloud.fields = fields | ({SCAN: cloud[SCAN]} if SCAN in cloud else {})
     for station, scan in parted(cloud):
         if (scan.xyz == 0).all(axis=1).any():
-            warn("PTX takes a point at the scanner's own position for one without a return")
+            chunks.lose("a point at the scanner, which PTX takes for a ray with no return")
         grid = (
             station.grid if station.grid and np.prod(station.grid) == len(scan) else (len(scan), 1)
         )
@@ -100,8 +103,8 @@ def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
         head = [grid[:1], grid[1:], matrix[3][:3], *(row[:3] for row in matrix[:3]), *matrix]
         columns = [
             *np.where(scan.finite[:, None], scan.xyz, 0).T,
-            scan["intensity"] * scale if "intensity" in scan else np.full(len(scan), _NO_INTENSITY),
-            *(in_8_bits(scan[name], white) for name in RGB if white),
+            scan["intensity"] if "intensity" in scan else np.full(len(scan), _NO_INTENSITY),
+            *(scan[name] for name in RGB if name in scan),
         ]
         points = chain.from_iterable(
             zip(*(values[begin : begin + _BLOCK].tolist() for values in columns))

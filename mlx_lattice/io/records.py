@@ -1,15 +1,15 @@
-"""Names and types for the formats that store points as records under a text header."""
+"""The types in which values and positions are stored without loss."""
 
-import re
-import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ..kernels import Array, warn
+from ..kernels import Array
 
 type Type = np.dtype[Any]
+
+MOST_DECIMALS = 7
 
 
 def holds(kind: Type, values: Array) -> bool:
@@ -33,24 +33,42 @@ def exact_type(name: str, parts: Iterable[Array], types: Iterable[str]) -> Type:
     return left[0]
 
 
-def not_numbers(fields: dict[str, Array]) -> list[str]:
-    return [name for name, values in fields.items() if values.dtype.kind not in "biuf"]
+def as_text(cells: Any) -> Array:
+    """Of one width, unless a few long cells would make that far larger than the text."""
+    text = np.asarray(cells, np.dtypes.StringDType())
+    lengths = np.strings.str_len(text)
+    width = int(lengths.max(initial=1))
+    return text if width * len(text) > 8 * (lengths + 4).sum() + 2**20 else text.astype(f"U{width}")
 
 
-def one_word_names(names: Iterable[str], forbidden: str = r"[^!-~]|#") -> dict[str, str]:
-    """For each name, one word of ASCII. A space becomes an underscore, which reads alike."""
-    words: dict[str, str] = {}
-    for name in (names := list(names)):
-        bare = "".join(
-            c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c)
+def decimals_of(values: Array) -> int:
+    """The fewest, from 3, that give these positions. Over ``MOST_DECIMALS`` if none do."""
+    values = values[np.isfinite(values)]
+    for decimals in range(3, MOST_DECIMALS + 1):
+        errors = (
+            np.abs(part.round(decimals) - part) - 4 * np.spacing(np.abs(part))
+            for part in (values[:100], values)
         )
-        word = re.sub(forbidden, "_", bare)
-        while not word.strip("_") or word in words.values() or (word != name and word in names):
-            word = f"field_{word}"
-        if word != name.replace(" ", "_"):
-            warn(f"field {name!r} is written as {word!r}, since this format cannot hold its name")
-        words[name] = word
-    return words
+        if not any((own > 0).any() for own in errors):
+            return decimals
+    return MOST_DECIMALS + 1
+
+
+def precision_of(xyz: Array) -> Array:
+    """For each axis, how far a write may move a point: half of its last decimal.
+
+    Positions that use all the digits of a double get 2 millionths of their extent, up to 0.5 mm.
+    """
+    xyz = xyz[np.isfinite(xyz).all(axis=1)]
+    extents = np.ptp(xyz, axis=0) if len(xyz) else np.zeros(3)
+    allowed = np.minimum(2e-6 * np.maximum(extents, max(*extents[:2], 0.1)), 5e-4)
+    decimals = np.array([decimals_of(values) for values in xyz.T])
+    return np.where(decimals > MOST_DECIMALS, allowed, 0.5 / 10.0**decimals)
+
+
+def fits_float32(xyz: Array, precision: Array) -> bool:
+    with np.errstate(all="ignore"):
+        return not (np.abs(xyz.astype(np.float32) - xyz) > precision).any()
 
 
 def as_records(columns: dict[str, Array], types: dict[str, Type]) -> Array:

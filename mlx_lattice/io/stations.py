@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from ..clouds.cloud import PointCloud, joined
 from ..kernels import Array, warn
-from .cloud import PointCloud, joined
-from .crs import Units
 
 SCAN = "scan"
 """The field that numbers each point's scan from 0, in a file that has several."""
@@ -31,19 +30,10 @@ class Station:
             return np.asarray((xyz - self.pose[:3, 3]) @ np.linalg.inv(self.pose[:3, :3]).T)
 
 
-@dataclass(frozen=True, eq=False)
-class Header:
-    """The scans of a file, its CRS as text, and what it held that is not read."""
+class Header(NamedTuple):
+    """The scans of a file."""
 
     stations: tuple[Station, ...]
-    crs: str = ""
-    units: Units = field(default_factory=Units)
-    omitted: tuple[str, ...] = ()
-
-    def parse_crs(self) -> Any:
-        import pyproj
-
-        return pyproj.CRS.from_user_input(self.crs) if self.crs else None
 
 
 def merged(scans: Sequence[PointCloud], header: Header) -> PointCloud:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..storage.records import write_json
 from .folders import PREDICTED, identity, is_inside
-from .formats import find_scans, known_suffix
+from .formats import check_writable, find_scans, format_of
 
 
 def targets_in(source: Path, out: Path, suffix: str | None) -> dict[Path, Path]:
@@ -22,8 +22,12 @@ def targets_in(source: Path, out: Path, suffix: str | None) -> dict[Path, Path]:
         target = out / scan.relative_to(source)
         if scan.is_dir():
             target = target.with_name(target.name + (suffix or ".ply"))
-        target = target.with_suffix(suffix or target.suffix)
-        known_suffix(target)
+        target = target.with_suffix(
+            suffix or (target.suffix if format_of(target).write else ".ply")
+        )
+        if target.stem.lower().endswith(".copc"):
+            target = target.with_stem(target.stem[: -len(".copc")])
+        check_writable(target)
         if identity(target) in originals or (not inner and is_inside(target, source)):
             raise ValueError(
                 f"{scan} would be written to {target}, among the scans; choose another folder"

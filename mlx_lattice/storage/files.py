@@ -21,22 +21,32 @@ def _partial_name(path: Path) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A new file that takes the place of ``path`` once it is complete and on the disk."""
+def replacing(path: PathLike, tidies: bool = False) -> Iterator[BinaryIO]:
+    """A new file that takes the place of ``path`` once it is complete and on the disk.
+
+    With ``tidies``, what a killed write left is removed. An empty file marks a write under way, so
+    that a large folder is searched only then.
+    """
     path = Path(os.path.realpath(path))  # through a link, not over it
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    partial = _partial_name(path)
+    partial, mark = _partial_name(path), path.with_name(f".{path.name}.writing")
     try:
+        if tidies:
+            if mark.exists():
+                remove_partial_files(path.parent, path.name)
+            mark.touch()
         with atomic_save(str(path), part_file=partial.name) as file:
             file.raw.name = str(partial)  # for a library that opens it by name
             yield file
     except OSError as error:  # name the file that was asked for
-        if error.errno and error.filename in (None, str(partial)):
+        if error.errno and error.filename in (None, str(partial), str(mark)):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
     finally:
         partial.unlink(missing_ok=True)
+        if tidies and mark.exists():
+            mark.unlink(missing_ok=True)
 
 
 def whole_files(folder: Path) -> Path:

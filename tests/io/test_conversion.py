@@ -30,9 +30,8 @@ def with_plyfile(path):
 def with_pypcd(path):
     data = pypcd4.PointCloud.from_path(path).pc_data
     found = {name.replace("__000", "_"): data[name] for name in data.dtype.names}
-    if "red" not in found:
-        bits = found["rgb"].view("u4")
-        found |= {name: (bits >> shift).astype("u1") for name, shift in zip(RGB, (16, 8, 0))}
+    packed = (found["rgb"].view("u4") >> 16).astype("u1")
+    assert (packed == found["red"] >> (8 if found["red"].max() > 255 else 0)).all()
     return found
 
 
@@ -115,6 +114,7 @@ def check(path, cloud, span):
 def test_values_keep_their_meaning_between_any_two_formats(tmp_path, first, seed):
     cloud, span = any_cloud(np.random.default_rng([seed, *first.encode()]))
     with warnings.catch_warnings(action="error", category=UserWarning):
+        warnings.filterwarnings("ignore", ".*needs doubles")
         write_points(source := tmp_path / f"a{first}", cloud)
         check(source, cloud, span)
         for second in READERS:
@@ -153,10 +153,12 @@ def test_fractions_become_las_colour_and_still_come_back(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".las", ".ply", ".pcd", ".e57"])
-def test_a_name_that_a_format_cannot_hold_is_changed_with_a_warning(tmp_path, suffix):
+def test_a_name_that_a_format_cannot_hold_is_changed_only_if_asked(tmp_path, suffix):
     fields = {"höhe " * 8 + end: np.array([i]) for i, end in enumerate("ab")}
-    with pytest.warns(UserWarning, match="is written as"):
+    with pytest.raises(ValueError, match="without the name"):
         write_points(tmp_path / f"a{suffix}", PointCloud([[1, 2, 3]], fields))
+    with pytest.warns(UserWarning, match="without the name"):
+        write_points(tmp_path / f"a{suffix}", PointCloud([[1, 2, 3]], fields), lossy=True)
     again = read_points(tmp_path / f"a{suffix}").fields
     assert [
         values.item() for name, values in again.items() if "he_h" in name.replace(" ", "_")
@@ -190,8 +192,3 @@ def test_a_field_that_is_taken_out_of_a_las_is_gone(tmp_path):
     written = laspy.read(tmp_path / "out.las")
     assert not list(written.point_format.extra_dimensions)
     assert list(written.return_number) == [1, 1, 1]
-
-
-def test_feet_are_not_forgotten_in_silence(tmp_path):
-    with pytest.warns(UserWarning, match="without the coordinate reference system"):
-        write_points(tmp_path / "out.ply", las_of(tmp_path / "in.las", "EPSG:2263"))

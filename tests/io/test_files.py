@@ -18,6 +18,8 @@ from support import SHARED, needs_shared
 XYZ = [[1.5, -2.25, 3.0], [4000.125, 5.0, 6.5]]
 SUFFIXES = [".las", ".laz", ".ply", ".pcd", ".npy", ".npz", ".xyz", ".pts", ".csv", ".tsv", ".PLY"]
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*needs doubles")
+
 
 def sample(points=50):
     rng = np.random.default_rng(0)
@@ -42,7 +44,7 @@ def shared_files():
 
 
 @needs_shared
-@pytest.mark.filterwarnings("ignore:.*(points alone|COPC octree)")
+@pytest.mark.filterwarnings("ignore:.*(points alone|needs doubles)")
 @pytest.mark.parametrize(("path", "want"), shared_files())
 def test_real_files_read_to_their_expected_values(path, want, tmp_path):
     cloud = read_points(path)
@@ -64,11 +66,11 @@ def test_real_files_read_to_their_expected_values(path, want, tmp_path):
         assert dict(zip(*np.unique_counts(cloud["Classification"]))) == {
             int(k): n for k, n in want["classes"].items()
         }
-    write_points(tmp_path / path.name, cloud)
-    again = read_points(tmp_path / path.name)
+    write_points(copy := tmp_path / path.name.replace(".copc", ""), cloud)
+    again = read_points(copy)
     np.testing.assert_equal((again.xyz, again.fields), (cloud.xyz, cloud.fields))
     if isinstance(cloud.header, laspy.LasHeader):
-        before, after = laspy.read(path), laspy.read(tmp_path / path.name)
+        before, after = laspy.read(path), laspy.read(copy)
         assert before.points.array.tobytes() == after.points.array.tobytes()
         kept = [
             [
@@ -245,16 +247,16 @@ def test_sweeps_and_their_labels(tmp_path):
     for folder in ("velodyne", "labels"):
         (tmp_path / folder).mkdir()
     kitti.tofile(tmp_path / "velodyne/0.bin")
-    nuscenes.tofile(tmp_path / "1.bin")
+    nuscenes.tofile(tmp_path / "1.pcd.bin")
     (np.arange(20, dtype="<u4") | 9 << 16).tofile(tmp_path / "labels/0.label")
-    assert find_scans([tmp_path]) == [tmp_path / "1.bin", tmp_path / "velodyne/0.bin"]
+    assert find_scans([tmp_path]) == [tmp_path / "1.pcd.bin", tmp_path / "velodyne/0.bin"]
     write_points(tmp_path / "copy.bin", read_points(tmp_path / "velodyne/0.bin"))
     cloud = read_points(tmp_path / "copy.bin")
     assert (cloud.xyz == kitti[:, :3]).all()
     assert (cloud["label"].tolist(), set(cloud["instance"])) == (list(range(20)), {9})
-    assert read_points(tmp_path / "1.bin")["ring"].tolist() == list(range(20))
+    assert read_points(tmp_path / "1.pcd.bin")["ring"].tolist() == list(range(20))
     np.ones(20, np.float32).tofile(tmp_path / "2.bin")
-    with pytest.raises(ValueError, match=r"4 columns .* or 5"):
+    with pytest.raises(ValueError, match="ambiguous in how many columns"):
         read_points(tmp_path / "2.bin")
     assert len(read_points(tmp_path / "2.bin", columns=5)) == 4
 
@@ -347,10 +349,15 @@ def test_a_header_that_promises_too_much_is_refused(tmp_path, suffix, inflate):
     [
         ("a.las", PointCloud([[np.nan, 0, 0]]), "not finite"),
         ("a.ply", PointCloud([[0, 0, 0]], {"id": np.array([2**60 + 1])}), "no type that holds"),
-        ("a.pcd", PointCloud([[0, 0, 0]], {"note": np.array(["a"])}), "cannot hold note"),
-        ("a.ptx", sample(), "cannot hold classification, score"),
-        ("a.bin", sample(), "cannot hold"),
-        ("a.obj", sample(), "ending in one of"),
+        ("a.pcd", PointCloud([[0, 0, 0]], {"note": np.array(["a"])}), "without the fields note"),
+        ("a.ptx", sample(), "without the fields classification, score"),
+        ("a.bin", sample(), "without the fields"),
+        ("a.stl", sample(), "ending in one of"),
+        ("a.obj", sample(), "only read"),
+        ("points3D.txt", sample(), "only read"),
+        ("a.copc.laz", sample(), "no COPC"),
+        ("a.bin", PointCloud([[8.1234567, 46.1234567, 0]]), "precision"),
+        ("a.las", PointCloud([[0.001, 0, 0], [9e6, 0, 0]]), "precision"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused(tmp_path, name, cloud, cause):

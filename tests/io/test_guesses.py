@@ -9,7 +9,7 @@ import pytest
 from mlx_lattice.io import read_points, write_points
 from mlx_lattice.io.text import lines
 
-from support import SHARED, needs_shared
+from support import SHARED, in_metres, needs_shared
 
 RGB = ["red", "green", "blue"]
 
@@ -34,9 +34,8 @@ def table(layout):
 @pytest.mark.parametrize(
     ("layout", "names"),
     [
-        ("p", []),
         ("pi", ["intensity"]),
-        ("pir", ["intensity", "ring"]),
+        ("pir", ["column_4", "column_5"]),
         ("pc", RGB),
         ("pn", ["nx", "ny", "nz"]),
         ("pic", ["intensity", *RGB]),
@@ -53,19 +52,20 @@ def test_a_sweeps_values_tell_its_columns(tmp_path, layout, names):
 
 
 @needs_shared
-@pytest.mark.parametrize("width", [3, 4])
-def test_a_real_sweep_needs_no_label_file_to_tell(tmp_path, width):
+def test_a_real_sweep_needs_no_label_file_to_tell(tmp_path):
     rows = np.fromfile(SHARED / "data/driving/rellis_offroad.bin", "<f4").reshape(-1, 4)
-    rows[:, :width].tofile(tmp_path / "a.bin")
+    rows.tofile(tmp_path / "a.bin")
     np.testing.assert_array_equal(read_points(tmp_path / "a.bin").xyz, rows[:, :3])
 
 
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        (np.random.default_rng(0).normal(size=840).astype("f4"), "ambiguous.*--columns"),
-        (table("picr"), "8 columns.*--columns"),
-        (table("pc").ravel()[:-2], "not rows of 6"),
+        (np.random.default_rng(0).normal(size=840).astype("f4"), "ambiguous.*`columns="),
+        (table("p"), "ambiguous.*`columns="),
+        (np.random.default_rng(0).random(12 * 11, "f4"), "ambiguous.*`columns="),
+        (table("picr"), "ambiguous.*`columns="),
+        (table("pc").ravel()[:-2], "truncated"),
         (table("pi").astype("f8") / 3, "not float32"),
         (parts()["l"].astype("u1"), "not float32"),
     ],
@@ -159,7 +159,7 @@ def test_faces_and_a_pose_in_an_archive_are_no_fields(tmp_path):
     np.savez(tmp_path / "a.npz", vertices=np.eye(3), faces=np.zeros((9, 3), int), pose=np.eye(4))
     cloud = read_points(tmp_path / "a.npz")
     assert not cloud.fields
-    with pytest.warns(UserWarning, match="without faces"):
+    with pytest.warns(UserWarning, match="without the faces"):
         write_points(tmp_path / "b.npz", cloud)
     assert list(np.load(tmp_path / "b.npz")) == ["xyz", "pose"]
 
@@ -183,10 +183,10 @@ def test_pcd_with_padding_and_a_field_of_several_values(tmp_path, kind, padding)
         write_points(path, cloud)
 
 
-def test_numbered_points_get_a_hint(tmp_path):
+def test_numbered_points_are_refused_until_the_columns_are_named(tmp_path):
     rows = [f"{100 + 2 * i},77057{i}.02,627754{i}.77,24.1{i}" for i in range(6)]
     (path := tmp_path / "a.csv").write_text("\n".join(rows))
-    with pytest.warns(UserWarning, match="may number the points"):
+    with pytest.raises(ValueError, match=r"numbers the points.*columns='id,x,y,z'"):
         read_points(path)
     assert read_points(path, columns="id,x,y,z").xyz[0].tolist() == [770570.02, 6277540.77, 24.1]
     path.write_text("".join(f"{row},GND\n" for row in rows))
@@ -216,5 +216,26 @@ def test_a_text_header_tells_its_units(tmp_path, heading, metres):
     assert [unit and unit.metres for unit in cloud.units] == metres
     assert cloud.xyz.tolist() == [[1.5, 2, 3]]
     for suffix in (".laz", ".pcd", ".e57", ".csv") if any(metres) else ():
-        with pytest.warns(UserWarning, match="without its unit"):
-            write_points(tmp_path / f"b{suffix}", cloud)
+        write_points(tmp_path / f"b{suffix}", cloud)
+        np.testing.assert_allclose(
+            in_metres(read_points(tmp_path / f"b{suffix}")), in_metres(cloud)
+        )
+
+
+@pytest.mark.parametrize(
+    ("layout", "names"),
+    [
+        ("pi", ["column_4"]),
+        ("pcn", [*RGB, "nx", "ny", "nz"]),
+        ("pcr", ["column_4"]),
+        ("plll", ["column_4"]),
+    ],
+)
+def test_columns_are_named_only_if_they_cannot_be_mistaken(tmp_path, layout, names):
+    np.savetxt(tmp_path / "a.txt", table(layout))
+    assert list(read_points(tmp_path / "a.txt").fields)[: len(names)] == names
+
+
+def test_another_columns_unit_is_not_that_of_the_positions(tmp_path):
+    (tmp_path / "a.csv").write_text("X,Y,Z,Antenna height (ft)\n1.5,2.5,3.5,6.1\n")
+    assert not any(read_points(tmp_path / "a.csv").units)

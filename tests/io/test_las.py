@@ -158,9 +158,20 @@ def test_units_come_from_the_crs(tmp_path, crs, metres):
     made(tmp_path / "a.las", crs=crs)
     cloud = read_points(tmp_path / "a.las")
     assert [unit.metres if unit else 0 for unit in cloud.units] == pytest.approx(metres)
-    write_points(tmp_path / "b.e57", cloud)
+    if crs == "EPSG:4979":
+        with pytest.raises(ValueError, match="in degrees"):
+            write_points(tmp_path / "b.e57", cloud)
+        return
+    write_points(tmp_path / "b.e57", cloud.select(slice(1)))
     write_points(tmp_path / "c.las", read_points(tmp_path / "b.e57"))
-    assert read_points(tmp_path / "c.las").crs == cloud.crs
+    again = read_points(tmp_path / "c.las")
+    if crs:  # the same place on the earth
+        places = [
+            pyproj.Transformer.from_crs(c.crs, cloud.crs.to_2d()).transform(*c.xyz[0, :2] / 1000)
+            for c in (cloud, again)
+        ]
+        np.testing.assert_allclose(*places, atol=1e-3)
+    assert bool(again.crs) == bool(crs)
 
 
 @pytest.mark.parametrize("vertical", [(4099, 0, 1, 9003), (4096, 0, 1, 6360)])

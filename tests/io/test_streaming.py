@@ -42,9 +42,10 @@ def test_a_bad_chunk_leaves_the_earlier_file(tmp_path, suffix):
 def test_convert_says_what_it_leaves_out(tmp_path, capsys):
     (source := tmp_path / "a.txt").write_text("1,5|2|3|7|oak\nNA|0|0|8|elm\n")
     command = ["convert", str(source), str(tmp_path / "b.laz"), "--columns", "x,y,z,class,kind"]
-    assert (main(command), main(command)) == (0, 1)
+    assert main(command) == 1 and "--lossy" in capsys.readouterr().err
+    assert (main([*command, "--lossy"]), main(command)) == (0, 1)
     said = capsys.readouterr().err
-    assert all(part in said for part in ("fields kind", "no finite position", "--overwrite"))
+    assert all(part in said for part in ("fields kind", "is not finite", "--overwrite"))
     assert main(["info", str(tmp_path / "b.laz"), "--json"]) == 0
     record = json.loads(capsys.readouterr().out)
     assert (record["max"], record["fields"]["class"]) == ([1.5, 2, 3], "int64, 7 to 7")

@@ -149,3 +149,10 @@ def peak_resident():
     if sys.platform == "linux":  # where getrusage would also count the parent's, before exec
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def in_metres(cloud):
+    """A cloud's positions. A unit that is not told is like the other, or the metre."""
+    flat, upright = (unit.metres if unit else None for unit in cloud.units)
+    flat = flat or upright or 1
+    return cloud.xyz * [flat, flat, upright or flat]

@@ -7,4 +7,7 @@ what it does not expect of them.
 from .reader import read
 from .writer import write
 
-__all__ = ["read", "write"]
+__all__ = ["NAMES", "read", "write"]
+
+NAMES = r"(?!_$)([ -~]{1,32}|[^\0]{1,8}|[ -\u07ff]{1,16})"
+"""Those that are sure to fit 32 bytes."""

@@ -16,6 +16,16 @@ _LAYERS = {
 }
 
 
+def _item_versions(description: bytes) -> slice:
+    return slice(38, 34 + 6 * struct.unpack_from("<H", description, 32)[0], 6)
+
+
+def has_version_4(header: Any) -> bool:
+    """It differs from version 3, which lazrs reads, only where the scanner channel changes."""
+    descriptions = (bytes(record.record_data) for record in header.vlrs.get("LasZipVlr"))
+    return any(4 in own[_item_versions(own)] for own in descriptions)
+
+
 def _check_layers(file: BinaryIO, header: Any, description: bytes, lengths: list[int]) -> None:
     """A LAS 1.4 chunk lists its layers' sizes after its first point and its count."""
     (count,) = struct.unpack_from("<H", description, 32)
@@ -59,7 +69,10 @@ def decompressor(file: BinaryIO, header: Any, size: int, dimensions: Iterable[An
 
     if not (records := header.vlrs.get("LasZipVlr")):
         raise ValueError("its points are compressed, but it has no LASzip record")
-    description = bytes(records[0].record_data)
+    stored = bytearray(records[0].record_data)
+    versions = _item_versions(bytes(stored))
+    stored[versions] = stored[versions].replace(b"\4", b"\3")
+    description = bytes(stored)
     _check_chunks(file, header, description, size)
     file.seek(header.offset_to_point_data)
     layers = lazrs.SELECTIVE_DECOMPRESS_Z

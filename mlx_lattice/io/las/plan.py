@@ -7,60 +7,79 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels import Array, warn
+from ...clouds.cloud import PointCloud
+from ...clouds.crs import frame_in_records
+from ...clouds.description import Range
+from ...clouds.roles import fields_in_role, in_16_bits, plain
+from ...kernels import Array
 from ..chunks import Chunks
-from ..cloud import PointCloud, plain
-from ..colour import RGB, has_colour, in_16_bits, white_by_type
+from ..records import MOST_DECIMALS, decimals_of, precision_of
 from .dimensions import STAND_IN, by_field_name, encoded
 
 type Source = Callable[[PointCloud], Array]
 type Plan = dict[str, tuple[str, Source]]
 """For each dimension that is filled: the field's name, and how to get its values from a chunk."""
 
-_FEWEST_DECIMALS, _MOST_DECIMALS = 3, 9
+_WEEK = 604_800  # seconds
+_ANGLE_STEP = 0.006  # degrees
 
 
-def _is_exact(values: Array, decimals: int) -> bool:
-    return all(
-        (np.abs(np.round(part, decimals) - part) <= 4 * np.spacing(np.abs(part))).all()
-        for part in (values[:100], values)
-    )
+def is_on_grid(xyz: Array, header: Any) -> bool:
+    for values, scale, offset in zip(xyz.T, header.scales, header.offsets):
+        steps = (values - offset) / scale
+        most = np.abs(steps).max(initial=0)
+        rounding = 8 * np.spacing(most + abs(offset / scale))
+        if most >= 2**31 or np.abs(steps - steps.round()).max(initial=0) > rounding:
+            return False
+    return True
 
 
-def _new_header(chunks: Chunks) -> tuple[Any, dict[str, str]]:
-    """A header that fits every chunk, and the standard dimension that holds each of some fields."""
-    import laspy
-
-    first = chunks.first
-    number = 6 + has_colour(first) + (has_colour(first) and "nir" in first)
-    header = laspy.LasHeader(version="1.4", point_format=number)
-    header.global_encoding.wkt, header.generating_software = True, "mlx-lattice"
-    if crs := first.crs:
-        header.add_crs(crs)
-    standard = {plain(name): dimension for name, dimension in by_field_name(header).items()}
-    fitting = {name: standard[plain(name)] for name in first.fields if plain(name) in standard}
-    low, high, decimals = np.full(3, np.inf), np.full(3, -np.inf), [_FEWEST_DECIMALS] * 3
-    for chunk in chunks.ahead():
-        check_finite(chunk)
-        fitting = {n: d for n, d in fitting.items() if encoded(chunk.fields[n], d) is not None}
-        for i, values in enumerate(chunk.xyz.T if len(chunk) else ()):
-            low[i], high[i] = min(low[i], values.min()), max(high[i], values.max())
-            while decimals[i] < _MOST_DECIMALS and not _is_exact(values, decimals[i]):
-                decimals[i] += 1
+def _choose_grid(header: Any, chunks: Chunks) -> None:
+    """For each axis the coarsest scale that moves no point, or else the finest that fits."""
+    low, high, decimals = np.full(3, np.inf), np.full(3, -np.inf), np.full(3, 3)
+    for chunk in filter(len, chunks.ahead()):
+        low = np.minimum(low, [values.min() for values in chunk.xyz.T])
+        high = np.maximum(high, [values.max() for values in chunk.xyz.T])
+        decimals = np.maximum(decimals, [decimals_of(values) for values in chunk.xyz.T])
     if np.isfinite(low).all():
         header.offsets = np.round(low / 2 + high / 2)
         finest = np.ceil(np.log10((high / 2 - low / 2 + 1) / 2e9))
-        header.scales = np.array(
-            [float(f"1e{e:.0f}") for e in np.maximum(finest, -np.array(decimals))]
-        )
-        if header.scales.max() > 0.01:
-            warn(f"the points lie so far apart that LAS rounds them to {header.scales.max():g}")
+        exponents = np.maximum(finest, np.where(decimals > MOST_DECIMALS, -9, -decimals))
+        header.scales = np.array([float(f"1e{exponent:.0f}") for exponent in exponents])
+        steps = (chunks.first.xyz - header.offsets) / header.scales
+        if (
+            np.abs(steps - steps.round()) * header.scales > 1.001 * precision_of(chunks.first.xyz)
+        ).any():
+            chunks.lose("the precision of its positions, which lie too far apart for LAS")
+
+
+def _new_header(chunks: Chunks) -> tuple[Any, dict[str, str]]:
+    """A header, and the standard dimension that holds each of some fields in every chunk."""
+    import laspy
+
+    first, is_week = chunks.first, True
+    number = (8 if "nir" in first else 7) if fields_in_role(first.fields, "colour") else 6
+    header = laspy.LasHeader(version="1.4", point_format=number)
+    header.global_encoding.wkt, header.generating_software = True, "mlx-lattice"
+    standard = {plain(name): dimension for name, dimension in by_field_name(header).items()}
+    fitting = {name: standard[plain(name)] for name in first.fields if plain(name) in standard}
+    for chunk in chunks.ahead():
+        fitting = {n: d for n, d in fitting.items() if encoded(chunk.fields[n], d) is not None}
+        times = [chunk.fields[name] for name in fitting if plain(name) == "gpstime"]
+        is_week = is_week and not any(((own < 0) | (own > _WEEK)).any() for own in times)
+    header.global_encoding.gps_time_type = laspy.header.GpsTimeType(int(not is_week))
     return header, {name: dimension.name for name, dimension in fitting.items()}
 
 
-def check_finite(cloud: PointCloud) -> None:
-    if not cloud.finite.all():
-        raise ValueError("LAS cannot hold a point that is not finite; use .ply, .pcd or .npz")
+def _set_frame(header: Any, cloud: PointCloud) -> None:
+    from laspy.vlrs.known import WktCoordinateSystemVlr
+
+    if cloud.frame != frame_in_records(header):
+        for records in (header.vlrs, header.evlrs or []):
+            records[:] = [record for record in records if record.user_id != "LASF_Projection"]
+        if wkt := cloud.frame.wkt():
+            header.vlrs.append(WktCoordinateSystemVlr(wkt))
+            header.global_encoding.wkt = header.version.minor >= 4
 
 
 def _add_dimension(header: Any, name: str, values: Array) -> str:
@@ -73,18 +92,12 @@ def _add_dimension(header: Any, name: str, values: Array) -> str:
         for known in (*layout.dimension_names, *layout.dtype().names, *OLD_LASPY_NAMES)
     }
     stands_in = name.lower() in taken
-    wanted = stored = f"extra_{name}" if stands_in else name
-    for number in range(len(taken) + 1):
-        if stored and len(stored.encode()) <= 32 and stored.lower() not in taken:
-            break
-        stored = wanted.encode()[: 28 if number else 32].decode(
-            errors="ignore"
-        ) + f"_{number}" * bool(number)
-    if stored != wanted:
-        warn(f"field {name!r} is written as {stored!r}, since LAS cannot hold its name")
+    stored = f"extra_{name}" if stands_in else name
+    if len(stored.encode()) > 32 or stored.lower() in taken:
+        raise ValueError(f"LAS cannot hold the name {name!r}; rename that field")
     kind = {"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype.str[1:])
     width = values.shape[1] if values.ndim > 1 else ""
-    description = STAND_IN if stands_in and stored == wanted else ""
+    description = STAND_IN if stands_in else ""
     layout.add_extra_dimension(laspy.ExtraBytesParams(stored, f"{width}{kind}", description))
     return stored
 
@@ -98,11 +111,36 @@ def _column(name: str, index: int, cloud: PointCloud) -> Array:
     return values.reshape(len(values), int(np.prod(values.shape[1:])))[:, index]
 
 
-def _colour(name: str, white: int, cloud: PointCloud) -> Array:
-    return in_16_bits(cloud[name], white)
+def _in_range(name: str, limits: Range, cloud: PointCloud) -> Array:
+    return in_16_bits(cloud[name], limits)
 
 
-def plan_for(chunks: Chunks) -> tuple[Any, Plan]:
+def _angle(name: str, cloud: PointCloud) -> Array:
+    return np.asarray(np.round(np.nan_to_num(cloud[name]) / _ANGLE_STEP).clip(-30_000, 30_000))
+
+
+def _converted(chunks: Chunks, header: Any, places: dict[str, str]) -> Plan:
+    """The standard dimensions that other tools look at, for fields on another scale than theirs."""
+    fields, plan = chunks.first.fields, dict[str, tuple[str, Source]]()
+    standard = set(header.point_format.standard_dimension_names)
+    for role in ("colour", "intensity"):
+        names = [name for name in fields_in_role(fields, role) if plain(name) in standard]
+        is_held = all(places.get(name) == plain(name) for name in names)
+        if role == "colour":  # a copy keeps 8 bits in 16 as they are
+            is_held &= all(fields[name].dtype == np.uint16 for name in names)
+            is_held &= bool(chunks.first.description.version)
+        elif is_held and names and fields[names[0]].dtype.kind == "f":
+            is_held = chunks.range_of(role) != (0, 1)
+        if not is_held and (limits := chunks.range_of(role)):
+            plan |= {plain(name): (name, partial(_in_range, name, limits)) for name in names}
+    for name in fields_in_role(fields, "scan angle") if "scan_angle" in standard else ():
+        if plain(name) == "scananglerank":
+            plan["scan_angle"] = name, partial(_angle, name)
+    return plan
+
+
+def plan_for(chunks: Chunks) -> tuple[Any, Plan, bool]:
+    """The header, the plan, and whether the positions are on a grid that came with them."""
     import laspy
 
     first, plan = chunks.first, dict[str, tuple[str, Source]]()
@@ -110,17 +148,18 @@ def plan_for(chunks: Chunks) -> tuple[Any, Plan]:
         header = copy.deepcopy(first.header)
         known = by_field_name(header)
         places = {name: known[name.lower()].name for name in first.fields if name.lower() in known}
-        wider = "red" in known and not known["red"].is_standard
-        white = chunks.white() if wider else white_by_type(first)
         for dropped in set(header.point_format.extra_dimension_names) - set(places.values()):
             header.point_format.remove_extra_dimension(dropped)
+        keeps_grid, standard = is_on_grid(first.xyz, header), places
     else:
-        (header, standard), white = _new_header(chunks), chunks.white()
+        (header, standard), keeps_grid = _new_header(chunks), False
         # Another tool's spelling fills the standard field, and stays as extra bytes too.
         plan = {place: (name, partial(_field, name)) for name, place in standard.items()}
         places = {name: place for name, place in standard.items() if name.lower() == place}
-        if white == 1:  # fractions are rounded in the standard field
-            places = {name: place for name, place in places.items() if place not in RGB}
+    if not keeps_grid:
+        _choose_grid(header, chunks)
+    _set_frame(header, first)
+    converted = _converted(chunks, header, standard)
     for name, values in first.fields.items():
         if name in places or values.shape[1:] in ((), (2,), (3,)):
             plan[places.get(name) or _add_dimension(header, name, values)] = (
@@ -133,6 +172,4 @@ def plan_for(chunks: Chunks) -> tuple[Any, Plan]:
             plan[place] = name, partial(_column, name, index)
     for name in {"return_number", "number_of_returns"} - plan.keys():
         plan[name] = name, lambda cloud: np.ones(len(cloud), np.uint8)
-    if white and "red" in header.point_format.standard_dimension_names:
-        plan |= {name: (name, partial(_colour, name, white)) for name in RGB}
-    return header, plan
+    return header, plan | converted, keeps_grid

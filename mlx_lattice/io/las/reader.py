@@ -2,19 +2,35 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ...clouds.cloud import PointCloud
+from ...clouds.description import Description, with_notes
+from ...clouds.roles import plain
 from ...kernels import warn
 from ..chunks import POINTS
-from ..cloud import PointCloud, plain
 from ..options import ReadOptions
 from ..problems import check_size
-from .compression import decompressor
-from .dimensions import by_field_name, decoded
+from .compression import decompressor, has_version_4
+from .dimensions import STAND_IN, by_field_name, decoded
 from .header import read_header
+from .records import NOTES, kind_of
 
 _MOST_BYTES = 2**27  # in a chunk, so that memory follows the points that really decode
+
+
+def _described(header: Any, unread: list[str]) -> Description:
+    described = Description(
+        ranges={"colour": (np.dtype("u2"), None)},  # many files hold 8 bits in their 16
+        unread=(*unread, *{"COPC octree" for record in header.vlrs if record.user_id == "copc"}),
+        version=f"version {header.version}, point format {header.point_format.id}",
+        extent=(header.mins - header.scales, header.maxs + header.scales, header.point_count),
+        step=float(np.abs(header.scales).max()),
+    )
+    notes = (record.record_data_bytes() for record in header.vlrs if kind_of(record) == NOTES)
+    return with_notes(described, next(notes, None))
 
 
 def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[PointCloud]:
@@ -26,10 +42,17 @@ def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[Point
         count, layout, start = header.point_count, header.point_format, header.offset_to_point_data
         dimensions = by_field_name(header)
         # laspy reads only the first record of descriptors, and has one name for what follows.
-        aliases = (("extrabytes", [*dimensions][-1]),) if header.has_later_descriptors else ()
+        aliases: tuple[tuple[str, str], ...] = ()
+        aliases += (("extrabytes", [*dimensions][-1]),) if header.has_later_descriptors else ()
         if options.needed is not None and not aliases:
             needed = set(map(plain, options.needed))
             dimensions = {name: d for name, d in dimensions.items() if plain(name) in needed}
+        unread, channels, is_version_4 = [], set[int](), has_version_4(header)
+        aliases += tuple(
+            (d.name, name) for name, d in dimensions.items() if d.description == STAND_IN
+        )
+        if not count and end - start >= max(layout.size, 32 * header.are_points_compressed):
+            raise ValueError(f"its header counts no points, but {end - start} bytes follow it")
         if header.are_points_compressed and count:
             fill = decompressor(file, header, size, dimensions.values()).decompress_many
         else:
@@ -38,6 +61,8 @@ def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[Point
             held, odd = divmod(end - start, layout.size)
             if held > count and not (odd or header.are_points_compressed):
                 warn(f"{path} has room for {held} points, but its header counts {count}")
+                unread.append(f"{held - count} points that the header does not count")
+        described = _described(header, unread)
         header.vlrs.extract("LasZipVlr")
         step = min(points or POINTS, _MOST_BYTES // layout.size)
         for begin in range(0, max(count, 1), step):
@@ -48,5 +73,8 @@ def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[Point
                 for i, axis in enumerate("XYZ"):
                     xyz[:, i] = records[axis] * header.scales[i] + header.offsets[i]
             packed = laspy.PackedPointRecord(records, layout)
+            channels.update(np.unique(packed["scanner_channel"]).tolist() if is_version_4 else ())
+            if len(channels) > 1:
+                raise ValueError("lazrs cannot read several scanner channels in LASzip's version 4")
             fields = {name: decoded(packed, dimension) for name, dimension in dimensions.items()}
-            yield PointCloud(xyz, fields, header, aliases)
+            yield PointCloud(xyz, fields, header, aliases, described)

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ...clouds.description import MARK
 from ...kernels import warn
 from ..problems import check_size
 
 WAVEFORMS = ("LASF_Spec", 65535)
 EXTRA_BYTES = ("LASF_Spec", 4)
+NOTES = (MARK, 1)
 
 _HEADS = {False: struct.Struct("<2s16sHH32s"), True: struct.Struct("<2s16sHQ32s")}
 _LARGE = 2**24  # bytes

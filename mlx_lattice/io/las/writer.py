@@ -2,19 +2,20 @@
 
 import io
 import struct
-from pathlib import Path
+from importlib.metadata import version
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from ...clouds.cloud import PointCloud
+from ...clouds.description import notes_for
 from ...kernels import warn
 from ..chunks import Chunks
-from ..cloud import PointCloud
 from .dimensions import encoded, limits, view_of
 from .extra_bytes import DESCRIPTOR, UNDESCRIBED, Description
 from .header import LEGACY_COUNT, MINOR_VERSION, RECORD_COUNT
-from .plan import Plan, check_finite, plan_for
-from .records import EXTRA_BYTES, WAVEFORMS, as_bytes, kind_of, write_record
+from .plan import Plan, is_on_grid, plan_for
+from .records import EXTRA_BYTES, NOTES, WAVEFORMS, as_bytes, kind_of, write_record
 
 _LASZIP = ("laszip encoded", 22204)
 _RECORD_BYTES = 65535 // DESCRIPTOR.itemsize * DESCRIPTOR.itemsize
@@ -23,16 +24,9 @@ _RECORD_BYTES = 65535 // DESCRIPTOR.itemsize * DESCRIPTOR.itemsize
 def _packed(chunk: PointCloud, header: Any, plan: Plan, rounded: set[str]) -> Any:
     import laspy
 
-    check_finite(chunk)
     points = laspy.PackedPointRecord.zeros(len(chunk), header.point_format)
     for axis, values, scale, offset in zip("XYZ", chunk.xyz.T, header.scales, header.offsets):
-        steps = np.round((values - offset) / scale)
-        if not -(2**31) <= steps.min() <= steps.max() < 2**31:
-            raise ValueError(
-                "the points lie outside what the LAS header's scale holds; with header=None the "
-                "cloud gets a new one"
-            )
-        points.array[axis] = steps
+        points.array[axis] = np.round((values - offset) / scale)
     for place, (name, source) in plan.items():
         dimension, values = header.point_format.dimension_by_name(place), source(chunk)
         floats = dimension.kind.name == "FloatingPoint"
@@ -64,13 +58,13 @@ def _encoded_header(header: Any, records: list[Any], descriptions: list[Descript
     for record in sorted(records, key=lambda record: kind_of(record) == _LASZIP):
         write_record(body, record, extended=False)
     # laspy writes the header alone, and takes the records for padding.
-    padding, version, stream = header.extra_vlr_bytes, header.version, io.BytesIO()
+    padding, number, stream = header.extra_vlr_bytes, header.version, io.BytesIO()
     header.extra_vlr_bytes = body.getvalue() + padding
-    header._version = max(version, type(version)(1, 1))  # noqa: SLF001
+    header._version = max(number, type(number)(1, 1))  # noqa: SLF001
     header.write_to(stream, encoding_errors="ignore")
-    header.extra_vlr_bytes, header._version = padding, version  # noqa: SLF001
+    header.extra_vlr_bytes, header._version = padding, number  # noqa: SLF001
     data = bytearray(stream.getvalue())
-    data[MINOR_VERSION] = version.minor
+    data[MINOR_VERSION] = number.minor
     struct.pack_into("<I", data, RECORD_COUNT, len(records))
     if header.point_format.id < 6 and header.point_count < 2**32:
         counts = header.point_count, *header.number_of_points_by_return[:5]
@@ -99,22 +93,22 @@ def _write_extended(file: BinaryIO, header: Any) -> None:
         warn("the waveform packets are in a .wdp file; copy it beside the new file, under its name")
 
 
-def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
+def write(file: BinaryIO, chunks: Chunks) -> None:
     import lazrs
     from laspy.vlrs.vlr import VLR
 
-    header, plan = plan_for(chunks)
+    header, plan, keeps_grid = plan_for(chunks)
     layout, extra = header.point_format, list(header.point_format.extra_dimensions)
-    if any(record.user_id == "copc" for record in header.vlrs):
-        warn("the COPC octree is left out, so the file is plain LAS or LAZ")
-    records = [
-        r for r in header.vlrs if r.user_id != "copc" and kind_of(r) not in (EXTRA_BYTES, _LASZIP)
-    ]
+    renewed = (EXTRA_BYTES, _LASZIP, NOTES)
+    records = [r for r in header.vlrs if r.user_id != "copc" and kind_of(r) not in renewed]
+    if notes := notes_for(None, chunks.first.description.model):
+        records.append(VLR(*NOTES, "The model that gave the labels", notes.encode()))
+        header.generating_software = f"mlx-lattice {version('mlx-lattice')}"
     header.vlrs.clear()
     header.system_identifier = as_bytes(header.system_identifier)
     header.generating_software = as_bytes(header.generating_software)
     header.partial_reset()
-    header.are_points_compressed = path.suffix.lower() == ".laz"
+    header.are_points_compressed = chunks.path.suffix.lower() == ".laz"
     if header.are_points_compressed:
         codec = lazrs.LazVlr.new_for_compression(layout.id, layout.num_extra_bytes)
         records.append(VLR(*_LASZIP, "http://laszip.org", codec.record_data()))
@@ -126,6 +120,8 @@ def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
     compressor = lazrs.ParLasZipCompressor(file, codec) if header.are_points_compressed else None
     rounded, channels = set[str](), set[int]()
     for chunk in filter(len, chunks):
+        if keeps_grid and not is_on_grid(chunk.xyz, header):
+            raise ValueError("a later chunk lies off the grid of its LAS header; set header=None")
         points = _packed(chunk, header, plan, rounded)
         if compressor and layout.id >= 9:
             channels |= set(np.unique(points["scanner_channel"]).tolist())

@@ -4,9 +4,9 @@ Each module has ``is_scan(path)`` and ``read(path, read_file)`` for a scan that 
 and ``is_part(path)`` for a file that is no scan of its own.
 """
 
-from . import pointcept, s3dis, scannet, semantic3d, semantic_kitti
+from . import colmap, mmdetection3d, pointcept, s3dis, scannet, semantic3d, semantic_kitti
 
 __all__ = ["COMPOSITE", "WITH_PARTS"]
 
-COMPOSITE = (pointcept, s3dis, scannet, semantic3d)
-WITH_PARTS = (scannet, semantic_kitti)
+COMPOSITE = (mmdetection3d, pointcept, s3dis, scannet, semantic3d)
+WITH_PARTS = (colmap, mmdetection3d, scannet, semantic_kitti)

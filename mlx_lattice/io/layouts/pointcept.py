@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from ...clouds.cloud import PointCloud
+from ...clouds.roles import NORMAL, RGB
 from ..arrays import load_npy
-from ..cloud import PointCloud
-from ..colour import RGB
-from ..columns import NORMAL
 from ..problems import explained
 
 _NAMES = {"color": RGB, "normal": NORMAL, "strength": ("intensity",)}
@@ -24,6 +23,8 @@ def read(path: Path, read_file: Callable[..., PointCloud]) -> PointCloud:
         names = ("label",) if file.stem == label else _NAMES.get(file.stem)
         with explained(f"cannot read {file}", "it is damaged or truncated"):
             values = load_npy(file)
+            if file.stem == label and values.shape[1:] == (3,):  # ScanNet++ has the main one first
+                cloud.fields["other_labels"], values = values[:, 1:].copy(), values[:, 0]
             if names and (values.shape[:1], values.size) != (
                 (len(cloud),),
                 len(cloud) * len(names),

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ...clouds.cloud import PointCloud, joined
+from ...clouds.roles import RGB
 from ...kernels import warn
-from ..cloud import PointCloud, joined
-from ..colour import RGB
 
 CLASSES = (
     *("ceiling", "floor", "wall", "beam", "column", "window", "door"),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..cloud import PointCloud
+from ...clouds.cloud import PointCloud
 
 _MESH, _LABELLED, _DENSE = "_vh_clean_2.ply", "_vh_clean_2.labels.ply", "_vh_clean.ply"
 

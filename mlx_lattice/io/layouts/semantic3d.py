@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..cloud import PointCloud
-from ..colour import RGB
+from ...clouds.cloud import PointCloud
+from ...clouds.roles import RGB
 from ..encoding import open_text
 from ..problems import explained
 
@@ -18,10 +18,10 @@ def is_scan(path: Path) -> bool:
 
 def read(path: Path, read_file: Callable[..., PointCloud]) -> PointCloud:
     cloud, file = read_file(path), path.with_suffix(".labels")
-    if len(cloud.fields) == 4 and "column_7" in cloud:  # the file names none
-        names = ("intensity", *RGB)
-        aliases = tuple((f"column_{i}", name) for i, name in enumerate(names, 4))
-        cloud = replace(cloud, fields=dict(zip(names, cloud.fields.values())), aliases=aliases)
+    if "column_7" in cloud and "column_8" not in cloud:  # the file names none
+        names = dict(zip(("column_4", "column_5", "column_6", "column_7"), ("intensity", *RGB)))
+        fields = {name: cloud[column] for column, name in names.items()}
+        cloud = replace(cloud, fields=fields, aliases=tuple(names.items()))
     with explained(f"cannot read {file}", "it is damaged"), open_text(file) as lines:
         labels = np.loadtxt(lines, np.int32, ndmin=1)
         if labels.shape != (len(cloud),):

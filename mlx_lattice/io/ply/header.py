@@ -23,10 +23,9 @@ _ORDERS = {"ascii": "", "binary_little_endian": "<", "binary_big_endian": ">"}
 
 
 class Header(NamedTuple):
-    """A file's comment lines, and what it held besides its vertices' single values."""
+    """A file's comment lines."""
 
     comments: tuple[str, ...] = ()
-    omitted: tuple[str, ...] = ()
 
 
 class Property(NamedTuple):
@@ -75,8 +74,4 @@ def parse_header(text: str) -> tuple[str, list[Element], Header]:
                 comments.append(line.strip())
     if order is None:
         raise ValueError("its header has no format line")
-    omitted = [f"element {e.name!r}" for e in elements if e.name != "vertex" and e.count]
-    omitted += [
-        f"list {p.name!r}" for e in elements if e.name == "vertex" for p in e.properties if p.length
-    ]
-    return order, elements, Header(tuple(comments), tuple(omitted))
+    return order, elements, Header(tuple(comments))

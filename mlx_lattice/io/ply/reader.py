@@ -8,9 +8,10 @@ from typing import BinaryIO, Literal
 
 import numpy as np
 
+from ...clouds.cloud import PointCloud
+from ...clouds.description import Description, in_comments, with_notes
 from ...kernels import Array
 from ..chunks import POINTS
-from ..cloud import PointCloud
 from ..columns import from_columns
 from ..encoding import decode
 from ..options import ReadOptions
@@ -51,6 +52,7 @@ def _without_lists(file: BinaryIO, element: Element, order: str, count: int, siz
 
 
 def _binary(file: BinaryIO, elements: list[Element], order: str, points: int) -> Iterator[Array]:
+    """The records of the last of these elements."""
     start, size = file.tell(), file.seek(0, 2)
     file.seek(start)
     for element in elements:
@@ -60,10 +62,8 @@ def _binary(file: BinaryIO, elements: list[Element], order: str, points: int) ->
         )
         for begin in range(0, max(element.count, 1), points) if least else ():
             data = _without_lists(file, element, order, min(points, element.count - begin), size)
-            if element.name == "vertex":
+            if element is elements[-1]:
                 yield np.frombuffer(data, _layout(element, order))
-        if element.name == "vertex":
-            return
 
 
 def _single_cells(line: str, element: Element) -> str:
@@ -103,14 +103,19 @@ def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[Point
         order, elements, header = parse_header(
             decode(head[: file.seek(header_end(head))], encoding)
         )
-        if not (vertices := next((e for e in elements if e.name == "vertex"), None)):
+        placed = [e for e in elements if {p.name for p in e.properties} >= set("xyz")]
+        if len(found := [e for e in elements if e.name == "vertex"][:1] or placed) != 1:
             raise ValueError("it has no vertex element")
+        (vertices,) = found
+        unread = [f"element {e.name!r}" for e in elements if e is not vertices and e.count]
+        unread += [f"list {p.name!r}" for p in vertices.properties if p.length]
+        described = with_notes(Description(unread=tuple(unread)), in_comments(header.comments))
         if not (names := [p.name for p in vertices.properties if not p.length]):
             raise ValueError("its vertices have no x, y and z")
         if order:
-            parts = _binary(file, elements, order, points or POINTS)
+            parts = _binary(file, elements[: elements.index(vertices) + 1], order, points or POINTS)
         else:
             parts = iter([_ascii(decode(file.read(), encoding), elements, vertices)])
         for records in parts:
             columns = ((name, records[f"f{i}"]) for i, name in enumerate(names))
-            yield replace(from_columns(columns), header=header)
+            yield replace(from_columns(columns), header=header, description=described)

@@ -18,6 +18,9 @@ type Delimiter = str | None
 NUMBER = r"[-+]?(nan|inf|infinity|(\d[\d.,' ]*|[.,]\d+)(e[-+]?\d+)?)"
 MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 
+GUARDED = rf"(?i)'*([-=+@\s]|({NUMBER}|{'|'.join(MISSING)})$)"
+"""Starts the text that a spreadsheet, or we, would take for something else unless ' came first."""
+
 is_number = re.compile(f"(?i){NUMBER}").fullmatch
 
 type Tried = tuple[Delimiter, ...]
@@ -27,9 +30,9 @@ _HEADER_DELIMITERS: Tried = (";", "\t", "|", ",", None)
 _SEARCHED_LINES = 1000
 _NEVER = 2**62
 AXES = {
-    "x": "x_(m|ft)|east(ing)?",
-    "y": "y_(m|ft)|north(ing)?",
-    "z": "z_(m|ft)|up|elevation|height",
+    "x": "x_(m|ft)|east(ing)?|points[:_]0",
+    "y": "y_(m|ft)|north(ing)?|points[:_]1",
+    "z": "z_(m|ft)|up|elevation|height|points[:_]2",
 }
 # Not a spreadsheet's error, such as #DIV/0! or #N/A, which stands in a point's first cell.
 _is_comment = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A|N/?V|##+[,;\t])|//|%)").match
@@ -64,6 +67,7 @@ class Layout:
         names: The header's, if there is one.
         heading: The lines of the header and the units, which come again where files were joined.
         counts: Whether a number alone on its line counts the points, as in PTS.
+        has_titles: Whether titles or comments stand before the points.
     """
 
     start: int
@@ -71,6 +75,7 @@ class Layout:
     names: list[str] | None = None
     heading: tuple[str, ...] = ()
     counts: bool = False
+    has_titles: bool = False
 
     def is_row(self, line: str) -> bool:
         if _is_comment(line):  # unless the mark starts a point's name, as in #1
@@ -183,7 +188,7 @@ def _unnamed(lines: list[Line], first: int, delimiter: Delimiter) -> Layout:
             if len(above) == len(cells) and (delimiter or len(above) > 3):
                 raise ValueError(
                     f"none of its columns ({', '.join(above)}) is named x, y and z; name them "
-                    "with columns= or --columns"
+                    "as in `columns='_,x,y,z'`"
                 )
             break
         first -= 1
@@ -253,7 +258,8 @@ def find_layout(texts: Iterator[str], suffix: str, options: ReadOptions) -> Layo
     rest = [row for row in lines if not (counts and row[1].strip().isdecimal())]
     if not (layout := Layout(_NEVER, None) if lines and not rest else _search(rest, options)):
         raise ValueError("no line holds a point: expected x, y and z as numbers")
-    return replace(layout, counts=counts)
+    has_titles = any(number < layout.start and line not in layout.heading for number, line in rest)
+    return replace(layout, counts=counts, has_titles=has_titles)
 
 
 def is_other_table(texts: Iterator[str]) -> bool:

@@ -107,6 +107,6 @@ def decimal_mark(blocks: Iterable[tuple[list[Cells], list[Cells]]], delimiter: s
     if comma and (delimiter == "," or point):
         raise ValueError(
             f"it is ambiguous whether the comma in {comma!r} marks decimals or thousands; "
-            "name the decimal mark with decimal= or --decimal"
+            "name the decimal mark with `decimal`"
         )
     return "," if comma else "."

@@ -9,21 +9,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...clouds.cloud import PointCloud
+from ...clouds.description import Description
+from ...clouds.roles import SPELLINGS, plain
 from ...kernels import Array, warn
-from ..cloud import PointCloud
-from ..columns import conventional_names, from_columns, from_unnamed, numbers_its_points
-from ..encoding import file_encoding
+from ..columns import conventional_names, from_columns, from_unnamed
+from ..encoding import encoding_of
 from ..options import ReadOptions
+from ..records import as_text
 from .cells import Block, Cells, check_widths, split_blocks
-from .layout import find_layout
+from .layout import GUARDED, find_layout
 from .lines import blocks
 from .numbers import decimal_mark, exact_integers, looks_numeric, parse
-from .units import header_of
+from .units import frame_of
 
 type Cell = tuple[int, str]
 """A line's number, and what stands there."""
 
-_NAME_THE_COLUMNS = "; a column may hold words once it has a name, from columns= or --columns"
+_NAME_THE_COLUMNS = "; a column may hold words once it has a name, from `columns`"
 
 
 @dataclass
@@ -33,10 +36,15 @@ class _Column:
     unfit: int = 0
     first_unfit: Cell | None = None
     first_word: Cell | None = None
+    has_codes: bool = False
+    is_guarded: bool = False
 
     def add(self, cells: Cells, lines: Array, mark: str) -> None:
         values, filled, unfit = parse(cells, mark)
         self.parts.append(values)
+        if pc.any(pc.starts_with(cells, "0")).as_py():
+            self.has_codes |= pc.any(pc.match_substring_regex(cells, r"^0\d+$")).as_py()
+        self.is_guarded |= bool(pc.any(pc.starts_with(cells.take(unfit), "'")).as_py())
         self.filled, self.unfit = self.filled + filled, self.unfit + len(unfit)
         if len(unfit) and not self.first_unfit:
             self.first_unfit = lines[unfit[0]], cells[unfit[0]].as_py()
@@ -44,7 +52,10 @@ class _Column:
             self.first_word = lines[words[0]], cells[words[0]].as_py()
 
     def is_text(self, name: str) -> bool:
-        """A number with the wrong mark, among numbers, is a mistake and no word."""
+        """007 is a code. A number with the wrong mark, among numbers, is a mistake and no word."""
+        has_role = any(plain(name) in names for role in SPELLINGS.values() for names in role)
+        if self.is_guarded or (self.has_codes and not has_role):
+            return True
         if 2 * self.unfit >= self.filled:
             line, cell = self.first_unfit or (0, "")
             if not self.first_word and re.fullmatch(r"[-+]?\d+\.\d+", cell):
@@ -66,6 +77,10 @@ class _Column:
         return np.concatenate([np.zeros(0), *parts])
 
 
+def _unguarded(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and re.match(GUARDED, cell[1:]) else cell
+
+
 def _whole_if_possible(values: Array) -> Array:
     whole = (
         values.dtype.kind == "f" and ((values == np.floor(values)) & (np.abs(values) < 2**53)).all()
@@ -76,7 +91,7 @@ def _whole_if_possible(values: Array) -> Array:
 class _Table:
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self.options = path, options
-        self.encoding = options.encoding or file_encoding(path)
+        self.encoding = options.encoding or encoding_of(path.read_bytes())
         self.layout = find_layout(blocks(path, self.encoding), path.suffix.lower(), options)
         self.names = options.names or self.layout.names
         self.width = len(self.names or ()) or options.width or self._filled_width()
@@ -144,7 +159,8 @@ class _Table:
         for index, column in enumerate(columns):
             if self.names and index not in axes and column.is_text(self.names[index]):
                 words = pc.dictionary_encode(self._cells(index)).combine_chunks()
-                found.append(np.array(words.dictionary.to_pylist())[np.asarray(words.indices)])
+                cells = np.array(list(map(_unguarded, words.dictionary.to_pylist())), "T")
+                found.append(as_text(cells[np.asarray(words.indices)]))
                 continue
             values = column.numbers(mark, "" if self.names or index in axes else _NAME_THE_COLUMNS)
             large = np.abs(values[np.abs(values) >= 2**53])
@@ -171,13 +187,11 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
             "it is ambiguous whether its commas separate columns or mark decimals; add a header, "
             "or name the delimiter"
         )
+    unread = ("titles and comments",) if table.layout.has_titles else ()
     if table.names and not options.names:
-        names = [name or f"column_{i}" for i, name in enumerate(table.names, 1)]
-        return replace(from_columns(zip(names, columns)), header=header_of(table.layout))
-    if not table.names and numbers_its_points(columns):
-        warn(
-            f"the first column of {path.name} is read as x, but it may number the points; if so, "
-            "name the columns with columns= or --columns, such as id,x,y,z"
-        )
-    names = table.names or conventional_names(columns, path.suffix.lower())
-    return from_unnamed(columns, names, options)
+        names = [_unguarded(name) or f"column_{i}" for i, name in enumerate(table.names, 1)]
+        cloud, frame = from_columns(zip(names, columns)), frame_of(table.layout)
+    else:
+        names = table.names or conventional_names(columns, path.suffix.lower())
+        cloud, frame = from_unnamed(columns, names, options), None
+    return replace(cloud, description=Description(frame, unread=unread))

@@ -1,36 +1,53 @@
 """Writes points as text, in the shortest digits that read back exactly."""
 
-import csv
-import io
-from pathlib import Path
-from typing import BinaryIO
+import re
+from typing import Any, BinaryIO
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from ...kernels import Array
 from ..chunks import Chunks
-from ..columns import conventional_names
+from ..columns import conventional_names, numbers_its_points
+from .layout import GUARDED
+
+_CHANGED = r"[\x00\r\f\x10\x1a\x{feff}\x{a0}\x{202f}\x{2212}]|[\s\pZ\v\x1c-\x1f\x{85}]$|^[\pZ\v]"
+"""Text that reading would tidy."""
 
 
-def write(file: BinaryIO, chunks: Chunks, path: Path) -> None:
+def _guarded(cell: str) -> str:
+    return f"'{cell}" if re.match(GUARDED, cell) else cell
+
+
+def _cells(chunks: Chunks, name: str, values: Array) -> Any:
+    if values.dtype.kind in "iuf":
+        return values.astype(np.float64) if values.dtype.kind == "f" else values
+    words = pa.array(np.asarray(values, "T").tolist(), "string").dictionary_encode()
+    has_words = any(words.dictionary.to_pylist())
+    cells = [
+        _guarded(cell) if cell or not has_words else "" for cell in words.dictionary.to_pylist()
+    ]
+    if pc.any(pc.match_substring_regex(pa.array(cells, "string"), _CHANGED)).as_py():
+        chunks.lose(f"the odd spaces and signs in the text of {name!r}", [name])
+    return pa.array(cells, "string").take(words.indices)
+
+
+def write(file: BinaryIO, chunks: Chunks) -> None:
     """With a header, unless the names go without saying."""
-    cloud, suffix = chunks.whole(), path.suffix.lower()
-    columns = {n: v if v.dtype.kind in "iuf" else v.astype(str) for n, v in cloud.columns().items()}
-    numeric = all(values.dtype.kind in "iuf" for values in columns.values())
-    text = io.TextIOWrapper(file, "utf-8", newline="")
-    writer = csv.writer(
-        text,
-        delimiter={".csv": ",", ".tsv": "\t"}.get(suffix, " "),
-        lineterminator="\n",
-        quoting=csv.QUOTE_MINIMAL if numeric else csv.QUOTE_NONNUMERIC,  # so that "" is a cell
-    )
+    cloud, suffix = chunks.whole(), chunks.path.suffix.lower()
+    columns, delimiter = cloud.columns(), {".csv": ",", ".tsv": "\t"}.get(suffix, " ")
+    values = list(columns.values())
     if suffix == ".pts":
-        writer.writerow([len(cloud)])
+        file.write(f"{len(cloud)}\n".encode())
     if (
         suffix in (".csv", ".tsv")
-        or not (len(cloud) and numeric)
-        or conventional_names(list(columns.values()), suffix) != list(columns)
+        or not (len(cloud) and all(own.dtype.kind in "iuf" for own in values))
+        or conventional_names(values, suffix) != list(columns)
+        or numbers_its_points(values)
     ):
-        writer.writerow(columns)
-    for begin in range(0, len(cloud), 65536):
-        writer.writerows(
-            zip(*(values[begin : begin + 65536].tolist() for values in columns.values()))
-        )
-    text.detach()
+        names = (_guarded(name.replace(" ", "_") if delimiter == " " else name) for name in columns)
+        file.write(f"{delimiter.join(names)}\n".encode())
+    table = pa.table({name: _cells(chunks, name, own) for name, own in columns.items()})
+    csv.write_csv(table, file, csv.WriteOptions(include_header=False, delimiter=delimiter))

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ...clouds.cloud import have_same_points
+from ...clouds.fields import has_field, labels_of, named_like
+from ...clouds.roles import RGB, plain
+from ...clouds.units import metres_per_unit
 from ...io import PointCloud, read_chunks
-from ...io.cloud import have_same_points, plain
-from ...io.colour import RGB
-from ...io.fields import has_field, labels_of, named_like
 from ...io.problems import naming
-from ...io.units import metres_per_unit
 from ...kernels import Array, warn
 from .. import pictures
 from ..labelling.labeller import Labeller, label_survey
@@ -177,6 +177,7 @@ def score_files(
         for labelled, cloud in _paired(path, chunks):
             if predicted_field:
                 labelled[predicted_field]  # no other field may stand in: it could be the truth
+            tally.predictable.update(model.classes if (model := labelled.description.model) else ())
             rows = usable_points(cloud, RECIPES[NEWEST])
             tally.add_points(cloud, rows, labels_of(cloud, field), labels_of(labelled, predicted))
         tally.end_scan()

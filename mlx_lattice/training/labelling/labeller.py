@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from ...clouds.units import parse_units
 from ...core.types import integer, positive
 from ...defaults import MEMORY, VIEWS
 from ...io import PointCloud
 from ...io.chunks import Repeatable, pieces
 from ...io.problems import FileError
-from ...io.units import parse_units
 from ...kernels import Array
 from ...ops.spacing import highest_corner, lowest_corner
 from ...storage.files import PathLike
@@ -66,6 +66,7 @@ class Labeller:
         relabel: Whether to label every point anew. Otherwise points that LAS's classes mark as
             noise keep their mark and are no context, and ``label_files`` keeps every class that
             the model cannot give.
+        name: The model's name, which the files that it labels record.
     """
 
     model: Model
@@ -79,6 +80,7 @@ class Labeller:
     progress: bool = False
     training_units: str | None = None
     relabel: bool = False
+    name: str = ""
 
     def __post_init__(self) -> None:
         integer(self.views, "views", 1)
@@ -105,7 +107,9 @@ class Labeller:
             run = Run.open(source)
             model, schema = run.model(best=best), run.schema
             missing = run.settings.ignore_label or 0
-        return cls(model, schema, **{"missing": missing, **options})
+        return cls(
+            model, schema, **{"missing": missing, "name": Path(source).absolute().name, **options}
+        )
 
     def neighbourhood(self, scans: Sequence[Path]) -> Survey:
         """For ``label``: the ``scans`` that give each other context."""

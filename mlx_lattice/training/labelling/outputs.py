@@ -5,7 +5,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,17 @@ from mlx.nn import Module
 from mlx.utils import tree_flatten
 
 from ...artifact import LatticeProgram
+from ...clouds.description import Model
+from ...clouds.fields import is_label_name, is_withheld
+from ...clouds.roles import plain
 from ...io import PointCloud, find_scans, read_chunks, read_points, write_chunks, write_points
 from ...io.chunks import Repeatable
-from ...io.cloud import plain
-from ...io.fields import is_label_name, is_withheld
+from ...io.folders import identity
 from ...io.formats import files_of
-from ...io.problems import UnheldFields
+from ...io.problems import Loss
 from ...io.targets import targets_in
 from ...kernels import Array, warn
-from ...storage.files import PathLike, remove_partial_files
+from ...storage.files import PathLike
 from ...storage.provenance import Provenance
 from ...storage.records import checksum
 from .. import pictures
@@ -73,23 +75,13 @@ class FailedScans(ValueError):
     done: LabelledFiles
 
 
-def _description(labeller: Labeller) -> dict[str, Any]:
-    """All that decides its labels."""
-    model: Any = labeller.model
+def _identity_of(model: Any) -> tuple[str, str]:
+    """Its structure, and the checksum of its weights. Nothing tells what a function computes."""
     if isinstance(model, Module):
-        model = repr(model), checksum(dict(tree_flatten(model.parameters())))
-    elif isinstance(model, LatticeProgram):
-        model = repr(model.plan), checksum(model.weights)
-    else:
-        model = secrets.token_hex()  # nothing tells what a function computes
-    return vars(labeller) | {"model": model, "progress": None}
-
-
-def _is_displaced(name: str, written: Path) -> bool:
-    """Whether a LAS file keeps a standard field's values in extra bytes."""
-    if written.suffix.lower() not in (".las", ".laz"):
-        return False
-    return f"extra_{name}" in read_points(written).header.point_format.extra_dimension_names
+        return repr(model), checksum(dict(tree_flatten(model.parameters())))
+    if isinstance(model, LatticeProgram):
+        return repr(model.plan), checksum(model.weights)
+    return secrets.token_hex(), ""
 
 
 @dataclass(frozen=True)
@@ -100,6 +92,7 @@ class _Writer:
     records: Provenance | None
     view: pictures.View | None
     done: LabelledFiles
+    model: Model
 
     def _keeps_class(self, earlier: Array) -> Array:
         """The points whose class the model cannot give. 0, and in LAS 1, stand for none."""
@@ -124,6 +117,7 @@ class _Writer:
                 is_kept |= is_withheld(chunk)
             labels = np.where(is_kept, earlier, labels)
         chunk.fields[name] = labels
+        chunk.description = replace(chunk.description, model=self.model)
         if self.confidence:
             name = f"{self.name}_{CONFIDENCE}" if CONFIDENCE in chunk else CONFIDENCE
             if name != CONFIDENCE:
@@ -131,25 +125,30 @@ class _Writer:
             chunk.fields[name] = np.where(is_kept, np.float32(0), found.confidence)
         return labels, is_kept
 
-    def rehearse(self, first: PointCloud, out: Path) -> None:
+    def rehearse(self, scan: Path, first: PointCloud, out: Path) -> None:
         """Write a few points with every class, so that what the format cannot hold shows now."""
         codes = np.array([*self.labeller.schema.classes, self.labeller.missing])
         rows = np.r_[np.flatnonzero(~first.finite)[:1], np.arange(len(first))]
-        some = first.select(np.resize(rows, len(codes)) if len(first) else rows)
+        some = first.select(np.resize(rows, max(len(codes), 100)) if len(first) else rows)
+        if some.description.unread and identity(out) == identity(scan):
+            raise ValueError(f"{out} would lose its {', '.join(some.description.unread)}")
         with (
             tempfile.TemporaryFile(dir=out.parent),
             tempfile.TemporaryDirectory() as folder,
             warnings.catch_warnings(action="ignore"),
         ):
-            trial = Path(folder) / out.name
-            self._fill(some, Prediction(codes[: len(some)], np.full(len(some), 1 / 3, np.float32)))
+            trial, sure = Path(folder) / out.name, np.full(len(some), 1 / 3, np.float32)
+            self._fill(some, Prediction(np.resize(codes, len(some)), sure))
             try:
                 write_points(trial, some)
             except ValueError as error:
-                is_labels = isinstance(error, UnheldFields) and self.name in error.fields
-                hint = ", or `field='label'`" if is_labels and out.suffix.lower() == ".bin" else ""
-                raise ValueError(str(error).replace(str(trial), str(out)) + hint) from None
-            if _is_displaced(self.name, trial):
+                cause = error.cause if isinstance(error, Loss) else str(error)
+                is_labels = isinstance(error, Loss) and self.name in error.fields
+                hint = "; use `field='label'`" if is_labels and out.suffix.lower() == ".bin" else ""
+                raise ValueError(cause.replace(str(trial), str(out)) + hint) from None
+            if out.suffix.lower() in (".las", ".laz") and f"extra_{self.name}" in read_points(
+                trial
+            ):
                 raise ValueError(
                     f"the labels do not fit LAS's {self.name}, where other tools would find none; "
                     "name another `field`"
@@ -227,11 +226,13 @@ def label_files(
         raise ValueError(f"the format of one file follows its name, and {out} is no {suffix}")
     targets = targets_in(source, out, suffix) if is_folder else {source: out}
     name = (field or labeller.schema.label_field).lower()
-    records = None
+    records, (structure, weights) = None, _identity_of(labeller.model)
     if is_folder or not overwrite:
-        records = Provenance([_description(labeller), name, confidence], files_of)
+        way = vars(labeller) | {"model": (structure, weights), "progress": None, "name": None}
+        records = Provenance([way, name, confidence], files_of)
     view, done = pictures.View() if picture else None, LabelledFiles([], [], 0, 0)
-    writer = _Writer(labeller, name, confidence, records, view, done)
+    model = Model(labeller.name, weights, labeller.schema.classes)
+    writer = _Writer(labeller, name, confidence, records, view, done, model)
     survey = labeller.neighbourhood(list(targets))
     survey.scratch = out if is_folder else out.parent
     survey.failures = {} if is_folder else None
@@ -252,15 +253,12 @@ def label_files(
                 done.skipped.append(target)
             elif (first := survey.attempt(scan, first_chunk)) is not None:
                 target.parent.mkdir(parents=True, exist_ok=True)
-                writer.rehearse(first, target)
+                writer.rehearse(scan, first, target)
                 todo.add(scan)
         return [own for own in groups if todo.intersection(own.members)]
 
     def write(scan: Path, labelled: Labelled) -> None:
-        target = targets[scan]
-        for own in (target, target.with_suffix(".label")):
-            remove_partial_files(own.parent, own.name)
-        survey.attempt(scan, partial(writer.write, target, labelled, stages))
+        survey.attempt(scan, partial(writer.write, targets[scan], labelled, stages))
 
     with ending_with_neighbours(ranks):
         with Stages() as stages:

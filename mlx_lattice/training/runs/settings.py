@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ... import defaults
+from ...clouds.units import parse_units
 from ...core.points import float_triple
 from ...core.types import as_tuple, choice, integer, positive
 from ...io.options import Columns, ReadOptions
-from ...io.units import parse_units
 from ..scans.schema import Pairs, Schema, VoxelSize
 
 type LabelPairs[T] = Mapping[int, T] | Iterable[tuple[int, T]] | str

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...clouds.fields import field_of, has_field
+from ...clouds.roles import plain
 from ...io import PointCloud
-from ...io.cloud import plain
-from ...io.fields import field_of, has_field
 from ...io.problems import naming
 from ...kernels import Array, geometry
 from ...ops.spacing import lowest_corner
@@ -133,7 +133,7 @@ class StoredScan:
                 counted.append(self._add(chunk, np.flatnonzero(kept)))
                 if sum(len(part.cells) for part in counted) > 2 * len(counted[0].cells):
                     counted = [merged(counted)]
-            check_density(self.overview, schema)
+            check_density(self.overview, schema, units)
         self.census = merged(counted)
 
     def _add(self, chunk: PointCloud, rows: Array) -> Census:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from ...clouds.fields import default_label_field, labels_of
 from ...io import PointCloud
-from ...io.fields import default_label_field, labels_of
 from ...io.problems import naming
 from ...kernels import warn
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...clouds.fields import field_of, has_field
+from ...clouds.units import parse_units
 from ...io import PointCloud
-from ...io.fields import field_of, has_field
 from ...io.problems import naming
-from ...io.units import parse_units
 from ...kernels import Array
 from ...ops.spacing import plan_density, standing_height
 from .heights import fill_heights
@@ -27,6 +27,7 @@ _UNLIKE = 2.3  # a ratio of spacings; feet give 3.3
 _TALLEST = 50  # metres: a tenth of few forests or towns stands higher
 _DENSEST_IN_FEET = 5  # points a square foot
 _WIDEST_GAP = 11  # voxels: the side of the square that one point stands for
+_STRAYS = 2000  # points: a tile of water may hold as many, and should not stop a survey
 _OUTLIER = 6  # deviations
 _BLOCK = 2**13  # points, which stay in the cache
 
@@ -49,15 +50,17 @@ def check_span(overview: Overview, schema: Schema) -> None:
         )
 
 
-def check_density(overview: Overview, schema: Schema) -> None:
-    """Refuse a scan that is too sparse for a model of any density."""
+def check_density(overview: Overview, schema: Schema, units: str | None) -> None:
+    """Refuse a scan that is too sparse for a model of any density, unless its unit was told."""
+    least = (_WIDEST_GAP * schema.voxel_size[0]) ** -2
     if schema.any_density and overview.points >= ENOUGH / 10:
-        density, least = plan_density(overview.patch), (_WIDEST_GAP * schema.voxel_size[0]) ** -2
-        if density < least:
-            advice = "; if it is not in metres, name its `units`" if overview.scale is None else ""
+        density = plan_density(overview.patch)
+        cause = f"it has {density:.2g} points a square metre, and the model needs {least:.2g}"
+        if density < least and (units or overview.points < _STRAYS):
+            overview.warn(f"{cause}, so do not trust its labels")
+        elif density < least:
             raise ValueError(
-                f"it is too sparse to label: it has {density:.2g} points a square metre, and the "
-                f"model needs {least:.2g}{advice}"
+                f"it is too sparse to label: {cause}; check its `units`, and name them"
             )
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ...clouds.cloud import joined
+from ...clouds.fields import is_withheld
+from ...clouds.units import map_scale, metres_per_unit
 from ...io import PointCloud
-from ...io.cloud import joined
-from ...io.fields import is_withheld
-from ...io.units import map_scale, metres_per_unit
 from ...kernels import Array, warn
 from ...ops.spacing import PATCH, highest_corner, lowest_corner, patch_around, point_spacing
 from .schema import Recipe

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...clouds.fields import field_of, has_field, labels_of, named_like
 from ...io import PointCloud
-from ...io.fields import field_of, has_field, labels_of, named_like
 from ...kernels import Array, warn
 from ...ops.spacing import voxel_size_for
 from .intake import HEIGHT

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ...clouds.units import units_in_words
 from ...io import PointCloud
-from ...io.units import units_in_words
 
 type Pairs[T] = tuple[tuple[int, T], ...]
 type VoxelSize = tuple[float, float, float]

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...clouds.fields import field_of, has_field
+from ...clouds.roles import RGB, plain
 from ...io import PointCloud
-from ...io.cloud import plain
-from ...io.colour import RGB
-from ...io.fields import field_of, has_field
 from ...kernels import Array
 from .overview import ENOUGH, Overview
 

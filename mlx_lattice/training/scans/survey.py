@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import ops
+from ...clouds.roles import RGB, plain
 from ...io import PointCloud, read_chunks
-from ...io.cloud import plain
-from ...io.colour import RGB
+from ...io.formats import format_of
 from ...kernels import Array
 from ...storage.store import Store
 from .cells import StoredScan, inside
@@ -103,14 +103,13 @@ class Survey:
         return Calibration(self.schema.features, islice(overviews, SAMPLED_SCANS))
 
     def _outline(self, path: Path) -> Array:
-        """The corners in plan, and the points. A LAS header spares reading the whole."""
-        if path.suffix.lower() in (".las", ".laz"):
-            first = next(iter(read_chunks(path, 100)))
-            header = first.header
-            box = np.array([header.mins - header.scales, header.maxs + header.scales])
-            if len(first) and inside(first.xyz, box).all():
+        """The corners in plan, and the points. A file that promises them need not be read whole."""
+        if not path.is_dir() and format_of(path).streams:
+            first = next(iter(read_chunks(path, 100, **self.reading)))
+            extent = first.description.extent
+            if extent and len(first) and inside(first.xyz, np.array(extent[:2])).all():
                 in_metres = Overview(path, first, self.schema.recipe, self.units).in_metres
-                return np.r_[in_metres(box)[:, :2].ravel(), header.point_count]
+                return np.r_[in_metres(np.array(extent[:2]))[:, :2].ravel(), extent[2]]
         overview = self._stored(path).overview
         corners = np.r_[overview.low[:2], overview.high[:2]] if overview.points else [np.nan] * 4
         return np.r_[corners, overview.points]

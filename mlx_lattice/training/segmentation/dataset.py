@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...clouds.fields import default_label_field, field_of, labels_of, refuse_labels_as_feature
+from ...clouds.roles import plain
 from ...core.points import Vector, float_triple
 from ...core.types import as_tuple, choice
 from ...io import PointCloud, find_scans, read_points
 from ...io.chunks import pieces
-from ...io.cloud import plain
-from ...io.fields import default_label_field, field_of, labels_of, refuse_labels_as_feature
 from ...io.problems import naming
 from ...kernels import Array, warn
 from ...storage.files import PathLike

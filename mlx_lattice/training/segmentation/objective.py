@@ -9,8 +9,7 @@ import numpy as np
 from mlx.nn import Module
 from mlx.optimizers import Optimizer
 
-from ...io.cloud import plain
-from ...io.colour import RGB
+from ...clouds.roles import RGB, plain
 from ...kernels import Array, backend_info, softmax, to_numpy
 from ...ops import linear_features
 from ..loop.ranks import Ranks

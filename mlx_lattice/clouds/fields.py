@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..kernels import Array, warn
-from .cloud import PointCloud, plain
-
-_LABELS = ("classification", "label", "labels", "class", "semantic", "segment")
+from .cloud import PointCloud
+from .roles import LABELS, plain
 
 
 def named_like(cloud: PointCloud, names: tuple[str, ...]) -> list[str]:
@@ -35,12 +34,12 @@ def is_withheld(cloud: PointCloud) -> Array:
 
 
 def is_label_name(name: str) -> bool:
-    return plain(name) in _LABELS
+    return plain(name) in LABELS
 
 
 def label_fields(cloud: PointCloud) -> list[str]:
     """Those with a usual name for labels, the likeliest first."""
-    return named_like(cloud, _LABELS)
+    return named_like(cloud, LABELS)
 
 
 def default_label_field(cloud: PointCloud) -> str:
@@ -70,7 +69,7 @@ def labels_of(cloud: PointCloud, field: str, quiet: bool = False) -> Array:
     """A label field as integers. NaN, which is how some tools leave a point unlabelled, is -1."""
     if (source := _label_source(cloud, field)) != field and not quiet:
         warn(f"a scan without {field!r} gives its labels from {source!r}")
-    labels = cloud[source]
+    labels = cloud[source][:, 0] if cloud[source].shape[1:] == (1,) else cloud[source]
     if labels.dtype.kind == "f":
         labels = np.where(np.isnan(labels), -1, labels)
     if (

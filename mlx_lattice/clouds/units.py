@@ -30,6 +30,8 @@ def metres_per_unit(cloud: PointCloud, units: str | None) -> Array | None:
         return parse_units(units)
     flat, upright = cloud.units
     if not (flat := flat or upright):
+        if cloud.frame.unreadable:
+            raise ValueError("its CRS is WKT that cannot be read; name its `units`")
         return None
     if flat.metres is None:
         raise ValueError(f"its x and y are in {flat.name}s; project it first, or name its `units`")

@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from ..kernels import Array
-from .crs import Units, crs_of, units_of
+from .crs import Frame, Units, frame_in_records
+from .description import Description, Range, Role
+from .roles import (
+    FIXED_RANGES,
+    NORMAL_ALIASES,
+    SPELLINGS,
+    TYPED_RANGES,
+    fields_in_role,
+    plain,
+    range_by_values,
+)
 
 
 @dataclass(eq=False)
@@ -22,12 +32,14 @@ class PointCloud:
         header: What ``write_points`` keeps in the same format: a LAS file's laspy header with its
             scales and CRS, a PCD file's grid and viewpoint, or the poses of E57 and PTX scans.
         aliases: Pairs of another name and the field that it stands for, such as ``r`` for ``red``.
+        description: What the file declares of its points, in any format.
     """
 
     xyz: Array
     fields: dict[str, Array] = field(default_factory=dict)
     header: Any = None
     aliases: tuple[tuple[str, str], ...] = ()
+    description: Description = field(default_factory=Description)
 
     def __post_init__(self) -> None:
         with np.errstate(invalid="ignore"):
@@ -46,7 +58,8 @@ class PointCloud:
 
     def field_name(self, name: str) -> str | None:
         """The key in ``fields`` that ``cloud[name]`` reads, or None if there is none."""
-        for wanted in (name.lower(), dict(self.aliases).get(name.lower(), name).lower()):
+        others = NORMAL_ALIASES | dict(self.aliases)
+        for wanted in (name.lower(), others.get(name.lower(), name).lower()):
             alike = [
                 k for k in self.fields if k.lower().replace(" ", "_") == wanted.replace(" ", "_")
             ]
@@ -79,14 +92,27 @@ class PointCloud:
         )
 
     @property
+    def frame(self) -> Frame:
+        """What the positions mean: as the description says, or else a laspy header."""
+        if self.description.frame is None and hasattr(self.header, "vlrs"):
+            return frame_in_records(self.header)
+        return self.description.frame or Frame()
+
+    @property
     def crs(self) -> Any:
         """The coordinate reference system that the file names, as a ``pyproj.CRS``, or None."""
-        return crs_of(self.header)
+        return self.frame.crs
 
     @property
     def units(self) -> Units:
         """The horizontal and the vertical unit. Each is None where the file does not tell it."""
-        return units_of(self.header)
+        return self.frame.units
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        """The fields that are colour, intensity, normals, time, scan angle and labels."""
+        found = {role: fields_in_role(self.fields, role) for role in SPELLINGS}
+        return {role: Role(own, range_of(role, self, [self])) for role, own in found.items() if own}
 
     def select(self, rows: Array | slice) -> "PointCloud":
         """The points at these row numbers, in this slice or under this mask."""
@@ -121,9 +147,24 @@ def joined(clouds: Iterable[PointCloud]) -> PointCloud:
     return replace(parts[0], xyz=np.concatenate([part.xyz for part in parts]), fields=fields)
 
 
-def plain(name: str) -> str:
-    """The same for ``return_number``, ``ReturnNumber`` and CloudCompare's ``scalar_`` form."""
-    return name.lower().removeprefix("scalar_").replace("_", "").replace(" ", "")
+def declared_range(role: str, cloud: PointCloud) -> Range | None:
+    """The range that the file, a field's name or a colour's type tells."""
+    names = fields_in_role(cloud.fields, role)
+    kinds = {cloud.fields[name].dtype for name in names}
+    kind, limits = cloud.description.ranges.get(role, (None, None))
+    if kinds == {kind}:
+        return limits
+    if role == "colour" and len(kinds) == 1:
+        return TYPED_RANGES.get(kinds.pop().name)
+    return FIXED_RANGES.get(plain(names[0])) if names else None
+
+
+def range_of(role: str, first: PointCloud, chunks: Iterable[PointCloud]) -> Range | None:
+    """The declared range, or else for colour and intensity the usual one that holds the values."""
+    names, declared = fields_in_role(first.fields, role), declared_range(role, first)
+    if declared or not names or role not in ("colour", "intensity"):
+        return declared
+    return range_by_values(chunk.fields[name] for chunk in chunks for name in names)
 
 
 def have_same_points(first: PointCloud, second: PointCloud) -> bool:
@@ -132,5 +173,5 @@ def have_same_points(first: PointCloud, second: PointCloud) -> bool:
         return False
     xyz = second.xyz[second.finite]
     spread = np.ptp(np.quantile(xyz, [0.25, 0.75], axis=0), axis=0).max() if len(xyz) else 0
-    rounding = sum(np.max(getattr(cloud.header, "scales", 0)) for cloud in (first, second))
+    rounding = first.description.step + second.description.step
     return np.allclose(first.xyz[first.finite], xyz, rtol=0, atol=1e-3 * spread + 1e-6 + rounding)
