@@ -56,7 +56,7 @@ format: setup
 	$(BIN)/clang-format -i $(NATIVE)
 
 reference: setup
-	$(BIN)/python scripts/reference.py docs/reference
+	$(BIN)/python -m scripts.reference docs/reference
 
 bench: setup
 	$(BENCH) -m benchmarks.convolution $(ARGS)

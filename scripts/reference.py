@@ -19,6 +19,8 @@ from pdoc.doc import Class, Doc, Function, Module
 
 import mlx_lattice
 
+from .commands import commands_page
+
 PACKAGES = [
     f"mlx_lattice{path}"
     for path in (
@@ -123,6 +125,8 @@ def pages() -> tuple[dict[str, str], list[str]]:
         if elsewhere:
             parts.insert(2, f"Also here: {', '.join(elsewhere)}.")
         found[page] = "\n\n".join(parts) + "\n"
+    found["commands.md"] = commands_page()
+    index.append("[Commands](commands.md) has every command, flag and environment variable.")
     found["README.md"] = "\n\n".join([*index, "\n".join(rows)]) + "\n"
     return found, missing
 

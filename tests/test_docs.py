@@ -2,13 +2,14 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from mlx_lattice import io, training
+from mlx_lattice.cli.train import write_demo_tiles
 
 from support import ROOT
 
@@ -47,9 +48,7 @@ def test_code_blocks(page, tmp_path):
 
     `make` and `pip` are CI's own steps, and `make test-torch` runs the page that needs PyTorch.
     """
-    (tmp_path / "scans").mkdir()
-    for name in ("scans/north.laz", "town.laz", "other.laz"):
-        io.write_points(tmp_path / name, training.synthetic_town(60, 2))
+    write_demo_tiles(tmp_path / "scans")
     blocks = BLOCK.findall(page.read_text())
     run(
         sys.executable,
@@ -62,6 +61,12 @@ def test_code_blocks(page, tmp_path):
     ):
         if target := re.match(r"make ([\w-]+)", command):
             assert f"\n{target[1]}:" in (ROOT / "Makefile").read_text()
+        elif command.startswith("pdal"):
+            if not shutil.which("pdal"):
+                pytest.skip("PDAL is not installed")
+            run("bash", "-c", command, cwd=tmp_path)
+        elif command.startswith("cd "):
+            tmp_path /= command.split()[1]
         elif not command.startswith("pip"):
             full_run = "mlx-lattice train" in command and "--steps" not in command
             assert run("bash", "-c", command + " --steps 3" * full_run, cwd=tmp_path)
@@ -80,7 +85,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_is_current_and_describes_every_name(tmp_path):
-    run(sys.executable, "scripts/reference.py", tmp_path, cwd=ROOT)
+    run(sys.executable, "-m", "scripts.reference", tmp_path, cwd=ROOT)
     written, kept = (
         {page.name: page.read_text() for page in folder.glob("*.md")}
         for folder in (tmp_path, ROOT / "docs/reference")
@@ -98,3 +103,12 @@ def test_a_missing_description_is_found():
 
     entry = Function("made_up", "scale", scale, ("made_up", "scale"))
     assert list(gaps(entry, scale)) == ["made_up.scale does not describe factor"]
+
+
+def test_the_page_of_errors_quotes_real_messages():
+    source = " ".join(path.read_text() for path in (ROOT / "mlx_lattice").rglob("*.py"))
+    source = re.sub(r'"\s+f?"', "", source)
+    quoted = re.findall(
+        r"^\| (?!the message)([^|]+) \|", (ROOT / "docs/errors.md").read_text(), re.M
+    )
+    assert len(quoted) > 10 and [words for words in quoted if words not in source] == []

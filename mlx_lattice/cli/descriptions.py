@@ -6,7 +6,10 @@ DESCRIPTIONS = {
         Writes the weights, a checkpoint, metrics.json and pictures into RUN. Ctrl-C saves a
         checkpoint.
     """,
-    "demo": "Train on a generated scene, in under a minute.",
+    "demo": """Train on a generated scene, in under a minute.
+
+        It also leaves two generated tiles in the folder scans, which the manual's examples use.
+    """,
     "predict": """Label every point of a scan, or of every scan in a folder.
 
         Point order, the other fields and a LAS header with its CRS are kept, and so are classes
@@ -16,7 +19,8 @@ DESCRIPTIONS = {
     """,
     "evaluate": """Score a model, or the files that it labelled, against true labels.
 
-        --map merges the true and the predicted labels alike.
+        --map merges the true and the predicted labels alike. With LAS's classes, the height
+        error of the terrain is given too.
     """,
     "info": "Describe a scan, or each in a folder: its points, bounds, units, fields and classes.",
     "convert": """Write a scan, or each in a folder, in another format.
@@ -48,4 +52,12 @@ DESCRIPTIONS = {
         Later runs use them. Each variant adds in its own order, so results then differ in
         rounding from those of an untuned machine.
     """,
+}
+
+ENVIRONMENT = {
+    "MLX_LATTICE_BACKEND": "metal, native or portable; default: by MLX's device",
+    "MLX_LATTICE_THREADS": "the CPU threads; default: one for each performance core",
+    "MLX_LATTICE_CONVENTION": "lattice, for calls that would be refused for naming no convention",
+    "MLX_LATTICE_TUNING": "the file that tune writes and later programs read",
+    "MLX_LATTICE_MAX_GRAPH_TOKENS": "raises the limit on the size of an artifact's graph",
 }

@@ -15,6 +15,8 @@ from ..io import write_points
 from ..training.loop import launched_group
 from ..training.runs import BUILTIN, is_run
 
+_TILE = 60  # metres
+
 
 @contextmanager
 def _like_ctrl_c(*numbers: signal.Signals) -> Iterator[None]:
@@ -58,6 +60,15 @@ def train_command(arguments: argparse.Namespace) -> None:
         )
 
 
+def write_demo_tiles(folder: Path) -> None:
+    """Two labelled tiles side by side, for the manual's examples."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for row, name in enumerate(("south", "north")):
+        tile = training.synthetic_town(_TILE, 2, seed=1 + row)
+        tile.xyz[:, 1] += row * _TILE
+        write_points(folder / f"{name}.laz", tile)
+
+
 def demo_command(arguments: argparse.Namespace) -> None:
     folder = arguments.out or Path(tempfile.mkdtemp(prefix="mlx-lattice-demo-"))
     scene = folder / "synthetic_town.laz"
@@ -65,10 +76,12 @@ def demo_command(arguments: argparse.Namespace) -> None:
         raise FileExistsError(f"{folder} holds a run that is not the demo's; choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
     write_points(scene, training.synthetic_town())
+    write_demo_tiles(folder / "scans")
     print(f"This scene is synthetic, so its scores say nothing of real scans: {scene}")
     settings = training.Settings((str(scene.resolve()),), holdout=0.3, steps=120)
     training.train(settings, folder, overwrite=True, progress=True)
     print(
-        "\nFor a real file:\n  mlx-lattice train SCAN.laz --classes 1,2,3,4,5,6 --holdout 0.3 "
-        "--out RUN"
+        f"\nThe manual's examples run in {folder}, on the tiles in its folder scans:\n"
+        "  mlx-lattice predict builtin:airborne scans -o labelled\n"
+        "For a real file:\n  mlx-lattice train SCAN.laz --holdout 0.3 --out RUN"
     )
