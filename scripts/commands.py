@@ -18,7 +18,8 @@ def _table(heading: str, rows: dict[str, str]) -> str:
 def _usage(action: argparse.Action) -> str:
     choices = "|".join(map(str, action.choices or ()))
     value = "" if action.nargs == 0 else str(action.metavar or choices or action.dest.upper())
-    return f"{', '.join(action.option_strings)} {value}{' ...' if action.nargs in ('*', '+') else ''}".strip()
+    more = "..." if action.nargs in ("*", "+") else ""
+    return " ".join(filter(None, (", ".join(action.option_strings), value, more)))
 
 
 def _sections(parser: argparse.ArgumentParser) -> Iterator[str]:
@@ -37,7 +38,7 @@ def _sections(parser: argparse.ArgumentParser) -> Iterator[str]:
 def commands_page() -> str:
     parts = [
         "# Commands",
-        "A mistake is one line on the standard error, and exit status 1, or 2 if it is in the flags.",
+        "A mistake gives one line on the standard error, and exit status 1, or 2 for a flag.",
         *_sections(build_parser()),
         "## Environment variables",
         _table("variable", ENVIRONMENT),

@@ -43,7 +43,8 @@ def simulated_files(folder: Path, seeds: range) -> Iterator[Path]:
     for seed in seeds:
         if not (path := folder / f"simulated-{seed}.npz").exists():
             io.write_points(path, simulated(seed))
-        if np.mean(np.load(path)["classification"] == 6) < 0.8:  # a roof alone looks like a field
+        codes = np.load(path)["classification"]
+        if (codes == 6).sum() < 0.8 * len(codes):  # a roof alone looks like a field
             yield path
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import cKDTree
 
-from .land import Array, Land, between, ramp
+from .land import Array, Land, between, ramp, turned
 
 
 class Layer(NamedTuple):
@@ -14,6 +14,25 @@ class Layer(NamedTuple):
 
     z: Array
     chance: Array
+
+
+class Foliage:
+    """Draws a number from 0 to 1 for each pulse. Dense leaves form clumps, which are smooth."""
+
+    def __init__(self, land: Land, xy: Array) -> None:
+        self._rng, self._xy = land.rng, xy
+        self._share = land.rng.choice([0, land.rng.uniform(0.5, 1), 1])
+        self._width = between(land.rng, 1, 4.5)
+
+    def __call__(self) -> Array:
+        rng, xy = self._rng, self._xy
+        bent = xy + 0.4 * self._width * np.sin(xy[:, ::-1] * 2.3 / self._width + rng.uniform(0, 7))
+        x, y = (turned(bent, rng.uniform(0, 7)) // self._width % 256).astype(int).T
+        clumps = rng.random((256, 256))[x, y] * 0.99 + 0.01 * rng.random(len(xy))
+        return np.where(rng.random(len(xy)) < self._share, clumps, rng.random(len(xy)))
+
+    def depths(self, mean: float) -> Array:
+        return np.asarray(-mean * np.log1p(-self()))
 
 
 def _crowns(
@@ -35,17 +54,18 @@ def _crowns(
     feet, pointed = land.at(land.heights, stems), rng.random(len(stems)) < is_conifer
     depths = np.clip(rng.uniform(0.35, 0.9) + rng.normal(0, 0.1, len(stems)), 0.2, 1)
     thickness, way_in = rng.uniform(0.45, 1), between(rng, 0.04, 0.4)
+    draw = Foliage(land, xy)
     distances, nearest = cKDTree(stems).query(xy, list(range(1, overlaps + 1)))
     for distance, stem in zip(distances.T, nearest.T):
-        out = distance / (radius * sizes[stem] ** 0.8) * rng.uniform(0.85, 1.15, len(xy))
+        out = distance / (radius * sizes[stem] ** 0.8) * (0.85 + 0.3 * draw())
         shape = np.where(pointed[stem], 1 - out, np.sqrt(np.maximum(1 - out**2, 0)))
         tall, deep = height * sizes[stem], height * sizes[stem] * depths[stem]
         top = feet[stem] + tall - deep * (1 - shape) * np.where(pointed[stem], 1, 0.6)
         room = top - (feet[stem] + tall - deep)
         chance = (out < 1) * thickness * np.minimum(0.4 + 2 * shape, 1)
-        yield Layer(top - np.minimum(rng.exponential(way_in, len(xy)), 1) * room, chance)
+        yield Layer(top - np.minimum(draw.depths(way_in), 1) * room, chance)
         if height > 4:
-            yield Layer(top - rng.random(len(xy)) * room, chance * 0.6)
+            yield Layer(top - draw() * room, chance * 0.6)
             yield Layer(feet[stem] + rng.random(len(xy)) * (top - feet[stem]), chance * 0.07)
 
 
@@ -95,17 +115,18 @@ def closed_canopy(land: Land, xy: Array, ground: Array) -> tuple[list[Layer], Ar
     rng = land.rng
     share = rng.choice([rng.uniform(0.3, 1), 1])
     zone = land.at(land.patches(share, 200) & ~land.is_taken, xy)
-    height = between(rng, *[(1, 8), (6, 35), (12, 35)][rng.integers(3)])
+    height = between(rng, *[(2, 8), (6, 35), (12, 35)][rng.integers(3)])
+    draw = Foliage(land, xy)
     crowns = land.at(np.abs(land.field(3 + height * rng.uniform(0.6, 2), 3)), xy)
     stands = np.exp(land.at(land.field(90, 2.5), xy) * rng.uniform(0.1, 0.6))
     top = height * np.minimum(stands, 1.8) * (1 + (crowns - 0.8) * rng.uniform(0.05, 0.3))
-    depths = np.minimum(rng.exponential(between(rng, 0.02, 0.3), len(xy)), 0.9)
+    depths = np.minimum(draw.depths(between(rng, max(0.03, 0.4 / height), 0.35)), 0.9)
     layers = [Layer(ground + top * (1 - depths), zone * rng.uniform(0.7, 1))]
     for _ in range(3):
-        storeys = rng.random(len(xy)) ** between(rng, 0.3, 1.3) * (1 - depths)
+        storeys = draw() ** between(rng, 0.3, 1.3) * (1 - depths)
         if rng.random() < 0.4:  # the flat crowns of lower plants
             storeys = ramp(0.5 + 0.25 * land.at(land.field(6), xy)) * rng.uniform(0.2, 0.9)
-        layers.append(Layer(ground + top * storeys, zone * rng.uniform(0.15, 0.7)))
+        layers.append(Layer(ground + top * storeys, zone * rng.uniform(0.1, 0.6)))
     gaps = np.exp(land.at(land.field(between(rng, 8, 80), 2), xy) * rng.uniform(0.2, 1.6))
-    light = between(rng, 0.02, 0.6) * gaps
+    light = between(rng, 0.03, 0.6) * gaps
     return layers, zone & (rng.random(len(xy)) > light)

@@ -72,7 +72,7 @@ def simulated(seed: int) -> PointCloud:
     is_closed = seed % 4 == 3
     boxes = [] if is_closed and rng.random() < 0.65 else random_town(land).boxes
     cloud = scanned(land, boxes, density, is_closed)
-    return with_faults(cloud, rng, 0.2 if density < 2 else 0.05)
+    return with_faults(cloud, rng, 0.1)
 
 
 def scanned(land: Land, boxes: list[Box], density: float, is_closed: bool = False) -> PointCloud:
@@ -134,12 +134,12 @@ def _noise(cloud: PointCloud, rng: Generator) -> PointCloud:
     """Lone points and clumps under the ground, and far above everything."""
     is_low = rng.random() < 0.6
     ground = np.flatnonzero(cloud["classification"] == GROUND)
-    if len(ground) < 100:
+    if len(ground) < (0.2 * len(cloud) if is_low else 100):  # or noise would look like the ground
         return cloud
-    rows = rng.choice(ground, 1 + int(len(ground) * between(rng, 1e-4, 4e-3)))
+    rows = rng.choice(ground, 1 + int(len(ground) * between(rng, 1e-4, 3e-3)))
     least, most = np.log([1.5, 50] if is_low else [70, 500])
     offsets = np.exp(rng.uniform(least, most, len(rows)))
-    copies = np.where(rng.random(len(rows)) < 0.06, rng.integers(2, 9, len(rows)), 1)
+    copies = np.where(rng.random(len(rows)) < 0.04, rng.integers(2, 6, len(rows)), 1)
     noise = cloud.select(rows.repeat(copies))
     xyz = noise.xyz + rng.normal(0, [0.5, 0.5, 0.1], noise.xyz.shape)
     xyz[:, 2] += offsets.repeat(copies) * (-1 if is_low else 1)
@@ -158,7 +158,9 @@ def with_faults(cloud: PointCloud, rng: Generator, most_error: float) -> PointCl
     cloud = cloud.select(kept & (rng.random(len(cloud)) < rng.choice([1, rng.uniform(0.4, 1)])))
     error = between(rng, 0.005, most_error / 2)
     xyz = cloud.xyz + rng.normal(0, [2 * error, 2 * error, error], cloud.xyz.shape)
-    if rng.random() < 0.22:
+    if rng.random() < 0.35:  # a coarser sensor
+        xyz[:, 2] += rng.normal(0, rng.uniform(0.04, 0.16), len(xyz))
+    if rng.random() < 0.22 and len(xyz):
         across = turned(xyz[:, :2] - xyz[:, :2].mean(axis=0), rng.uniform(0, 7))[:, 0]
         start, width = rng.normal(-0.5, 0.7) * across.std(), rng.uniform(0.5, 5) * across.std()
         is_other = (across > start) & (

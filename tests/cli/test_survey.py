@@ -185,6 +185,7 @@ def test_a_killed_folder_is_finished_by_a_rerun(survey, tmp_path, capsys):
     process.wait()
     (tmp_path / "a/3.ply").unlink(missing_ok=True)
     (tmp_path / "a/.3.ply.0123abcd.partial").touch()
+    (tmp_path / "a/.3.ply.writing").touch()
     assert not run(*command, tmp_path / "a") and "Skipped" in capsys.readouterr().out
     assert not run(*command, tmp_path / "b")
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
@@ -276,7 +277,7 @@ def test_the_other_models_train_and_predict(survey, tmp_path, capsys, model):
         ("train {s}/town.laz --map 1 -o {t}/new", "LABEL=VALUE"),
         ("train {s}/town.laz --units yards -o {t}/new", "units must be"),
         ("train {s}/town.laz -o {t}/bare.ply/new", "Not a directory"),
-        ("predict {s}/run {s}/town.laz -o {t}/a.ptx", "cannot hold"),
+        ("predict {s}/run {s}/town.laz -o {t}/a.ptx", "would be written without"),
         ("predict {s}/run {s}/tiles -o {s}/tiles", "another folder"),
         ("predict {s}/run {s}/town.laz -o {t}/a.laz --picture {t}/a.gif", "a .png file"),
         ("predict builtin:lunar {s}/town.laz -o {t}/a.laz", "no builtin:lunar"),

@@ -2,14 +2,17 @@
 
 import mlx.core as mx
 import numpy as np
+import pyproj
 import pytest
 from scipy import ndimage
 from scipy.special import softmax
 
 from mlx_lattice import io, training
+from mlx_lattice.clouds.units import map_scale
 from mlx_lattice.training.evaluation import TerrainError
 from mlx_lattice.training.scans.heights import fill_heights
 from mlx_lattice.training.scans.schema import RECIPES
+from mlx_lattice.training.segmentation.batches import bent
 
 SIZE = (0.5, 0.5, 0.125)
 ABOVE_GROUND, ABOVE_STEEP_GROUND, OPENINGS, SUPPORT, WIDEST = 0, 4, 6, 12, 17
@@ -102,3 +105,20 @@ def test_the_terrains_error_is_that_of_the_surface(mistake, rmse):
         error.add(xyz[rows], truth[rows], predicted.get(mistake, 0 * truth + 2)[rows])
     error.end_scan()
     assert error.report()["rmse"] == pytest.approx(rmse, abs=0.04)
+
+
+def test_bending_leaves_the_ground_and_what_is_low_where_it_is():
+    town = training.synthetic_town(30, 3)
+    heights = np.select([town["classification"] == 2, town["classification"] == 4], [0, 1.5], 8)
+    sample = training.Sample(town.xyz, town.xyz, town["classification"])
+    moves = bent(sample, heights, 0.5, np.random.default_rng(1)).xyz - town.xyz
+    assert not moves[heights < 2].any() and not moves[:, :2].any()
+    assert 0.2 < moves[heights > 2, 2].std() < 3
+
+
+@pytest.mark.parametrize(("code", "scale"), [(32632, (1, 1)), (3857, (0.5, 0.5)), (4087, (0.5, 1))])
+def test_a_maps_scale_is_that_of_the_ground(code, scale):
+    x, y = pyproj.Transformer.from_crs(4326, code).transform(60, 9)
+    cloud = io.PointCloud([[x, y, 0]], description=io.Description(io.Frame.of(code)))
+    assert map_scale(cloud, np.ones(3)).tolist() == [*scale, 1]
+    assert map_scale(cloud, np.full(3, 0.3048)).tolist() == [1, 1, 1]

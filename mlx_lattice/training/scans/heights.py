@@ -8,6 +8,9 @@ from .schema import Recipe, VoxelSize
 SHAPE_COLUMNS = 2
 """The last of the feature: the surface's roughness and its tilt."""
 
+ABOVE_TERRAIN = 7
+"""The column with the height above the terrain, unless that is levelled."""
+
 FAR_REACH = 240
 """The distance in voxels up to which ``floor_points`` count, where the terrain is levelled."""
 

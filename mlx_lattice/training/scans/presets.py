@@ -24,12 +24,15 @@ class Preset:
 
     Attributes:
         least_width: Of a voxel, in metres. Finer ones would show the network too little at once.
-        flatness: A voxel's width over its height.
-        even: Whether the density is even, so that crops can all have one radius.
+        flatness: A voxel's width over its height. A kerb must be several voxels high.
+        even: Whether crops all have one radius, and not one number of voxels. Near a spinning
+            sensor, so few voxels would not reach across a road.
         tilt: The steepest slope that augmentation adds.
         intensity: How often a crop goes without it, and how far it strays otherwise, in deviations.
             From the air it says little of a class and much of a place, which a model would learn.
         surface: The same for the roughness and the tilt of the surface.
+        varies_shapes: Whether crops are thinned, and what stands in them is bent. Otherwise a
+            model takes a roof for a tree unless it is as flat and as dense as those that it saw.
     """
 
     least_width: float
@@ -38,6 +41,7 @@ class Preset:
     tilt: float
     intensity: tuple[float, float] = (0.15, 0.2)
     surface: tuple[float, float] = (0.1, 0.1)
+    varies_shapes: bool = False
 
     def voxel_size(self, spacing: float) -> VoxelSize:
         width = max(voxel_size_for(spacing)[0], self.least_width)
@@ -45,9 +49,11 @@ class Preset:
 
 
 PRESETS = {
-    "airborne": Preset(0, 4, even=True, tilt=0.1, intensity=(0.5, 0.7), surface=(0.2, 0.15)),
+    "airborne": Preset(
+        0, 4, even=True, tilt=0.1, intensity=(0.5, 0.7), surface=(0.2, 0.15), varies_shapes=True
+    ),
     "indoor": Preset(0.04, 1, even=False, tilt=0.02),
-    "driving": Preset(0.1, 3, even=False, tilt=0.02, intensity=(0.05, 0.1)),
+    "driving": Preset(0.1, 6, even=True, tilt=0.02, intensity=(0.05, 0.1)),
 }
 
 

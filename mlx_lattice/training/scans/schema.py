@@ -27,6 +27,7 @@ class Recipe(NamedTuple):
         levels_terrain: Whether ``height`` comes from openings up to 240 voxels wide, and the
             network sees the points with the lie of the land taken out.
         corrects_scale: Whether metres are those of the ground, and not of the map.
+        varies_shapes: Whether training thins and bends the crops, if their preset asks for that.
     """
 
     reads_meanings: bool
@@ -37,6 +38,7 @@ class Recipe(NamedTuple):
     weight_power: float
     levels_terrain: bool = False
     corrects_scale: bool = False
+    varies_shapes: bool = False
 
     def units_in_words(self, cloud: PointCloud, units: str | None) -> str:
         if not (units or self.reads_meanings):
@@ -44,12 +46,16 @@ class Recipe(NamedTuple):
         return units_in_words(cloud, units, self.corrects_scale)
 
 
+_FIRST = Recipe(False, False, False, height_columns=4, fewest_points=1, weight_power=0.4)
+_SECOND = Recipe(True, True, True, height_columns=11, fewest_points=32, weight_power=0.3)
 RECIPES = {
-    1: Recipe(False, False, False, height_columns=4, fewest_points=1, weight_power=0.4),
-    2: Recipe(True, True, True, height_columns=11, fewest_points=32, weight_power=0.3),
-    3: Recipe(True, True, True, 21, 32, 0.3, levels_terrain=True, corrects_scale=True),
+    1: _FIRST,
+    2: _SECOND,
+    3: _SECOND._replace(height_columns=21, levels_terrain=True, corrects_scale=True),
+    4: _SECOND._replace(corrects_scale=True, varies_shapes=True),
 }
-NEWEST = 2
+NEWEST = max(RECIPES)
+"""That of a new run. From one scan, version 3 learns roofs that transfer less well."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class Schema:
             ``height`` is above the lowest point. In 2, positions are in metres, intensity and
             colour are free of the sensor's scale, and ``height`` passes over low noise. In 3,
             ``height`` also tells of the terrain far around, and voxels follow the lie of the land.
+            4 is like 2. Both 3 and 4 correct a projection's scale.
         preset: The kind of scan: ``'airborne'``, ``'indoor'`` or ``'driving'``.
         limits: For each input channel, the lowest and the highest value that is not a no-data mark.
         class_map: Pairs of a label in the files and the label that it counts as.

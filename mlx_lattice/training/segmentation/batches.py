@@ -12,6 +12,8 @@ from ...kernels import Array
 from ...ops.build import mean_voxels
 from ..metrics import IGNORE
 
+_WAVELENGTH, _AMPLITUDE, _BENT_FROM = 20, 2.5, (3.6, 9.6)  # in voxel widths
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -39,6 +41,21 @@ def crop(sample: Sample, centre: Sequence[float] | Array, radius: float) -> Samp
     xyz = sample.xyz - np.asarray(centre)
     rows = np.flatnonzero(xyz[:, 0] ** 2 + xyz[:, 1] ** 2 <= radius**2)
     return Sample(*(part.take(rows, axis=0) for part in (xyz, sample.features, sample.labels)))
+
+
+def thinned(sample: Sample, rng: np.random.Generator) -> Sample:
+    """As a survey with down to a third of the points would see it."""
+    rows = np.flatnonzero(rng.random(len(sample.xyz)) < 0.3 ** rng.random())
+    parts = sample.xyz, sample.features, sample.labels
+    return Sample(*(part.take(rows, axis=0) for part in parts)) if len(rows) else sample
+
+
+def bent(sample: Sample, heights: Array, width: float, rng: np.random.Generator) -> Sample:
+    """With waves in all that stands well above the terrain. ``width`` is that of a voxel."""
+    directions = rng.normal(0, 2 * np.pi / (_WAVELENGTH * width), (2, 4))
+    waves = np.sin(sample.xyz[:, :2] @ directions + rng.uniform(0, 2 * np.pi, 4)).sum(axis=1)
+    amplitudes = _AMPLITUDE * width * rng.random() * np.interp(heights / width, _BENT_FROM, (0, 1))
+    return replace(sample, xyz=sample.xyz + np.outer(waves * amplitudes, (0, 0, 1)))
 
 
 @dataclass(frozen=True)

@@ -18,15 +18,16 @@ from ..loop.task import Task
 from ..metrics import ConfusionMatrix, class_weights
 from ..runs.networks import row_scores
 from ..runs.settings import Settings
-from ..scans.heights import SHAPE_COLUMNS
+from ..scans.heights import ABOVE_TERRAIN, SHAPE_COLUMNS
 from ..scans.intake import HEIGHT
 from ..scans.presets import PRESETS, Preset
 from ..scans.sensors import RETURNS
-from .batches import Augmentation, Batch, Sample, collate
+from .batches import Augmentation, Batch, Sample, bent, collate, thinned
 from .dataset import ScanDataset
 
 _OVERLAP_WEIGHT = 1.5
 _MOST_LOADERS = 8
+_BENT_SHARE, _THINNED_SHARE = 0.5, 0.4  # of the crops
 _VALIDATION_CROPS = 32
 
 
@@ -172,6 +173,8 @@ class Segmentation(Task[Batch]):
         if schema.recipe.reads_meanings:
             self._augment = replace(self._augment, tilt=self._preset.tilt)
             self._sensors = _disturbances(names, self._preset)
+        self._varies_shapes = schema.recipe.varies_shapes and self._preset.varies_shapes
+        self._height = names.index(HEIGHT) + ABOVE_TERRAIN if HEIGHT in names else None
         self.loader_threads = _loader_threads()
 
     def _crop(self, dataset: ScanDataset, rng: np.random.Generator) -> Sample:
@@ -179,6 +182,16 @@ class Segmentation(Task[Batch]):
         if self._preset.even and not dataset.schema.any_density:
             return dataset.sample(rng, radius)
         return dataset.sample(rng, 1.5 * radius, voxels=voxels)
+
+    def _from_another_place(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        if not self._varies_shapes:
+            return sample
+        schema, column = self._dataset.schema, self._height
+        if column and rng.random() < _BENT_SHARE:
+            logarithms = sample.features[:, column] * schema.deviation[column] + schema.mean[column]
+            heights = np.expm1(logarithms) * schema.voxel_size[2]
+            sample = bent(sample, heights, schema.voxel_size[0], rng)
+        return thinned(sample, rng) if rng.random() < _THINNED_SHARE else sample
 
     def _from_another_sensor(self, sample: Sample, rng: np.random.Generator) -> Sample:
         gain = np.ones(sample.features.shape[1], np.float32)
@@ -203,7 +216,8 @@ class Segmentation(Task[Batch]):
         settings, schema, samples = self._settings, self._dataset.schema, []
         for crop in range(rank * settings.crops, (rank + 1) * settings.crops):
             rng = np.random.default_rng([settings.seed, step, crop])
-            moved = self._augment(self._crop(self._dataset, rng), rng)
+            varied = self._from_another_place(self._crop(self._dataset, rng), rng)
+            moved = self._augment(varied, rng)
             samples.append(self._from_another_sensor(moved, rng))
         batch = collate(samples, schema.voxel_size, len(self._weights))
         if self._prepare:
