@@ -60,7 +60,9 @@ class Frame(NamedTuple):
         if not self.crs and all(not unit or unit.metres == 1 for unit in self.units):
             return self.unreadable
         whole = self.crs or pyproj.CRS(f'LOCAL_CS["{_LOCAL}",UNIT["metre",1]]')
-        parts = whole.sub_crs_list or [whole.to_2d() if whole.is_projected else whole]
+        parts = whole.sub_crs_list or [
+            whole if whole.is_geocentric or whole.is_engineering else whole.to_2d()
+        ]
         if len(parts) == 1 and upright and upright.metres != (flat or upright).metres:
             height = pyproj.CRS('VERT_CS["height",VERT_DATUM["unknown",2005],UNIT["metre",1]]')
             parts = [parts[0].to_2d(), height]

@@ -22,7 +22,7 @@ NAMES = rf"(?i)(?!(_|\.|xyz|{MARK})$)[^/\0]+"
 
 _POSITIONS = ("xyz", "points", "coords", "coord", "positions", "pos", "vertices", "verts")
 _MESH = re.compile(r"(?i)face|tri|edge|quad|poly|cell|tet")
-_DEFLATE_BEST_RATIO = 1032
+DEFLATE_BEST_RATIO = 1032
 
 
 class Header(NamedTuple):
@@ -73,7 +73,7 @@ def read_npz(path: Path, options: ReadOptions) -> PointCloud:
     arrays = {}
     with zipfile.ZipFile(path) as archive:
         for entry in archive.infolist():
-            if entry.file_size > _DEFLATE_BEST_RATIO * path.stat().st_size:
+            if entry.file_size > DEFLATE_BEST_RATIO * path.stat().st_size:
                 raise ValueError(f"its entry {entry.filename} promises more than the file can hold")
             with archive.open(entry) as file:
                 arrays[entry.filename.removesuffix(".npy")] = _npy(file, entry.file_size)

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from ..clouds.cloud import PointCloud
 from ..clouds.description import MARK, notes_for
-from .arrays import from_arrays, to_arrays
+from .arrays import DEFLATE_BEST_RATIO, from_arrays, to_arrays
 from .chunks import Chunks
 from .options import ReadOptions
 from .records import as_text
@@ -31,6 +31,8 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
             if not isinstance(node, h5py.Dataset) or node.external or node.is_virtual:
                 unread.append(f"entry {name!r}")
                 continue
+            if node.nbytes > DEFLATE_BEST_RATIO * path.stat().st_size:
+                raise ValueError(f"its entry {name} promises more than the file can hold")
             is_text = h5py.check_string_dtype(node.dtype) and node.ndim
             arrays[name] = as_text(node.asstr()[...]) if is_text else node[...]
             unread += [f"attributes of {name!r}"] if node.attrs else []

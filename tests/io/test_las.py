@@ -161,6 +161,8 @@ def test_units_come_from_the_crs(tmp_path, crs, metres):
     if crs == "EPSG:4979":
         with pytest.raises(ValueError, match="in degrees"):
             write_points(tmp_path / "b.e57", cloud)
+        write_points(tmp_path / "b.ply", cloud)
+        assert read_points(tmp_path / "b.ply").units.vertical.metres == 1
         return
     write_points(tmp_path / "b.e57", cloud.select(slice(1)))
     write_points(tmp_path / "c.las", read_points(tmp_path / "b.e57"))

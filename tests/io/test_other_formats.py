@@ -47,6 +47,10 @@ def test_hdf5_is_read_as_an_archive_and_no_other_file_with_it(tmp_path):
         file["data"] = np.ones((5, 100, 3))
     with pytest.raises(ValueError, match="batch of clouds"):
         read_points(tmp_path / "b.h5")
+    with h5py.File(tmp_path / "c.h5", "w") as file:
+        file.create_dataset("xyz", (10**11, 3), "f8", chunks=True)
+    with pytest.raises(ValueError, match="promises more"):
+        read_points(tmp_path / "c.h5")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
