@@ -24,7 +24,7 @@ class Preset:
 
     Attributes:
         least_width: Of a voxel, in metres. Finer ones would show the network too little at once.
-        flatness: A voxel's width over its height. A kerb must be several voxels high.
+        flatness: A voxel's width over its height.
         even: Whether crops all have one radius, and not one number of voxels. Near a spinning
             sensor, so few voxels would not reach across a road.
         tilt: The steepest slope that augmentation adds.
@@ -53,7 +53,7 @@ PRESETS = {
         0, 4, even=True, tilt=0.1, intensity=(0.5, 0.7), surface=(0.2, 0.15), varies_shapes=True
     ),
     "indoor": Preset(0.04, 1, even=False, tilt=0.02),
-    "driving": Preset(0.1, 6, even=True, tilt=0.02, intensity=(0.05, 0.1)),
+    "driving": Preset(0.1, 3, even=True, tilt=0.02, intensity=(0.05, 0.1)),
 }
 
 
