@@ -218,7 +218,7 @@ def test_two_ranks_match_one_process_on_the_joined_batch(scan, tmp_path):
         ("train -o {new}", "at least one scan"),
         ("predict {new} {scan} -o {new}.laz", "not a run folder"),
         ("predict {run} {scan} -o {scan}", "--overwrite"),
-        ("predict {run} {scan} -o {new}.obj", "ending in one of"),
+        ("predict {run} {scan} -o {new}.stl", "ending in one of"),
         ("info {run}/run.json", "ending in one of"),
         ("artifact verify {run}", "graph.mlir is missing"),
     ],
