@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from ..clouds.cloud import PointCloud
 from ..clouds.description import MARK, notes_for
 from .arrays import DEFLATE_BEST_RATIO, from_arrays, to_arrays
@@ -55,4 +57,4 @@ def write(file: BinaryIO, chunks: Chunks) -> None:
                 name, data=values.astype(object) if is_text else values, dtype=kind
             )
         if notes := notes_for(cloud.frame, cloud.description.model):
-            target.attrs[MARK] = notes
+            target.attrs[MARK] = np.bytes_(notes.encode())  # HDF5 can hang on a damaged heap

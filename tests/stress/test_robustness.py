@@ -17,7 +17,7 @@ long = pytest.mark.stress
 @pytest.mark.parametrize("rounds", [100, pytest.param(2000, marks=long)])
 def test_damaged_files_give_a_result_or_a_value_error(tmp_path, rounds):
     tried = succeeded(f"from support import fuzz; fuzz.main({str(tmp_path)!r}, {rounds})")
-    assert int(tried) == 25 * rounds
+    assert int(tried) == 31 * rounds
 
 
 def forward_and_backward(x, weight):

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_lattice import artifact, interop, training
-from mlx_lattice.io import PointCloud, read_points, write_points
+from mlx_lattice.io import Description, Frame, PointCloud, read_points, write_points
 from mlx_lattice.storage.records import encode_tensors
 
 from . import graphs, peak_resident, torch_files
@@ -76,6 +76,12 @@ def targets(folder):
         write_points(folder / f"a{suffix}", cloud if suffix != ".bin" else PointCloud(cloud.xyz))
     for suffix in (".e57", ".ptx"):
         write_points(folder / f"a{suffix}", PointCloud(cloud.xyz))
+    told = Description(Frame.of(2263))
+    for suffix in (".parquet", ".feather", ".h5"):
+        write_points(folder / f"a{suffix}", PointCloud(cloud.xyz, cloud.fields, description=told))
+    (folder / "a.obj").write_text("v 1 2 3\nv 4 5 6\nf 1 2 1\n")
+    (folder / "a.splat").write_bytes(bytes(64))
+    (folder / "points3D.bin").write_bytes(b"\2" + bytes(7 + 2 * 51))
     (folder / "c.ply").write_bytes(
         b"ply\nformat binary_big_endian 1.0\nelement vertex 2\nproperty list short int v\n"
         b"property char x\nproperty char y\nproperty char z\nend_header\n" + b"\0\1abcdxyz" * 2
