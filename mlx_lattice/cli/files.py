@@ -75,11 +75,12 @@ def _describe(chunks: Iterable[PointCloud]) -> dict[str, Any]:
     }
     spans = {name: np.zeros(2) if ends[name] is None else ends[name] for name in cloud.fields}
     extremes = [PointCloud(np.zeros((2, 3)), spans)]
-    ranges = {role: range_of(role, cloud, extremes) for role in cloud.roles}
+    roles = cloud.roles
+    ranges = {role: range_of(role, cloud, extremes) for role in roles}
     record["roles"] = {
         role: ", ".join(own.fields)
         + ("; {:g} to {:g}".format(*limits) if (limits := ranges[role]) else "")
-        for role, own in cloud.roles.items()
+        for role, own in roles.items()
     }
     if classes and classes.total() == record["points"]:
         record["classes"] = {str(code): classes[code] for code in sorted(classes)}

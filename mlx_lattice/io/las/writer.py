@@ -2,11 +2,11 @@
 
 import io
 import struct
-from importlib.metadata import version
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from ... import __version__
 from ...clouds.cloud import PointCloud
 from ...clouds.description import notes_for
 from ...kernels import warn
@@ -103,7 +103,7 @@ def write(file: BinaryIO, chunks: Chunks) -> None:
     records = [r for r in header.vlrs if r.user_id != "copc" and kind_of(r) not in renewed]
     if notes := notes_for(None, chunks.first.description.model):
         records.append(VLR(*NOTES, "The model that gave the labels", notes.encode()))
-        header.generating_software = f"mlx-lattice {version('mlx-lattice')}"
+        header.generating_software = f"mlx-lattice {__version__}"
     header.vlrs.clear()
     header.system_identifier = as_bytes(header.system_identifier)
     header.generating_software = as_bytes(header.generating_software)

@@ -30,6 +30,12 @@ class Sample:
     labels: Array
 
 
+def _rows_of(sample: Sample, rows: Array) -> Sample:
+    return Sample(
+        *(part.take(rows, axis=0) for part in (sample.xyz, sample.features, sample.labels))
+    )
+
+
 def crop(sample: Sample, centre: Sequence[float] | Array, radius: float) -> Sample:
     """The points in an upright cylinder, with its centre moved to the origin.
 
@@ -40,14 +46,13 @@ def crop(sample: Sample, centre: Sequence[float] | Array, radius: float) -> Samp
     """
     xyz = sample.xyz - np.asarray(centre)
     rows = np.flatnonzero(xyz[:, 0] ** 2 + xyz[:, 1] ** 2 <= radius**2)
-    return Sample(*(part.take(rows, axis=0) for part in (xyz, sample.features, sample.labels)))
+    return _rows_of(replace(sample, xyz=xyz), rows)
 
 
 def thinned(sample: Sample, rng: np.random.Generator) -> Sample:
     """As a survey with down to a third of the points would see it."""
     rows = np.flatnonzero(rng.random(len(sample.xyz)) < 0.3 ** rng.random())
-    parts = sample.xyz, sample.features, sample.labels
-    return Sample(*(part.take(rows, axis=0) for part in parts)) if len(rows) else sample
+    return _rows_of(sample, rows) if len(rows) else sample
 
 
 def bent(sample: Sample, heights: Array, width: float, rng: np.random.Generator) -> Sample:
