@@ -71,7 +71,12 @@ def _fit_fields(chunks: Chunks, target: Format) -> None:
     unheld = [
         n for n, v in first.fields.items() if n not in held or v.dtype.kind not in target.kinds
     ]
-    if lost := [name for name in unheld if TRIPLES.get(name, ("",))[0] not in held]:
+    repeats = [
+        name
+        for name, parts in TRIPLES.items()
+        if name in unheld and parts[0] in held and first.fields[name].dtype.kind in "iuf"
+    ]
+    if lost := [name for name in unheld if name not in repeats]:
         chunks.lose(f"the fields {', '.join(lost)}", lost)
     normals = fields_in_role(first.fields, "normals")
     if not first.fields.keys() & set(target.normals):

@@ -303,3 +303,8 @@ def test_pdal_reads_the_same_positions_colour_and_crs(tmp_path, suffix, depth):
     if "la" in suffix:
         told = json.loads(subprocess.check_output(["pdal", "info", "--metadata", path]))
         assert pyproj.CRS(told["metadata"]["srs"]["wkt"]).to_epsg() == 2154
+
+
+def test_words_for_a_colour_are_not_taken_for_its_copy(tmp_path):
+    fields = {**dict.fromkeys(RGB, np.uint8([1, 2, 3])), "colour": ["ash", "tan", "jet"]}
+    assert not was_written(tmp_path / "a.ply", PointCloud(np.eye(3), fields))
