@@ -116,3 +116,8 @@ def test_a_labelled_file_tells_how_it_was_made(tmp_path, capsys):
     report = json.loads(capsys.readouterr().out)
     assert (report["left_out"], list(report["iou"])) == ([9], ["2", "5", "6"])
     assert report["terrain"]["rmse"] < 0.1
+
+
+def test_a_small_sparse_scan_that_names_no_unit_is_refused_too():
+    with pytest.raises(ValueError, match="too sparse"):
+        labels_of(training.synthetic_town(25, 2).xyz * 30)

@@ -56,7 +56,8 @@ def check_density(overview: Overview, schema: Schema, units: str | None) -> None
     if schema.any_density and overview.points >= ENOUGH / 10:
         density = plan_density(overview.patch)
         cause = f"it has {density:.2g} points a square metre, and the model needs {least:.2g}"
-        if density < least and (units or overview.points < _STRAYS):
+        is_stray = overview.scale is not None and overview.points < _STRAYS
+        if density < least and (units or is_stray):
             overview.warn(f"{cause}, so do not trust its labels")
         elif density < least:
             raise ValueError(
