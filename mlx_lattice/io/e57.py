@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +14,7 @@ from ..clouds.cloud import PointCloud
 from ..clouds.crs import METRE, Units, frame_in_text
 from ..clouds.description import Description, Range
 from ..clouds.roles import RGB, fields_in_role, plain, shares
+from ..core.extras import from_extra
 from ..kernels import Array
 from .chunks import Chunks
 from .options import ReadOptions
@@ -43,17 +45,10 @@ _EXTENSIONS = {
 }
 _LIMITS = {"colour": "colorLimits", "intensity": "intensityLimits"}
 _STANDARD = {name: key for key, name in _FIELDS.items()}
+_WRITTEN = {"guid", "name", "pose", "points", "cartesianBounds", "indexBounds", *_LIMITS.values()}
 _BLOCK = 2**18  # points
 
-
-def _library() -> Any:
-    try:
-        from pye57 import libe57
-    except ImportError:
-        raise ImportError(
-            "E57 files need pye57: install mlx-lattice with its extra [e57]"
-        ) from None
-    return libe57
+_library = partial(from_extra, "pye57.libe57", "e57", "an E57 file")
 
 
 @contextmanager
@@ -65,6 +60,12 @@ def _opened(path: Path | str, mode: str) -> Iterator[Any]:
         image.cancel()
         raise
     image.close()
+
+
+def _carriers(types: dict[str, np.dtype[Any]], points: int) -> dict[str, Array]:
+    """Room for a block of each field, in the two types that the library converts exactly."""
+    size = min(max(points, 1), _BLOCK)
+    return {name: np.zeros(size, "d" if kind.kind == "f" else "q") for name, kind in types.items()}
 
 
 def _buffers(image: Any, arrays: dict[str, Array]) -> Any:
@@ -111,17 +112,11 @@ def _types(points: Any) -> dict[str, np.dtype[Any]]:
     return types
 
 
-def _carrier(kind: np.dtype[Any]) -> Any:
-    return np.longlong if kind == np.int64 else np.float64
-
-
 def _columns(image: Any, points: Any) -> dict[str, Array]:
     types, count = _types(points), points.childCount()
     parts = {name: [np.zeros(0, kind)] for name, kind in types.items()}
     if count:
-        arrays = {
-            name: np.empty(min(count, _BLOCK), _carrier(kind)) for name, kind in types.items()
-        }
+        arrays = _carriers(types, count)
         reader = points.reader(_buffers(image, arrays))
         try:
             while done := reader.read():
@@ -181,31 +176,18 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
         nodes = [root["data3D"][i] for i in range(count)]
         scans = [_scan(_columns(image, node["points"])) for node in nodes]
         unread = ["images"] if root.isDefined("images2D") and root["images2D"].childCount() else []
-        kept = {
-            "guid",
-            "name",
-            "pose",
-            "points",
-            "cartesianBounds",
-            "indexBounds",
-            *_LIMITS.values(),
-        }
-        unread += sorted(
-            {node[i].elementName() for node in nodes for i in range(node.childCount())} - kept
-        )
-        frame = frame_in_text(_value(root, "coordinateMetadata", ""))._replace(
-            units=Units(METRE, METRE)
-        )
+        parts = {node[i].elementName() for node in nodes for i in range(node.childCount())}
+        unread += sorted(parts - _WRITTEN)
+        told = frame_in_text(_value(root, "coordinateMetadata", ""))
+        frame = told._replace(units=Units(METRE, METRE))
         described = Description(frame, _ranges(nodes, scans), unread=tuple(unread))
         return replace(merged(scans, Header(tuple(map(_station, nodes)))), description=described)
 
 
-def _structure(image: Any, children: dict[str, Any]) -> Any:
+def _structure(image: Any, children: dict[str, Any], into: Any = None) -> Any:
     e57 = _library()
-    node, makers = (
-        e57.StructureNode(image),
-        {str: e57.StringNode, int: e57.IntegerNode, float: e57.FloatNode},
-    )
+    node = e57.StructureNode(image) if into is None else into
+    makers = {str: e57.StringNode, int: e57.IntegerNode, float: e57.FloatNode}
     for name, child in children.items():
         child = _structure(image, child) if isinstance(child, dict) else child
         node.set(name, makers[type(child)](image, child) if type(child) in makers else child)
@@ -273,15 +255,11 @@ def _write_scan(
     }
     named = {"guid": f"{{{uuid.uuid4()}}}", "name": station.name, "pose": pose, "points": points}
     image.root()["data3D"].append(_structure(image, named | _bounds(scan, ranges)))
-    size = max(min(len(scan), _BLOCK), 1)
-    arrays = {
-        n: np.zeros(size, np.float64 if v.dtype.kind == "f" else np.longlong)
-        for n, v in columns.items()
-    }
+    arrays = _carriers({name: values.dtype for name, values in columns.items()}, len(scan))
     writer = points.writer(_buffers(image, arrays))
     try:
-        for begin in range(0, max(len(scan), 1), size):
-            count = min(size, len(scan) - begin)
+        for begin in range(0, max(len(scan), 1), _BLOCK):
+            count = min(_BLOCK, len(scan) - begin)
             for name, values in columns.items():
                 arrays[name][:count] = values[begin : begin + count]
             writer.write(count)
@@ -300,14 +278,10 @@ def write(file: BinaryIO, chunks: Chunks) -> None:
     with _opened(file.name, "w") as image:
         for prefix, address in {"": e57.E57_V1_0_URI, **_EXTENSIONS}.items():
             image.extensionsAdd(prefix, address)
-        root = image.root()
-        root.set("formatName", e57.StringNode(image, "ASTM E57 3D Imaging Data File"))
-        root.set("guid", e57.StringNode(image, f"{{{uuid.uuid4()}}}"))
-        root.set("versionMajor", e57.IntegerNode(image, 1))
-        root.set("versionMinor", e57.IntegerNode(image, 0))
-        root.set("coordinateMetadata", e57.StringNode(image, cloud.frame.wkt()))
-        for name in ("data3D", "images2D"):
-            root.set(name, e57.VectorNode(image, True))
+        about = {"formatName": "ASTM E57 3D Imaging Data File", "guid": f"{{{uuid.uuid4()}}}"}
+        about |= {"coordinateMetadata": cloud.frame.wkt()}
+        lists = {name: e57.VectorNode(image, True) for name in ("data3D", "images2D")}
+        _structure(image, {**about, "versionMajor": 1, "versionMinor": 0, **lists}, image.root())
         for station, scan in parted(cloud):
             if not _is_rigid(station):  # PTX rounds its matrices, and no quaternion is that one
                 shift = np.eye(4)

@@ -1,27 +1,21 @@
 """HDF5, through h5py (extra ``hdf5``). Its data sets count as the arrays of an NPZ file."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from ..clouds.cloud import PointCloud
 from ..clouds.description import MARK, notes_for
+from ..core.extras import from_extra
 from .arrays import DEFLATE_BEST_RATIO, from_arrays, to_arrays
 from .chunks import Chunks
 from .options import ReadOptions
 from .records import as_text
 
-
-def _library() -> Any:
-    try:
-        import h5py
-    except ImportError:
-        raise ImportError(
-            "HDF5 files need h5py: install mlx-lattice with its extra [hdf5]"
-        ) from None
-    return h5py
+_library = partial(from_extra, "h5py", "hdf5", "an HDF5 file")
 
 
 def read(path: Path, options: ReadOptions) -> PointCloud:

@@ -12,6 +12,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ..core.extras import from_extra
 from ..core.types import ArrayLike, host, host_integers
 from ..kernels import Array, int32
 
@@ -22,11 +23,7 @@ _RANGE, _RANS = b"R", b"A"
 
 
 def _library() -> Any:
-    try:
-        import constriction
-    except ImportError:
-        raise ImportError("entropy coding needs `pip install constriction`") from None
-    return constriction.stream
+    return from_extra("constriction", "entropy", "entropy coding").stream
 
 
 def normalized_cdf(prob: ArrayLike) -> mx.array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.extras import from_extra
 from ..kernels import Array
 from ..storage.files import replacing
 from .metrics import IGNORE, class_indices
@@ -61,8 +62,7 @@ def score_curve(path: Path, scores: list[dict[str, float]]) -> None:
 
 def check_picture(path: Path) -> None:
     """Before the work, where the caller has asked for one."""
-    if not find_spec("matplotlib"):
-        raise ImportError("a picture needs matplotlib: install mlx-lattice with its extra [plot]")
+    from_extra("matplotlib", "plot", "a picture")
     if path.suffix.lower() != ".png":
         raise ValueError(f"a picture is a .png file; do not name it {path.name}")
     path.parent.mkdir(parents=True, exist_ok=True)
