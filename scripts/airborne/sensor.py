@@ -79,7 +79,7 @@ def scanned(land: Land, boxes: list[Box], density: float, is_closed: bool = Fals
     """With plants, at this many pulses a square metre."""
     rng, size = land.rng, land.size
     xy = _pulses(rng, size, density)
-    is_open_water = land.is_wet & ~np.isfinite(land.decks).any(axis=0)
+    is_open_water = land.is_wet & ~np.isfinite(np.array(land.decks)).any(axis=0)
     xy = xy[~land.at(is_open_water, xy) | (rng.random(len(xy)) < rng.choice([0, 0.1, 1]))]
     tree, ground = cKDTree(xy), land.at(land.heights, xy)
     solid, solid_labels = _solid(land, boxes, xy, tree)
