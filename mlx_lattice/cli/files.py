@@ -15,7 +15,6 @@ from ..clouds.fields import default_label_field, labels_of
 from ..clouds.units import metres_per_unit
 from ..io import PointCloud, find_scans, read_chunks, write_chunks
 from ..io.chunks import Repeatable
-from ..io.formats import check_writable
 from ..io.problems import naming
 from ..io.targets import targets_in
 from ..kernels import Array
@@ -124,15 +123,7 @@ def _convert(scan: Path, out: Path, arguments: argparse.Namespace) -> None:
 
 
 def convert_command(arguments: argparse.Namespace) -> None:
-    source, out = arguments.scan, arguments.out
-    suffix = arguments.format and f".{arguments.format.lstrip('.').lower()}"
-    if find_scans(source) != [source]:
-        targets = targets_in(source, out, suffix)
-    elif suffix and suffix != out.suffix.lower():
-        raise ValueError(f"the format of one file follows its name, and {out} is no {suffix}")
-    else:
-        check_writable(out)
-        targets = {source: out}
+    targets = targets_in(arguments.scan, arguments.out, arguments.format)
     for target in targets.values():
         check_output(argparse.Namespace(out=target, overwrite=arguments.overwrite))
     failures = []

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from ..clouds.cloud import PointCloud
 from ..clouds.roles import NORMAL, RGB, TRIPLES
 from ..kernels import Array
 from .options import ReadOptions
+from .records import Type
 
 _COLOURS = tuple("rgb"), tuple(f"diffuse_{name}" for name in RGB)
 _FEWEST_SHADES = 15  # a count of returns never goes higher
@@ -26,31 +26,23 @@ def _is_colour(triple: list[Array]) -> bool:
 
 def _is_normal(triple: list[Array]) -> bool:
     lengths = np.linalg.norm(np.array(triple, np.float64), axis=0)
-    return bool(
-        lengths.any() and np.allclose(lengths[lengths != 0], 1, atol=0.01)
-    ) and not whole_within(triple, 1)
+    is_unit = np.allclose(lengths[lengths != 0], 1, atol=0.01)
+    return bool(lengths.any()) and is_unit and not whole_within(triple, 1)
 
 
 def conventional_names(columns: list[Array], suffix: str) -> list[str]:
     """x, y, z, and of the others only those that cannot be mistaken."""
     names = ["x", "y", "z", *(f"column_{i}" for i in range(4, len(columns) + 1))]
-    if (
-        len(columns) == 7
-        and _is_colour(columns[3:6])
-        and (columns[6] == 255).all()
-        and suffix != ".pts"
-    ):
+    is_opaque = len(columns) == 7 and suffix != ".pts" and (columns[6] == 255).all()
+    if is_opaque and _is_colour(columns[3:6]):
         return ["x", "y", "z", *RGB, "alpha"]
     for triple, fits in (RGB, _is_colour), (NORMAL, _is_normal):
         starts = [i for i in range(3, len(columns) - 2) if fits(columns[i : i + 3])]
         starts = [4] if (suffix, len(columns), starts) == (".pts", 7, [3, 4]) else starts
         if len(starts) == 1:
             names[starts[0] : starts[0] + 3] = triple
-    if suffix in (".pts", ".bin") and names[3:] in (
-        ["column_4"],
-        ["column_4", *RGB],
-        ["column_4", *NORMAL],
-    ):
+    is_only_unnamed = names[3:4] == ["column_4"] and tuple(names[4:]) in ((), RGB, NORMAL)
+    if suffix in (".pts", ".bin") and is_only_unnamed:
         names[3] = "intensity"
     return names
 
@@ -63,7 +55,7 @@ def numbers_its_points(columns: list[Array]) -> bool:
     return len(np.unique(first)) == len(first) and all((c % 1).any() for c in columns[1:3])
 
 
-def _native(values: Array) -> Any:
+def _native(values: Array) -> Type:
     return values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
 
 
@@ -86,11 +78,8 @@ def from_columns(columns: Iterable[tuple[str, Array]]) -> PointCloud:
         if is_colour and not (aliases or fields.keys() & set(RGB)):
             aliases = dict(zip(names, RGB))
     for name, names in TRIPLES.items():
-        if (
-            name in fields
-            and fields[name].shape[1:] == (3,)
-            and not fields.keys() & {*names, *aliases}
-        ):
+        is_triple = name in fields and fields[name].shape[1:] == (3,)
+        if is_triple and not fields.keys() & {*names, *aliases}:
             fields |= dict(zip(names, fields[name].T))
     fields = {
         aliases.get(name, name): np.require(values, _native(values), ["C", "O", "W"])

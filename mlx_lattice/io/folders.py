@@ -6,32 +6,16 @@ from pathlib import Path
 
 from ..kernels import warn
 from ..storage.files import PathLike
-from .layouts import COMPOSITE, WITH_PARTS
+from .layouts import is_part, layout_of
 from .text import holds_no_points
 
 PREDICTED = ".predicted.json"
 """Marks a folder of predictions among the true scans, so that it is not taken for more."""
 
 
-def identity(path: Path) -> tuple[int, int] | None:
-    """The same for all names of one file or folder, on a disk that ignores case too."""
-    if not path.exists():
-        return None
-    status = path.stat()
-    return status.st_dev, status.st_ino
-
-
-def is_inside(path: Path, folder: Path) -> bool:
-    """Whether ``path``, which need not exist, is the folder or lies below it."""
-    real = path.resolve()
-    if not folder.exists():
-        return real.is_relative_to(folder.resolve())
-    return identity(folder) in map(identity, (real, *real.parents))
-
-
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     """Files, and folders that are one scan. Links are followed, but not in a circle."""
-    if any(layout.is_scan(folder) for layout in COMPOSITE):
+    if layout_of(folder):
         yield folder
     elif (real := folder.resolve()) not in above:
         for path in sorted(folder.iterdir()):
@@ -40,7 +24,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             if path.is_dir():
                 if not (path / PREDICTED).exists():
                     yield from _walk(path, above | {real})
-            elif path.is_file() and not any(layout.is_part(path) for layout in WITH_PARTS):
+            elif path.is_file() and not is_part(path):
                 yield path
 
 
@@ -60,12 +44,8 @@ def scans_in(paths: PathLike | Iterable[PathLike], suffixes: Set[str]) -> list[P
         if not path.is_dir():
             found.append(path)
             continue
-        inside = list(_walk(path, frozenset()))
-        scans = [
-            p
-            for p in inside
-            if p.suffix.lower() in suffixes or any(c.is_scan(p) for c in COMPOSITE)
-        ]
+        inside = _walk(path, frozenset())
+        scans = [own for own in inside if own.suffix.lower() in suffixes or layout_of(own)]
         if not scans:
             raise ValueError(f"the folder {path} holds no point-cloud files")
         found += _without_side_tables(scans)

@@ -13,13 +13,13 @@ from ..clouds.crs import frame_in_text
 from ..clouds.roles import NORMAL, PCL_NORMAL
 from ..core.types import integer
 from ..kernels import warn
-from ..storage.files import PathLike, replacing, write_bytes
+from ..storage.files import PathLike, identity, replacing, write_bytes
 from . import arrays, e57, graphics, hdf5, las, pcd, ply, ptx, sweep, tables, text
 from .chunks import POINTS, Chunks, Repeatable, pieces
 from .encoding import decode
 from .fitting import WORDS, Format, fit
-from .folders import identity, scans_in
-from .layouts import COMPOSITE
+from .folders import scans_in
+from .layouts import layout_of
 from .options import Columns, ReadOptions
 from .problems import explained
 
@@ -105,7 +105,7 @@ def _scan_chunks(path: Path, options: ReadOptions, points: int | None) -> Iterat
         unset = {name: value for name, value in defaults.items() if not getattr(options, name)}
         return joined(_file_chunks(file, replace(options, **unset), None))
 
-    if layout := next((layout for layout in COMPOSITE if layout.is_scan(path)), None):
+    if layout := layout_of(path):
         with explained(f"cannot read {path}", "it is damaged"):
             return iter([layout.read(path, read_file)])
     if path.is_dir():

@@ -26,6 +26,7 @@ from .records import (
     fits_float32,
     precision_of,
     typed_rows,
+    usual_type,
 )
 
 _KEYS = ("FIELDS", "SIZE", "TYPE", "COUNT", "WIDTH", "HEIGHT", "POINTS", "DATA")
@@ -83,9 +84,8 @@ def _fields(header: dict[str, list[str]]) -> list[_Field]:
     for name, size, kind, count in zip(*(header[key] for key in _KEYS[:4])):
         if (code := kind.lower() + size) not in _TYPES and name != _PADDING:
             raise ValueError(f"field {name!r} has TYPE {kind} of SIZE {size}, which PCD lacks")
-        fields.append(
-            _Field(name, np.dtype(f"<{code}" if code in _TYPES else f"V{size}"), int(count))
-        )
+        stored = np.dtype(f"<{code}" if code in _TYPES else f"V{size}")
+        fields.append(_Field(name, stored, int(count)))
     if sum(field.size for field in fields) > _MOST_BYTES:
         raise ValueError("its COUNT line gives a point more than 1 GiB")
     return [field for field in fields if field.size]
@@ -176,18 +176,10 @@ def _pack_colour(cloud: PointCloud, columns: dict[str, Array], limits: Range) ->
 
 def write(file: BinaryIO, chunks: Chunks) -> None:
     limits, cloud = chunks.range_of("colour"), chunks.whole()
-    columns = dict(zip("xyz", cloud.xyz.T)) | {
-        name: values.reshape(len(values), math.prod(values.shape[1:]))
-        if values.ndim > 2
-        else values
-        for name, values in cloud.fields.items()
-    }
+    columns = dict(zip("xyz", cloud.xyz.T)) | cloud.fields
     if limits and not (isinstance(cloud.header, Header) and {"rgb", "rgba"}.isdisjoint(columns)):
         _pack_colour(cloud, columns, limits)
-    types = {
-        name: np.dtype({"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype))
-        for name, values in columns.items()
-    }
+    types = {name: usual_type(values) for name, values in columns.items()}
     has_decimals = np.array([decimals_of(values) <= MOST_DECIMALS for values in cloud.xyz.T])
     if fits_float32(cloud.xyz, np.where(has_decimals, precision_of(cloud.xyz), 0)):
         types |= dict.fromkeys("xyz", np.dtype("f4"))

@@ -23,6 +23,11 @@ def holds(kind: Type, values: Array) -> bool:
         )
 
 
+def usual_type(values: Array) -> Type:
+    """No file format has booleans or half floats."""
+    return np.dtype({"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype.str[1:]))
+
+
 def exact_type(name: str, parts: Iterable[Array], types: Iterable[str]) -> Type:
     """The first of ``types`` that holds every part exactly."""
     left = [np.dtype(kind) for kind in types]

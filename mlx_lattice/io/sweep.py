@@ -70,11 +70,8 @@ def _width(path: Path, labels: Path | None, sample: Array) -> int:
 
 
 def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[PointCloud]:
-    size, labels, sample = (
-        path.stat().st_size,
-        labels_of_sweep(path),
-        np.fromfile(path, "<f4", _SAMPLE),
-    )
+    size, labels = path.stat().st_size, labels_of_sweep(path)
+    sample = np.fromfile(path, "<f4", _SAMPLE)
     with np.errstate(invalid="ignore"):
         width = options.width or _width(path, labels, sample)
         count, odd = divmod(size, 4 * width)

@@ -2,16 +2,23 @@
 
 from pathlib import Path
 
+from ..storage.files import identity, is_inside
 from ..storage.records import write_json
-from .folders import PREDICTED, identity, is_inside
+from .folders import PREDICTED
 from .formats import check_writable, find_scans, format_of
 
 
 def targets_in(source: Path, out: Path, suffix: str | None) -> dict[Path, Path]:
-    """For each scan of a folder, the file of the same name in ``out``. None may replace a scan."""
+    """``out`` for one scan. For those of a folder, the files of the same names in ``out``."""
+    scans, suffix = find_scans(source), suffix and f".{suffix.lstrip('.').lower()}"
+    if scans == [source]:
+        if suffix and suffix != out.suffix.lower():
+            raise ValueError(f"the format of one file follows its name, and {out} is no {suffix}")
+        check_writable(out)
+        return {source: out}
     if out.is_file() or identity(out) == identity(source):
         raise ValueError(f"for the folder {source}, the output must be another folder")
-    scans, inner = find_scans(source), is_inside(out, source)
+    inner = is_inside(out, source)
     if inner and (taken := [scan for scan in scans if is_inside(scan, out)]):
         raise ValueError(
             f"the output {out} holds {taken[0]}, which is one of the scans; choose another folder"

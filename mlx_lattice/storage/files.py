@@ -16,6 +16,22 @@ type PathLike = str | os.PathLike[str]
 _EARLIER = ".earlier"
 
 
+def identity(path: Path) -> tuple[int, int] | None:
+    """The same for all names of one file or folder, on a disk that ignores case too."""
+    if not path.exists():
+        return None
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """Whether ``path``, which need not exist, is the folder or lies below it."""
+    real = path.resolve()
+    if not folder.exists():
+        return real.is_relative_to(folder.resolve())
+    return identity(folder) in map(identity, (real, *real.parents))
+
+
 def _partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
 

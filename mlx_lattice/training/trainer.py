@@ -14,11 +14,10 @@ from mlx.utils import tree_flatten
 from ..core.types import integer
 from ..defaults import CHECKPOINT_EVERY
 from ..io import find_scans
-from ..io.folders import identity
 from ..kernels import warn, watching
 from ..models.transfer import inherit
 from ..nn import SyncBatchNorm
-from ..storage.files import PathLike, locked, undo_replacing
+from ..storage.files import PathLike, identity, locked, undo_replacing
 from ..storage.records import write_json
 from . import pictures
 from .evaluation.scoring import Tally, score_scans

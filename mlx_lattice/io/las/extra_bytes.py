@@ -71,10 +71,8 @@ class Description:
             return
         record["options"] &= _SCALE | _OFFSET
         if dimension.scales is not None:
-            record["scale"][0, :width], record["offset"][0, :width] = (
-                dimension.scales,
-                dimension.offsets,
-            )
+            record["scale"][0, :width] = dimension.scales
+            record["offset"][0, :width] = dimension.offsets
             if earlier is None or not record["options"]:
                 record["options"] |= _SCALE | _OFFSET
         if dimension.no_data is not None:

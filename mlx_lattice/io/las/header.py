@@ -41,10 +41,8 @@ def _describe_extra_bytes(header: Any) -> None:
             break
         if parameters.type.itemsize > left:
             raise ValueError(f"its points have no room for the extra bytes {parameters.name!r}")
-        while not parameters.name or parameters.name in {
-            *layout.dimension_names,
-            *layout.dtype().names,
-        }:
+        taken = {"", *layout.dimension_names, *layout.dtype().names}
+        while parameters.name in taken:
             parameters.name = f"extra_{parameters.name}"
         layout.add_extra_dimension(parameters)
         header.descriptors[parameters.name] = descriptor.tobytes()
@@ -66,9 +64,8 @@ def _read_extended(file: BinaryIO, header: Any, size: int, leave_in: Path | None
         end = file.seek(min(header.start_of_first_evlr, size))
         records += [read_record(file, size, True, leave_in) for _ in range(header.number_of_evlrs)]
     packets = header.start_of_waveform_data_packet_record
-    if header.offset_to_point_data <= packets <= size - 60 and WAVEFORMS not in map(
-        kind_of, records
-    ):
+    is_listed = WAVEFORMS in map(kind_of, records)
+    if header.offset_to_point_data <= packets <= size - 60 and not is_listed:
         file.seek(packets + 2)
         if file.read(9) == WAVEFORMS[0].encode():
             end = min(end, file.seek(packets))

@@ -3,17 +3,18 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from ...clouds.cloud import PointCloud
+from ...clouds.cloud import PointCloud, declared_range
 from ...clouds.crs import frame_in_records
 from ...clouds.description import Range
 from ...clouds.roles import fields_in_role, in_16_bits, plain
 from ...kernels import Array
 from ..chunks import Chunks
-from ..records import MOST_DECIMALS, decimals_of, precision_of
+from ..records import MOST_DECIMALS, decimals_of, precision_of, usual_type
 from .dimensions import STAND_IN, by_field_name, encoded
 
 type Source = Callable[[PointCloud], Array]
@@ -47,9 +48,8 @@ def _choose_grid(header: Any, chunks: Chunks) -> None:
         exponents = np.maximum(finest, np.where(decimals > MOST_DECIMALS, -9, -decimals))
         header.scales = np.array([float(f"1e{exponent:.0f}") for exponent in exponents])
         steps = (chunks.first.xyz - header.offsets) / header.scales
-        if (
-            np.abs(steps - steps.round()) * header.scales > 1.001 * precision_of(chunks.first.xyz)
-        ).any():
+        moves = np.abs(steps - steps.round()) * header.scales
+        if (moves > 1.001 * precision_of(chunks.first.xyz)).any():
             chunks.lose("the precision of its positions, which lie too far apart for LAS")
 
 
@@ -87,23 +87,16 @@ def _add_dimension(header: Any, name: str, values: Array) -> str:
     from laspy.point.dims import OLD_LASPY_NAMES
 
     layout = header.point_format
-    taken = {
-        known.lower()
-        for known in (*layout.dimension_names, *layout.dtype().names, *OLD_LASPY_NAMES)
-    }
+    taken = set(map(str.lower, [*layout.dimension_names, *layout.dtype().names, *OLD_LASPY_NAMES]))
     stands_in = name.lower() in taken
     stored = f"extra_{name}" if stands_in else name
     if len(stored.encode()) > 32 or stored.lower() in taken:
         raise ValueError(f"LAS cannot hold the name {name!r}; rename that field")
-    kind = {"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype.str[1:])
+    kind = usual_type(values).str[1:]
     width = values.shape[1] if values.ndim > 1 else ""
     description = STAND_IN if stands_in else ""
     layout.add_extra_dimension(laspy.ExtraBytesParams(stored, f"{width}{kind}", description))
     return stored
-
-
-def _field(name: str, cloud: PointCloud) -> Array:
-    return cloud.fields[name]
 
 
 def _column(name: str, index: int, cloud: PointCloud) -> Array:
@@ -128,7 +121,7 @@ def _converted(chunks: Chunks, header: Any, places: dict[str, str]) -> Plan:
         is_held = all(places.get(name) == plain(name) for name in names)
         if role == "colour":  # a copy keeps 8 bits in 16 as they are
             is_held &= all(fields[name].dtype == np.uint16 for name in names)
-            is_held &= bool(chunks.first.description.version)
+            is_held &= not declared_range(role, chunks.first)
         elif is_held and names and fields[names[0]].dtype.kind == "f":
             is_held = chunks.range_of(role) != (0, 1)
         if not is_held and (limits := chunks.range_of(role)):
@@ -154,7 +147,7 @@ def plan_for(chunks: Chunks) -> tuple[Any, Plan, bool]:
     else:
         (header, standard), keeps_grid = _new_header(chunks), False
         # Another tool's spelling fills the standard field, and stays as extra bytes too.
-        plan = {place: (name, partial(_field, name)) for name, place in standard.items()}
+        plan = {place: (name, itemgetter(name)) for name, place in standard.items()}
         places = {name: place for name, place in standard.items() if name.lower() == place}
     if not keeps_grid:
         _choose_grid(header, chunks)
@@ -162,10 +155,8 @@ def plan_for(chunks: Chunks) -> tuple[Any, Plan, bool]:
     converted = _converted(chunks, header, standard)
     for name, values in first.fields.items():
         if name in places or values.shape[1:] in ((), (2,), (3,)):
-            plan[places.get(name) or _add_dimension(header, name, values)] = (
-                name,
-                partial(_field, name),
-            )
+            place = places.get(name) or _add_dimension(header, name, values)
+            plan[place] = name, itemgetter(name)
             continue
         for index in range(int(np.prod(values.shape[1:]))):
             place = _add_dimension(header, f"{name}_{index}", _column(name, index, first))

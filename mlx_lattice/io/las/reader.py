@@ -42,15 +42,12 @@ def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[Point
         count, layout, start = header.point_count, header.point_format, header.offset_to_point_data
         dimensions = by_field_name(header)
         # laspy reads only the first record of descriptors, and has one name for what follows.
-        aliases: tuple[tuple[str, str], ...] = ()
-        aliases += (("extrabytes", [*dimensions][-1]),) if header.has_later_descriptors else ()
+        aliases = [("extrabytes", [*dimensions][-1])] if header.has_later_descriptors else []
         if options.needed is not None and not aliases:
             needed = set(map(plain, options.needed))
             dimensions = {name: d for name, d in dimensions.items() if plain(name) in needed}
         unread, channels, is_version_4 = [], set[int](), has_version_4(header)
-        aliases += tuple(
-            (d.name, name) for name, d in dimensions.items() if d.description == STAND_IN
-        )
+        aliases += [(d.name, name) for name, d in dimensions.items() if d.description == STAND_IN]
         if not count and end - start >= max(layout.size, 32 * header.are_points_compressed):
             raise ValueError(f"its header counts no points, but {end - start} bytes follow it")
         if header.are_points_compressed and count:
@@ -77,4 +74,4 @@ def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[Point
             if len(channels) > 1:
                 raise ValueError("lazrs cannot read several scanner channels in LASzip's version 4")
             fields = {name: decoded(packed, dimension) for name, dimension in dimensions.items()}
-            yield PointCloud(xyz, fields, header, aliases, described)
+            yield PointCloud(xyz, fields, header, tuple(aliases), described)

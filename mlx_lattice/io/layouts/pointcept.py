@@ -25,10 +25,8 @@ def read(path: Path, read_file: Callable[..., PointCloud]) -> PointCloud:
             values = load_npy(file)
             if file.stem == label and values.shape[1:] == (3,):  # ScanNet++ has the main one first
                 cloud.fields["other_labels"], values = values[:, 1:].copy(), values[:, 0]
-            if names and (values.shape[:1], values.size) != (
-                (len(cloud),),
-                len(cloud) * len(names),
-            ):
+            wanted = (len(cloud),), len(cloud) * len(names or ())
+            if names and (values.shape[:1], values.size) != wanted:
                 raise ValueError(f"expected shape ({len(cloud)}, {len(names)}), got {values.shape}")
         if names:
             cloud.fields |= dict(zip(names, values.reshape(len(cloud), len(names)).T.copy()))

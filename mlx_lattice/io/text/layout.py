@@ -49,11 +49,8 @@ def _is_blank(line: str) -> bool:
 def split(line: str, delimiter: Delimiter) -> list[str]:
     if delimiter is None and '"' not in line:
         return line.split()
-    quoted = csv.reader(
-        [line if delimiter else line.strip().replace("\t", " ")],
-        delimiter=delimiter or " ",
-        skipinitialspace=True,
-    )
+    line = line if delimiter else line.strip().replace("\t", " ")
+    quoted = csv.reader([line], delimiter=delimiter or " ", skipinitialspace=True)
     return [cell.strip() for cell in next(quoted)]
 
 
@@ -94,15 +91,14 @@ def _as_point(line: str, tried: Tried = _POINT_DELIMITERS) -> tuple[bool, Delimi
     line = QUOTED.sub(lambda cell: cell[0] if is_number(cell[0][1:-1]) else '"text"', line)
     for delimiter in tried:
         cells = split(line, delimiter)
+        has_three = sum(bool(is_number(cell)) for cell in cells) >= 3
         if len(tried) == 1:
-            return sum(bool(is_number(cell)) for cell in cells) >= 3, delimiter
+            return has_three, delimiter
         if delimiter == "\t" and all(map(is_number, line.split())) and any(map(_is_several, cells)):
             continue  # tabs and spaces mixed
         if delimiter is None and any(cell[:1] == "," or cell[-1:] == "," for cell in cells):
             continue  # spaces that only pad commas
-        if sum(bool(is_number(cell)) for cell in cells) >= 3 and (
-            delimiter or is_number(cells[0]) or "," not in line
-        ):
+        if has_three and (delimiter or is_number(cells[0]) or "," not in line):
             return True, delimiter
     return False, None
 
@@ -125,9 +121,8 @@ def _heads(line: str, below: list[Line], given: Tried) -> tuple[list[str], Delim
     """The names and the points' delimiter, if the line is a header and not a title or a note."""
     if not (readings := _as_headers(line, given or _HEADER_DELIMITERS)):
         return None
-    following, second = [*islice((text for _, text in below if not _is_comment(text)), 2), "", ""][
-        :2
-    ]
+    rows = (text for _, text in below if not _is_comment(text))
+    following, second = next(rows, ""), next(rows, "")
     if _as_point(second)[0] and not _as_headers(following) and _is_units(following, *readings[0]):
         following = second
     is_point, own = _as_point(following, given or _POINT_DELIMITERS)
@@ -193,11 +188,8 @@ def _unnamed(lines: list[Line], first: int, delimiter: Delimiter) -> Layout:
             break
         first -= 1
     rows = [row for row in lines[first:] if not _is_comment(row[1])]
-    if (
-        _numbered(cells)
-        and len(rows) > 1
-        and all("." in c for c in split(rows[1][1], delimiter)[:3])
-    ):
+    second = split(rows[1][1], delimiter)[:3] if len(rows) > 1 else [""]
+    if _numbered(cells) and all("." in cell for cell in second):
         raise ValueError(
             f"it is ambiguous whether line {rows[0][0]} is a point or numbers the columns; "
             "name them x, y and z"

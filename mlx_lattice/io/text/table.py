@@ -82,10 +82,8 @@ def _unguarded(cell: str) -> str:
 
 
 def _whole_if_possible(values: Array) -> Array:
-    whole = (
-        values.dtype.kind == "f" and ((values == np.floor(values)) & (np.abs(values) < 2**53)).all()
-    )
-    return values.astype(np.int64) if whole else values
+    is_whole = ((values == np.floor(values)) & (np.abs(values) < 2**53)).all()
+    return values.astype(np.int64) if values.dtype.kind == "f" and is_whole else values
 
 
 class _Table:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...io import find_scans
-from ...io.folders import is_inside
+from ...storage.files import is_inside
 
 
 def _fitting(scan: Path, root: Path, written: Mapping[Path, list[Path]]) -> list[Path]:

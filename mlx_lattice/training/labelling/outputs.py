@@ -18,14 +18,13 @@ from ...artifact import LatticeProgram
 from ...clouds.description import Model
 from ...clouds.fields import is_label_name, is_withheld
 from ...clouds.roles import plain
-from ...io import PointCloud, find_scans, read_chunks, read_points, write_chunks, write_points
+from ...io import PointCloud, read_chunks, read_points, write_chunks, write_points
 from ...io.chunks import Repeatable
-from ...io.folders import identity
 from ...io.formats import files_of
 from ...io.problems import Loss
 from ...io.targets import targets_in
 from ...kernels import Array, warn
-from ...storage.files import PathLike
+from ...storage.files import PathLike, identity
 from ...storage.provenance import Provenance
 from ...storage.records import checksum
 from .. import pictures
@@ -220,11 +219,8 @@ def label_files(
         group: An ``mx.distributed`` group, whose ranks share the files.
     """
     source, out, ranks = Path(source), Path(out), Ranks(group)
-    is_folder = source.is_dir() and find_scans(source) != [source]
-    suffix = suffix and f".{suffix.lstrip('.')}"
-    if not is_folder and suffix and suffix.lower() != out.suffix.lower():
-        raise ValueError(f"the format of one file follows its name, and {out} is no {suffix}")
-    targets = targets_in(source, out, suffix) if is_folder else {source: out}
+    targets = targets_in(source, out, suffix)
+    is_folder = source not in targets
     name = (field or labeller.schema.label_field).lower()
     records, (structure, weights) = None, _identity_of(labeller.model)
     if is_folder or not overwrite:
