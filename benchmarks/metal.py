@@ -66,7 +66,7 @@ class Training:
         self.model: MinkUNet = training.Run(folder, self.settings, self.dataset.schema).new_model()
         self.optimizer = training.FusedAdamW(1e-3, weight_decay=0.05, bias_correction=True)
         self.weights = mx.array(training.class_weights(self.dataset.class_counts))
-        self.run(self.batch())  # so that nothing is left to initialise
+        self.run(self.batch())  # so that nothing is left to initialize
 
     def batch(self, step: int = 0, *, prepared: bool = False) -> training.Batch:
         radius, schema = self.dataset.radius_for(self.settings.crop_voxels), self.dataset.schema

@@ -1,4 +1,4 @@
-// The second launch of batch normalisation: from the sums by part to the result, with residual and
+// The second launch of batch normalization: from the sums by part to the result, with residual and
 // ReLU, the mean and variance, and the running ones moved towards them.
 // buffers: x, partial, scale, shift, residual, running_mean, running_var
 //   -> out, moments, moved_mean, moved_var

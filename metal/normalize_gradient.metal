@@ -1,4 +1,4 @@
-// The second launch of batch normalisation's gradient, from the sums of grad and of its product
+// The second launch of batch normalization's gradient, from the sums of grad and of its product
 // with the centred x. With `gated`, the gradient first passes the ReLU that gave y.
 // buffers: x, grad, y, partial, scale, moments -> by_x, by_scale, by_shift
 // sizes: rows, channels, parts, across, gated, eps (as the bits of a float)

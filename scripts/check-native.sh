@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the MLX-free core four more ways and runs its checks. For Debian; see .ci/run for packages.
-# QUICK=1 leaves out the optimised build with libc++, whose compilation check-macos-build.sh covers.
+# QUICK=1 leaves out the optimized build with libc++, whose compilation check-macos-build.sh covers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

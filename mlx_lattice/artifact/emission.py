@@ -71,7 +71,7 @@ def _convolution(record: records.Convolution, tracer: Tracer) -> None:
     if kind == "forward" and target is None and not lists_the_same_rows(form, tracer.convention):
         target = _floor_rows(record, tracer)
     if target is not None:
-        require(form.upsamples or not normalized, "the dialect has no normalised op onto a target")
+        require(form.upsamples or not normalized, "the dialect has no normalized op onto a target")
         kind = "transposed" if form.upsamples else "forward"
     elif kind == "transposed" and tracer.convention == "torch":
         # Under that reading a transposed op returns to earlier rows; a generative one does not.

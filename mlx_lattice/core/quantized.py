@@ -136,7 +136,7 @@ def filters_of(weight: Weight, dimension: int = 3) -> Filters:
 def quantize_weight(
     weight: ArrayLike, *, group_size: int | None = None, bits: int = 4, dimension: int = 3
 ) -> QuantizedWeight:
-    """Pack an ``(O, I)``, ``(K, I, O)`` or ``(O, k1, ..., kD, I)`` weight with MLX's quantiser.
+    """Pack an ``(O, I)``, ``(K, I, O)`` or ``(O, k1, ..., kD, I)`` weight with MLX's quantizer.
 
     ``group_size`` is 32, 64 or 128: by default 64 from 64 input channels up, else 32. ``bits`` is 4
     or 8, and ``dimension`` is D.

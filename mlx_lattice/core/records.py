@@ -252,6 +252,6 @@ def current_listener() -> Listener | None:
 
 
 def emit(record: Record) -> None:
-    """Report one call of a primitive op. Unless a model is being exported or summarised, no-op."""
+    """Report one call of a primitive op. Unless a model is being exported or summarized, no-op."""
     if listener := _listener.get():
         listener(record)

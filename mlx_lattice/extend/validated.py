@@ -215,13 +215,13 @@ def affine(
 def normalize(
     x: ArrayLike, scale: ArrayLike, shift: ArrayLike, *, eps: float = 1e-5
 ) -> tuple[mx.array, mx.array]:
-    """Batch normalisation by the rows' own statistics, and those as ``(2, C)``: mean and variance.
+    """Batch normalization by the rows' own statistics, and those as ``(2, C)``: mean and variance.
 
     Only the first result has a gradient.
 
     Args:
         x: An ``(N, C)`` matrix of floats.
-        scale: ``(C,)``, which multiplies the normalised values.
+        scale: ``(C,)``, which multiplies the normalized values.
         shift: ``(C,)``, added last.
         eps: Keeps the divisor from 0.
     """

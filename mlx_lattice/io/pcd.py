@@ -38,7 +38,7 @@ _MOST_BYTES = 2**30  # of a point
 
 
 class Header(NamedTuple):
-    """The grid of an organised cloud, and the sensor's position and quaternion."""
+    """The grid of an organized cloud, and the sensor's position and quaternion."""
 
     width: int
     height: int

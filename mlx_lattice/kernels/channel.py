@@ -1,4 +1,4 @@
-"""Per-channel sums and affine maps, and the normalisation that is made of the two."""
+"""Per-channel sums and affine maps, and the normalization that is made of the two."""
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -164,7 +164,7 @@ def with_epilogue(
 
 
 def finish(x: mx.array, epilogue: Epilogue) -> mx.array:
-    """An epilogue on its own: batch normalisation by stored statistics, in one pass."""
+    """An epilogue on its own: batch normalization by stored statistics, in one pass."""
     return with_epilogue(
         lambda x, epilogue: backend().finish(x, epilogue), lambda x: x, [x], epilogue
     )
@@ -179,7 +179,7 @@ def normalize(
     eps: float,
     relu: bool,
 ) -> norm.Normalized:
-    """Batch normalisation by the rows' own statistics, with residual and ReLU.
+    """Batch normalization by the rows' own statistics, with residual and ReLU.
 
     Only the first result has a gradient. Without rows, the running statistics mean nothing.
     """

@@ -32,7 +32,7 @@ def _gains_from_preparing(x: SparseTensor) -> bool:
 
 
 def _is_plain(conv: Convolution) -> bool:
-    """Neither quantized, normalised nor changed by a subclass."""
+    """Neither quantized, normalized nor changed by a subclass."""
     return type(conv)._operator is Convolution._operator and conv.eps is None
 
 

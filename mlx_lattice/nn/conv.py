@@ -425,7 +425,7 @@ class QuantizedConvolution(Convolution):
 
     @classmethod
     def from_conv(cls, source: Convolution, group_size: int | None = None, bits: int = 4) -> Self:
-        """Pack a layer of the matching kind, keeping its geometry, bias and normalisation.
+        """Pack a layer of the matching kind, keeping its geometry, bias and normalization.
 
         Args:
             source: The layer to pack.

@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Normalization layers."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _RUNNING = ("running_mean", "running_var")
 
 
 class BatchNorm(nn.BatchNorm):
-    """Normalises each channel over all rows of a tensor or a matrix.
+    """Normalizes each channel over all rows of a tensor or a matrix.
 
     ``layer(x, residual=skip, relu=True)`` is ``relu(layer(x) + skip)`` in one pass. The running
     variance has divisor N. The running statistics stay float32 whatever the model's type, because
@@ -37,7 +37,7 @@ class BatchNorm(nn.BatchNorm):
         super().__setitem__(name, value)
 
     def stored(self) -> StoredNorm | None:
-        """The parameters and running statistics, if the layer now normalises by those."""
+        """The parameters and running statistics, if the layer now normalizes by those."""
         if self.training or not self.track_running_stats:
             return None
         mean, var = self.running_mean, self.running_var
@@ -116,7 +116,7 @@ class SyncBatchNorm(BatchNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """Normalises each row over its channels.
+    """Normalizes each row over its channels.
 
     Args:
         dims: The number of channels.
@@ -142,7 +142,7 @@ class RMSNorm(nn.RMSNorm):
 
 
 class InstanceNorm(nn.InstanceNorm):
-    """Normalises each channel over each sample's rows. A matrix is one sample.
+    """Normalizes each channel over each sample's rows. A matrix is one sample.
 
     Args:
         dims: The number of channels.
@@ -155,7 +155,7 @@ class InstanceNorm(nn.InstanceNorm):
 
 
 class GroupNorm(nn.GroupNorm):
-    """Normalises over each sample's rows and each run of channels, grouped as in PyTorch.
+    """Normalizes over each sample's rows and each run of channels, grouped as in PyTorch.
 
     Args:
         num_groups: Into how many runs the channels are cut.

@@ -47,7 +47,7 @@ def _fitting(spec: KernelSpec, own: tuple[int, ...] | None) -> KernelSpec:
 
 
 class Operator(NamedTuple):
-    """All of a convolution but its input and target. With ``eps`` it is normalised."""
+    """All of a convolution but its input and target. With ``eps`` it is normalized."""
 
     name: str
     form: Form
@@ -364,7 +364,7 @@ def normalized_subm_conv3d(
     """``subm_conv3d`` divided by ``sqrt(Q + eps)`` before the bias.
 
     Q is each output channel's sum of squared weights over the taps that meet a row. A pointwise
-    kernel is not normalised.
+    kernel is not normalized.
 
     Args:
         x: A three-dimensional tensor of ``I * groups`` channels.

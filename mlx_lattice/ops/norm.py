@@ -1,4 +1,4 @@
-"""Normalisation of a tensor or a plain matrix. Statistics are float32, with divisor N."""
+"""Normalization of a tensor or a plain matrix. Statistics are float32, with divisor N."""
 
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ def _then_add(x: Any, residual: Any, relu: bool, normalize: Any) -> Any:
 
 
 class StoredNorm(NamedTuple):
-    """Batch normalisation by statistics that are given."""
+    """Batch normalization by statistics that are given."""
 
     scale: ArrayLike | None
     bias: ArrayLike | None
@@ -291,7 +291,7 @@ def group_norm[T: (SparseTensor, mx.array)](
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
 ) -> T:
-    """Normalise over each sample's rows and each run of channels. A matrix is one sample.
+    """Normalize over each sample's rows and each run of channels. A matrix is one sample.
 
     Args:
         x: A sparse tensor or a matrix, of C channels.
@@ -307,7 +307,7 @@ def group_norm[T: (SparseTensor, mx.array)](
 def instance_norm[T: (SparseTensor, mx.array)](
     x: T, *, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
 ) -> T:
-    """Normalise each channel over each sample's rows. A matrix is one sample.
+    """Normalize each channel over each sample's rows. A matrix is one sample.
 
     Args:
         x: A sparse tensor or a matrix, of C channels.

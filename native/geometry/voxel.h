@@ -14,7 +14,7 @@ namespace lattice {
 
 constexpr int64_t kCellStep = 64;  // points placed at once
 
-// Returns whether every value has a cell. Written without branches, to be vectorised.
+// Returns whether every value has a cell. Written without branches, to be vectorized.
 template <class F>
 bool floor_cells(const F* values, const F* shift, const F* scale, int count, int32_t* cells) {
   F bounded[4 * kCellStep];

@@ -1,4 +1,4 @@
-// The two halves of a normalisation layer: sums down each channel, and a per-channel affine map.
+// The two halves of a normalization layer: sums down each channel, and a per-channel affine map.
 #pragma once
 
 #include "kernels/simd.h"

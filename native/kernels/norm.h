@@ -1,4 +1,4 @@
-// Batch normalisation and its gradient: channel sums, a little arithmetic, then an affine map.
+// Batch normalization and its gradient: channel sums, a little arithmetic, then an affine map.
 // mlx_lattice/kernels/backends/norm.py states the same in MLX ops.
 #pragma once
 

@@ -7,8 +7,8 @@ namespace lattice {
 namespace {
 
 // A row as mean 0 and variance 1 is (x - mean) * gain.
-struct Standardised {
-  LATTICE_INLINE Standardised(const RowNorm& a, const float* x) : x(x) {
+struct Standardized {
+  LATTICE_INLINE Standardized(const RowNorm& a, const float* x) : x(x) {
     const int64_t cols = a.x.cols;
     if (a.centred) mean = row_sum(cols, [&](int64_t c) { return load(x + c); }) / cols;
     const float squares = row_sum(cols, [&](int64_t c) { return at(c) * at(c); });
@@ -25,7 +25,7 @@ void row_norm(const RowNorm& a) {
   const PaddedVector scales(a.scale, cols, 1), shifts(a.shift, cols, 0);
   const float *scale = scales.data(), *shift = shifts.data();
   stage_each_row(a.type, a.x, nullptr, a.out, [=](const Staged s) {
-    const Standardised unit(a, s.x);
+    const Standardized unit(a, s.x);
     fill_row(s.y, cols, [&](int64_t c) { return unit.at(c) * load(scale + c) + load(shift + c); });
   });
 }
@@ -40,7 +40,7 @@ void row_norm_gradient(const RowNormGradient& g) {
   float* const sums = parts.as<float>();
   memset(sums, 0, floats * sizeof(float));
   stage_each_row(a.type, a.x, g.grad, a.out, [=](const Staged s) {
-    const Standardised unit(a, s.x);
+    const Standardized unit(a, s.x);
     const auto by_unit = [&](int64_t c) { return load(s.other + c) * load(scale + c); };
     const float mean = a.centred ? row_sum(cols, by_unit) / cols : 0;
     const float along = row_sum(cols, [&](int64_t c) { return by_unit(c) * unit.at(c); }) / cols;

@@ -1,4 +1,4 @@
-// Uninitialised, cache-line aligned working memory.
+// Uninitialized, cache-line aligned working memory.
 #pragma once
 
 #include <cstdint>

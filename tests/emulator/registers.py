@@ -39,8 +39,8 @@ _INSTRUCTIONS = {
 }
 _TARGET = ["--target=amdgcn-amd-amdhsa", "-mcpu=gfx1100", "-nogpulib", "-O3", "-w", "-S", "-o", "-"]
 _LANGUAGE = "-x c++ -std=c++17 -nostdinc -fno-exceptions -fno-math-errno -fno-strict-aliasing"
-_UNOPTIMISED = "-emit-llvm -Xclang -cl-single-precision-constant -Xclang -disable-llvm-passes"
-_FRONT_END = f"{_LANGUAGE} {_UNOPTIMISED}".split()
+_UNOPTIMIZED = "-emit-llvm -Xclang -cl-single-precision-constant -Xclang -disable-llvm-passes"
+_FRONT_END = f"{_LANGUAGE} {_UNOPTIMIZED}".split()
 
 
 class Footprint(NamedTuple):

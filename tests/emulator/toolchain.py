@@ -53,7 +53,7 @@ def _cached(key, make):
 @dataclass(frozen=True)
 class Toolchain:
     compiler: str
-    optimisation: str = "-O1"  # -O0 also shows a stray load whose value is never used
+    optimization: str = "-O1"  # -O0 also shows a stray load whose value is never used
     runner: tuple[str, ...] = ()  # for a cross-compiler
     flags: tuple[str, ...] = ()
 
@@ -81,7 +81,7 @@ class Toolchain:
                 "-x",
                 "c++",
                 "-std=c++14",
-                self.optimisation,
+                self.optimization,
                 "-w",
                 "-nostdinc",
                 "-fno-strict-aliasing",

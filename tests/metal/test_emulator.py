@@ -30,7 +30,7 @@ STAGED = "gemm_staged.metal"
 @pytest.mark.parametrize(
     ("file", "old", "new", "finding"),
     [
-        (STAGED, f"{BARRIER}  // the tiles are filled", "", "uninitialised read|race with an earl"),
+        (STAGED, f"{BARRIER}  // the tiles are filled", "", "uninitialized read|race with an earl"),
         (STAGED, f"{BARRIER}  // the tiles are free", "", "race with an earlier read"),
         (STAGED, "mem_threadgroup);  // the tiles are filled", "mem_none);", "race with an earl"),
         (STAGED, "staged_row >= 0 ?", "true ?", "out-of-bounds read .* of table"),
@@ -53,7 +53,7 @@ def test_seeded_faults_are_found(monkeypatch, compiler, file, old, new, finding)
         checked.compare(variant("staged"))
 
 
-def test_every_source_runs_clean_unoptimised_under_gcc(monkeypatch):
+def test_every_source_runs_clean_unoptimized_under_gcc(monkeypatch):
     installed = install(monkeypatch, emulator.Toolchain("g++", "-O0"))
     for each in every_variant(mx.float32):
         checked.compare(each)

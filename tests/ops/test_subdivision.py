@@ -59,7 +59,7 @@ def test_a_condition_scales_and_shifts_each_batch(backend):
     assert_close(layer(X, condition).values, unit * (1 + scale) + shift)
 
 
-def test_queries_and_keys_are_normalised_by_head(backend):
+def test_queries_and_keys_are_normalized_by_head(backend):
     rng, layer = np.random.default_rng(0), nn.CloudAttention(8, 2, qk_norm=True)
     layer.q_rms_norm.gamma, layer.k_rms_norm.gamma = randn(rng, 2, 2, 4)
     x = SparseTensor([[0, i, 0, 0] for i in range(5)], randn(rng, 5, 8))

@@ -1,4 +1,4 @@
-"""Batch normalisation and its gradient, out of whichever ``channel_sums`` and ``affine`` are given.
+"""Batch normalization and its gradient, out of whichever ``channel_sums`` and ``affine`` are given.
 
 The portable back end runs these, and the derivative rules differentiate them. The other two do the
 same arithmetic inside their kernels, because the fifty small ops between the passes would cost more

@@ -1,4 +1,4 @@
-"""What loaders and initialisers call."""
+"""What loaders and initializers call."""
 
 import math
 from collections.abc import Sequence

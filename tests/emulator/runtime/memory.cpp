@@ -56,7 +56,7 @@ void record(History& history, Use use, const Buffer& buffer, int64_t offset) {
   const unsigned fence = now.fences[buffer.kind == Kind::shared];
   const bool written = history.write.group != kNobody;
   if (use != Use::write && !written && buffer.kind != Kind::zeroed)
-    report("uninitialised read", buffer, offset);
+    report("uninitialized read", buffer, offset);
   if (!history.write.precedes(fence) && !(use == Use::atomic && history.write.group == kAtomics))
     report("race with an earlier write", buffer, offset);
   if (use == Use::read) {

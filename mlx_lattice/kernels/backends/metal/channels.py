@@ -1,4 +1,4 @@
-"""Per-channel sums and maps: batch normalisation in two launches each way, and the epilogue."""
+"""Per-channel sums and maps: batch normalization in two launches each way, and the epilogue."""
 
 import math
 from collections.abc import Mapping
