@@ -5,12 +5,15 @@ else is a list that starts with its kind.
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx.nn import Module
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ..core.window import KernelSpec
 from ..events.matrix import Matrix
@@ -24,12 +27,23 @@ ARRAY_PREFIX = "#"  # of the arrays' names, which no parameter's starts with
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 # The mode, the record of the constructor's arguments, and what our layers work out again.
 _NOT_SETTINGS = {"_training", "_model_config", "_memory", "_last"}
+_TYPES = {
+    str(own).removeprefix("mlx.core."): own for own in vars(mx).values() if type(own) is mx.Dtype
+}
 _DEEPEST = 8
 
 
 def _code_of(code: CodeType) -> list[Any]:
     constants = [_code_of(c) if isinstance(c, CodeType) else repr(c) for c in code.co_consts]
     return [code.co_code.hex(), code.co_names, constants]
+
+
+def _captured(function: FunctionType) -> list[Any]:
+    found = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not yet assigned
+            found.append(cell.cell_contents)
+    return found
 
 
 class _Describer:
@@ -64,7 +78,12 @@ class _Describer:
                 )
             case np.ndarray() if not value.dtype.hasobject:
                 data = mx.array(np.frombuffer(value.tobytes(), np.uint8))
-                return ["numpy", self._named(data, path), value.dtype.str, list(value.shape)]
+                return [
+                    "numpy",
+                    self._named(data, path),
+                    dtype_to_descr(value.dtype),
+                    list(value.shape),
+                ]
             case Matrix():
                 unit = None if value.unit is None else str(value.unit)
                 return ["matrix", type(value).__name__, inner(matrix_arguments(value), "of"), unit]
@@ -83,12 +102,19 @@ class _Describer:
             case MethodType():
                 return ["other", value.__qualname__]
             case FunctionType():
-                return ["other", value.__qualname__, _code_of(value.__code__)]
+                bound = value.__defaults__, value.__kwdefaults__, _captured(value)
+                return ["other", value.__qualname__, _code_of(value.__code__), inner(bound, "of")]
+            case partial():
+                return ["other", "partial", inner((value.func, value.args, value.keywords), "of")]
+            case mx.Dtype():
+                return ["type", str(value).removeprefix("mlx.core.")]
         fields = getattr(value, "__dict__", None)
         if fields is not None and not isinstance(value, type):
             return ["other", type(value).__qualname__, inner(dict(fields), "of")]
         has_own_text = any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1])
-        return ["other", repr(value) if has_own_text and not callable(value) else str(type(value))]
+        if has_own_text and not callable(value):
+            return ["other", repr(value)]
+        return ["other", str(type(value)), getattr(value, "__name__", None)]
 
 
 def _attributes(model: Module) -> Iterator[tuple[Place, Any]]:
@@ -141,7 +167,9 @@ def _value(description: Any, arrays: Mapping[str, mx.array], built: Any = None) 
         case ["array", name]:
             return arrays[name]
         case ["numpy", name, dtype, shape]:
-            return np.frombuffer(bytearray(arrays[name]), np.dtype(dtype)).reshape(shape)
+            return np.frombuffer(bytearray(arrays[name]), descr_to_dtype(dtype)).reshape(shape)
+        case ["type", name]:
+            return _TYPES[name]
         case ["matrix", kind, arguments, unit]:
             matrix = matrix_from(kind, _value(arguments, arrays))
             matrix.unit = None if unit is None else getattr(built, "unit", None)

@@ -19,6 +19,7 @@ from .registry import build_model, model_class, model_config
 
 FORMAT_VERSION = 2
 _DATA = {"array", "numpy", "matrix"}  # which a constructor may draw at random
+_EMPTY: list[Any] = [None, ["dict", []], ["list", []], ["tuple", []], ["set", []]]
 
 
 def _rebuilt(name: str, config: Mapping[str, Any], weights: Mapping[str, mx.array]) -> Any:
@@ -54,9 +55,13 @@ def _attributes_to_store(
     own, arrays = describe(model, weights)
     built, _ = describe(rebuilt, weights)
     layers = dict(rebuilt.named_modules())
-    # A private attribute that no file can hold is a cache, such as a layer's last result.
+    # A private attribute that starts empty and that no file can hold is a cache.
     caches = {
-        place for place in own if place[1].startswith("_") and "other" in kinds_in(own[place])
+        place
+        for place in own
+        if place[1].startswith("_")
+        and "other" in kinds_in(own[place])
+        and built.get(place) in _EMPTY
     }
     stored = {
         place: description
@@ -113,7 +118,7 @@ def load_model(path: PathLike) -> Any:
     arrays, metadata = load_tensors(path)
     if not {"model", "config", "format_version"} <= metadata.keys():
         raise ValueError(f"{path} holds weights but no model; build it and call load_weights")
-    if metadata["format_version"] not in ("1", "2"):
+    if metadata["format_version"] not in map(str, range(1, FORMAT_VERSION + 1)):
         raise ValueError(
             f"{path} has format version {metadata['format_version']}; upgrade mlx-lattice"
         )

@@ -1,5 +1,6 @@
 import json
 import warnings
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn
@@ -219,3 +220,39 @@ def test_a_stored_model_of_version_2_keeps_its_changed_settings():
     x = SparseTensor([[0, 0, 0, 0], [0, 1, 0, 0]], [[1.0, 2], [3, 4]])
     assert (model.stem.norm.eps, model.stem.relu) == (0.5, False)
     assert_close(model(x).values, [[0.274624, -0.340429], [0.274624, -0.340429]])
+
+
+def scaling(factor):
+    return lambda x: x * factor
+
+
+@models.register_model()
+class Fussy(mlx.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.floor, self.scale, self._act = partial(mx.maximum, 0.1), scaling(1.0), mx.tanh
+        self._dtype, self.table = mx.float32, np.zeros(2, [("a", "i4"), ("b", "f4", 2)])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("floor", partial(mx.maximum, 0.5)),
+        ("floor", partial(mx.minimum, 0.1)),
+        ("scale", scaling(5.0)),
+        ("_act", mx.sin),
+    ],
+)
+def test_another_function_is_refused(tmp_path, name, value):
+    model = Fussy()
+    setattr(model, name, value)
+    with pytest.raises(ValueError, match=f"{name} is not what"):
+        models.save_model(model, tmp_path / "a")
+
+
+def test_a_changed_type_and_a_record_array_come_back(tmp_path):
+    model = Fussy()
+    model._dtype, model.table["b"] = mx.float16, 7
+    models.save_model(model, tmp_path / "a")
+    loaded = models.load_model(tmp_path / "a")
+    assert loaded._dtype == mx.float16 and loaded.table["b"].tolist() == [[7, 7]] * 2
