@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 _LOCAL = "local coordinates"  # names a system that tells only units
 _MODEL, _GEODETIC, _PROJECTED, _VERTICAL = 1024, 2048, 3072, 4096  # GeoTIFF's keys
 _HORIZONTAL_UNIT, _VERTICAL_UNIT = 3076, 4099
+_WKT = 2112  # the number of a LAS record
 
 
 class Unit(NamedTuple):
@@ -53,7 +54,7 @@ class Frame(NamedTuple):
         return cls(None if crs.name == _LOCAL else crs, Units(found.get(False), found.get(True)))
 
     def wkt(self) -> str:
-        """As WKT 1, with the units in it; empty if there is nothing to say but metres."""
+        """As WKT, with the units in it; empty if there is nothing to say but metres."""
         import pyproj
 
         flat, upright = self.units
@@ -68,7 +69,10 @@ class Frame(NamedTuple):
             parts = [parts[0].to_2d(), height]
         parts = [_in_unit(part, unit) for part, unit in zip(parts, (flat or upright, upright))]
         whole = pyproj.crs.CompoundCRS(whole.name, parts) if len(parts) > 1 else parts[0]
-        return str(whole.to_wkt("WKT1_GDAL"))
+        try:
+            return str(whole.to_wkt("WKT1_GDAL"))
+        except pyproj.exceptions.CRSError:  # its projection is younger than WKT 1
+            return str(whole.to_wkt())
 
 
 def _in_unit(crs: Any, unit: Unit | None) -> Any:
@@ -122,7 +126,7 @@ def _frame_in_keys(pairs: tuple[tuple[int, int], ...]) -> Frame:
 def frame_in_records(header: Any) -> Frame:
     """That of a laspy header. A flag tells whether its WKT or its GeoTIFF keys come first."""
     records = [r for r in (*header.vlrs, *(header.evlrs or ())) if r.user_id == "LASF_Projection"]
-    texts = (r.record_data_bytes().decode(errors="replace") for r in records if r.record_id == 2112)
+    texts = (r.record_data_bytes().decode(errors="replace") for r in records if r.record_id == _WKT)
     keys = [key for record in records for key in getattr(record, "geo_keys", ())]
     pairs = tuple((key.id, key.value_offset) for key in keys if not key.tiff_tag_location)
     written, keyed = frame_in_text(next(texts, "")), _frame_in_keys(pairs) if pairs else Frame()

@@ -14,6 +14,8 @@ _SPELLED_OUT = {
     "foot": "ft",
     "feet": "ft",
 }
+_FIRST_POINTS = 100
+_STEPS = 16  # of a map's scale, in a doubling
 
 
 def parse_units(units: str) -> Array:
@@ -44,7 +46,8 @@ def map_scale(cloud: PointCloud, metres: Array) -> Array:
     It comes in steps of 4%, so that the tiles of a survey agree, and is 1 for the usual maps of
     surveys. ``metres`` is the unit in use: if it is not the system's own, neither counts.
     """
-    crs, places = cloud.crs, cloud.xyz[:100][cloud.select(slice(100)).finite, :2]
+    start = cloud.select(slice(_FIRST_POINTS))
+    crs, places = cloud.crs, start.xyz[start.finite, :2]
     if not (crs and crs.is_projected and len(places)):
         return np.ones(3)
     if not np.isclose(crs.axis_info[0].unit_conversion_factor, metres[0], rtol=1e-4):
@@ -59,7 +62,7 @@ def map_scale(cloud: PointCloud, metres: Array) -> Array:
     scales = crs.get_geod().inv(east[:2], north[:2], east[2:], north[2:])[2] / metres[:2]
     if not (scales > 0).all():  # the points lie off the map
         return np.ones(3)
-    return np.asarray(np.r_[2 ** (np.round(16 * np.log2(scales)) / 16), 1])
+    return np.asarray(np.r_[2 ** (np.round(_STEPS * np.log2(scales)) / _STEPS), 1])
 
 
 def units_in_words(cloud: PointCloud, units: str | None, corrects_scale: bool) -> str:

@@ -222,7 +222,8 @@ def _bounds(scan: PointCloud, ranges: dict[str, Range | None]) -> dict[str, Any]
             is_whole = scan[names[0]].dtype.kind != "f" and not np.mod(limits, 1).any()
             pair = tuple(map(int if is_whole else float, limits))
             found[_LIMITS[role]] = _ends({_STANDARD[plain(name)]: pair for name in names})
-    if len(xyz := scan.xyz[scan.finite]):
+    xyz = scan.xyz[scan.finite]
+    if len(xyz):
         found["cartesianBounds"] = _ends(
             dict(zip("xyz", zip(xyz.min(axis=0).tolist(), xyz.max(axis=0).tolist())))
         )

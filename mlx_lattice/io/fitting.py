@@ -1,7 +1,7 @@
 """What a format can do, and the steps that bring a cloud within that."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,10 +16,12 @@ from ..clouds.roles import TRIPLES, TYPED_RANGES, fields_in_role, range_by_value
 from ..clouds.units import metres_per_unit
 from .chunks import Chunks
 from .options import ReadOptions
-from .records import as_text
+from .records import as_text, unpacked_colour
 
 WORDS = r"(?!_$)[ !\"$-~]+"
 """The names that a header of ASCII words holds. A space becomes an underscore, and reads alike."""
+
+_SHORT_NAME = 28  # characters, which every format holds
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,15 @@ def _with_text(cloud: PointCloud) -> PointCloud:
     return replace(cloud, fields=cloud.fields | texts)
 
 
+def _repeats(cloud: PointCloud, name: str, held: Collection[str]) -> bool:
+    """Whether a field is only three others side by side, or packed as PCL's colour."""
+    parts, values = TRIPLES.get(name, ()), cloud.fields[name]
+    if not parts or not set(parts) <= set(held) or values.dtype.kind not in "iuf":
+        return False
+    whole = unpacked_colour(values) if values.ndim == 1 else values
+    return np.array_equal(whole, np.column_stack([cloud[part] for part in parts]), equal_nan=True)
+
+
 def _fit_fields(chunks: Chunks, target: Format) -> None:
     chunks.apply(_with_text)
     first, names, taken = chunks.first, dict[str, str](), set[str]()
@@ -71,12 +82,7 @@ def _fit_fields(chunks: Chunks, target: Format) -> None:
     unheld = [
         n for n, v in first.fields.items() if n not in held or v.dtype.kind not in target.kinds
     ]
-    repeats = [
-        name
-        for name, parts in TRIPLES.items()
-        if name in unheld and parts[0] in held and first.fields[name].dtype.kind in "iuf"
-    ]
-    if lost := [name for name in unheld if name not in repeats]:
+    if lost := [name for name in unheld if not _repeats(first, name, held)]:
         chunks.lose(f"the fields {', '.join(lost)}", lost)
     normals = fields_in_role(first.fields, "normals")
     if not first.fields.keys() & set(target.normals):
@@ -85,7 +91,7 @@ def _fit_fields(chunks: Chunks, target: Format) -> None:
         alike = name.lower().replace(" ", "_")
         if alike in taken or not re.fullmatch(target.names, name):
             chunks.lose(f"the name {name!r}", [name])
-            names[name] = f"field{len(taken)}_{re.sub('[^a-z0-9]', '_', alike)}"[:28]
+            names[name] = f"field{len(taken)}_{re.sub('[^a-z0-9]', '_', alike)}"[:_SHORT_NAME]
         taken.add(alike)
     chunks.apply(partial(_renamed, names | dict.fromkeys(unheld, "")))
 

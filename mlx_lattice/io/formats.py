@@ -181,7 +181,8 @@ def write_chunks(path: PathLike, chunks: Iterable[PointCloud], *, lossy: bool = 
         chunks: At least one cloud. All have the same fields, and the first one's header counts.
         lossy: As for ``write_points``.
     """
-    check_writable(path := Path(path))
+    path = Path(path)
+    check_writable(path)
     target, beside = format_of(path), _projection_files(path)[0]
     assert target.write
     with replacing(path, tidies=True) as file, closing(Chunks(chunks, path, lossy)) as checked:

@@ -41,8 +41,9 @@ def read_obj(path: Path, options: ReadOptions) -> PointCloud:
             statement, *rest = line.lstrip("\ufeff").split("#")[0].split(None, 1) or [""]
             has_faces |= statement == "f"
             rows += rest or [""] if statement == "v" else []
-    if not rows or (width := len(rows[0].split())) not in _OBJ_VERTICES:
-        raise ValueError("expected vertices as v x y z, with or without a colour")
+    widths = {len(row.split()) for row in rows}
+    if len(widths) != 1 or (width := widths.pop()) not in _OBJ_VERTICES:
+        raise ValueError("expected vertices as v x y z, all with a colour or all without")
     layout = np.dtype([(name, "f8") for name in (*"xyz", *_OBJ_VERTICES[width])])
     return _cloud(typed_rows(rows, layout), ("faces",) if has_faces else ())
 

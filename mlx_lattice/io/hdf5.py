@@ -10,7 +10,7 @@ import numpy as np
 from ..clouds.cloud import PointCloud
 from ..clouds.description import MARK, notes_for
 from ..core.extras import from_extra
-from .arrays import DEFLATE_BEST_RATIO, from_arrays, to_arrays
+from .arrays import DEFLATE_BEST_RATIO, POSITIONS, from_arrays, to_arrays
 from .chunks import Chunks
 from .options import ReadOptions
 from .records import as_text
@@ -30,11 +30,12 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
             if node.nbytes > DEFLATE_BEST_RATIO * path.stat().st_size:
                 raise ValueError(f"its entry {name} promises more than the file can hold")
             is_text = h5py.check_string_dtype(node.dtype) and node.ndim
-            arrays[name] = as_text(node.asstr()[...]) if is_text else node[...]
+            arrays[name] = as_text(node.asstr("utf-8")[...]) if is_text else node[...]
             unread += [f"attributes of {name!r}"] if node.attrs else []
         unread += [f"attribute {name!r}" for name in file.attrs if name != MARK]
         notes = file.attrs.get(MARK, "")
-    if any(values.ndim == 3 and values.shape[2] >= 3 for values in arrays.values()):
+    is_one = any(name.lower() in POSITIONS and own.ndim == 2 for name, own in arrays.items())
+    if not is_one and any(values.ndim == 3 and values.shape[2] >= 3 for values in arrays.values()):
         raise ValueError("it may hold a batch of clouds; save each one's points with shape (N, 3)")
     cloud = from_arrays(arrays, notes, path, options)
     cloud.description = replace(cloud.description, unread=(*cloud.description.unread, *unread))
@@ -45,10 +46,8 @@ def write(file: BinaryIO, chunks: Chunks) -> None:
     h5py, cloud = _library(), chunks.whole()
     with h5py.File(file.name, "w", track_order=True, locking=False) as target:
         for name, values in to_arrays(cloud).items():
-            is_text = values.dtype.kind in "UT"
-            kind = h5py.string_dtype() if is_text else None
-            target.create_dataset(
-                name, data=values.astype(object) if is_text else values, dtype=kind
-            )
+            if values.dtype.kind in "SUT":
+                values = np.array(np.asarray(values, "T").tolist(), h5py.string_dtype())
+            target.create_dataset(name, data=values)
         if notes := notes_for(cloud.frame, cloud.description.model):
             target.attrs[MARK] = np.bytes_(notes.encode())  # HDF5 can hang on a damaged heap

@@ -19,19 +19,21 @@ from .encoding import decode
 from .options import ReadOptions
 from .problems import check_size
 from .records import (
+    COLOUR_SHIFTS,
     MOST_DECIMALS,
     Type,
     as_records,
+    colour_words,
     decimals_of,
     fits_float32,
     precision_of,
     typed_rows,
+    unpacked_colour,
     usual_type,
 )
 
 _KEYS = ("FIELDS", "SIZE", "TYPE", "COUNT", "WIDTH", "HEIGHT", "POINTS", "DATA")
 _TYPES = {"f4", "f8", *(kind + size for kind in "iu" for size in "1248")}
-_SHIFTS = dict(zip(RGB, (16, 8, 0)))
 _PADDING = "_"
 _LZF_BEST_RATIO = 90
 _MOST_BYTES = 2**30  # of a point
@@ -150,13 +152,13 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
     comments = data[: len(data) - len(body)].decode("latin-1").splitlines()
     cloud.description = with_notes(Description(), in_comments(comments))
     cloud.header = Header(int(header["WIDTH"][0]), int(header["HEIGHT"][0]))
-    if len(pose := header.get("VIEWPOINT", [])) == 7:
+    pose = header.get("VIEWPOINT", [])
+    if len(pose) == 7:
         viewpoint = tuple(float(word.replace(",", ".")) for word in pose)
         cloud.header = cloud.header._replace(viewpoint=viewpoint)
     for packed in (cloud.fields[name] for name in ("rgb", "rgba") if name in cloud.fields):
         if "red" not in cloud and packed.ndim == 1 and packed.itemsize == 4:
-            bits = packed.view(np.uint32)
-            cloud.fields |= {c: (bits >> shift).astype(np.uint8) for c, shift in _SHIFTS.items()}
+            cloud.fields |= dict(zip(RGB, unpacked_colour(packed).T.copy()))
     return cloud
 
 
@@ -166,12 +168,10 @@ def _pack_colour(cloud: PointCloud, columns: dict[str, Array], limits: Range) ->
     earlier = columns.get(name, np.zeros(len(cloud), np.float32))
     if earlier.ndim > 1:
         return
-    if earlier.itemsize != 4:  # it came through text
-        earlier = earlier.astype(np.float32 if earlier.dtype.kind == "f" else np.uint32)
-    bits = np.ascontiguousarray(earlier).view(np.uint32) & 0xFF000000
-    for colour, shift in zip(fields_in_role(cloud.fields, "colour"), _SHIFTS.values()):
-        bits |= in_16_bits(cloud[colour], limits).astype(np.uint32) >> 8 << shift
-    columns[name] = bits.view(earlier.dtype)
+    channels = [in_16_bits(cloud[own], limits) for own in fields_in_role(cloud.fields, "colour")]
+    shifted = np.column_stack(channels).astype(np.uint32) >> 8 << COLOUR_SHIFTS
+    bits = colour_words(earlier) & 0xFF000000 | np.bitwise_or.reduce(shifted, axis=1)
+    columns[name] = bits.view(np.float32 if earlier.dtype.kind == "f" else np.uint32)
 
 
 def write(file: BinaryIO, chunks: Chunks) -> None:

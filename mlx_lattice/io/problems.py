@@ -13,8 +13,11 @@ class Loss(FileError):
     """A write would go without something. The ``cause`` says what, and may be some ``fields``."""
 
     def __init__(self, path: Path, what: str, fields: Sequence[str] = ()) -> None:
+        super().__init__(path, what, fields)  # all three, so that it can be pickled
         self.cause, self.fields = f"{path} would be written without {what}", fields
-        super().__init__(f"{self.cause}; write another file or format, or pass `lossy=True`")
+
+    def __str__(self) -> str:
+        return f"{self.cause}; write another file or format, or pass `lossy=True`"
 
 
 def check_size(promised: int, available: int, what: str) -> None:

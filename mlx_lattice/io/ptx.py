@@ -21,7 +21,8 @@ _BLOCK = 2**16  # lines
 
 
 def _numbers(line: str, counts: tuple[int, ...]) -> list[float]:
-    if len(cells := line.split()) not in counts:
+    cells = line.split()
+    if len(cells) not in counts:
         raise ValueError(f"it is truncated, or {line.strip()!r} is not a line of a PTX header")
     return [float(cell) for cell in cells]
 

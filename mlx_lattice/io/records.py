@@ -10,6 +10,7 @@ from ..kernels import Array
 type Type = np.dtype[Any]
 
 MOST_DECIMALS = 7
+COLOUR_SHIFTS = np.array([16, 8, 0], np.uint32)
 
 
 def holds(kind: Type, values: Array) -> bool:
@@ -36,6 +37,17 @@ def exact_type(name: str, parts: Iterable[Array], types: Iterable[str]) -> Type:
         if not left:
             raise ValueError(f"this format has no type that holds field {name!r} ({values.dtype})")
     return left[0]
+
+
+def colour_words(packed: Array) -> Array:
+    """PCL's colours as 32-bit words, even if they came through text."""
+    narrow = np.float32 if packed.dtype.kind == "f" else np.uint32
+    with np.errstate(all="ignore"):
+        return np.ascontiguousarray(packed, narrow).view(np.uint32)
+
+
+def unpacked_colour(packed: Array) -> Array:
+    return (colour_words(packed)[:, None] >> COLOUR_SHIFTS).astype(np.uint8)
 
 
 def as_text(cells: Any) -> Array:

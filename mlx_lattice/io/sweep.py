@@ -102,7 +102,7 @@ def _columns_for(cloud: PointCloud, path: Path) -> tuple[str, ...]:
     if isinstance(cloud.header, Header) and set(cloud.fields) <= {*cloud.header.columns, *_LABELS}:
         return cloud.header.columns
     triple = fields_in_role(cloud.fields, "colour") or fields_in_role(cloud.fields, "normals")
-    return ("intensity",) * ("intensity" in cloud or not triple) + triple
+    return ("intensity", *triple) if "intensity" in cloud or not triple else triple
 
 
 def places(cloud: PointCloud, path: Path) -> tuple[str, ...]:

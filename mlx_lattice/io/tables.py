@@ -24,9 +24,13 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
             parquet.ParquetFile(file).read() if is_parquet else pa.ipc.open_file(file).read_all()
         )
     table.validate(full=True)
-    for name, column in zip(options.names or table.column_names, table.columns, strict=True):
+    if options.width not in (None, table.num_columns):
+        raise ValueError(f"it has {table.num_columns} columns, not the {options.width} given")
+    for name, column in zip(options.names or table.column_names, table.columns):
         kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-        if kind in (pa.string(), pa.large_string(), pa.string_view()):
+        has_gaps = pa.types.is_integer(kind) and column.null_count  # so it would become floats
+        is_code = has_gaps and (np.abs(column.cast(kind).to_numpy()) >= 2**53).any()
+        if is_code or kind in (pa.string(), pa.large_string(), pa.string_view()):
             columns.append((name, as_text(column.cast(pa.large_string()).fill_null("").to_numpy())))
         elif pa.types.is_fixed_size_list(kind) and not column.null_count:
             values = column.combine_chunks().flatten().to_numpy(zero_copy_only=False)

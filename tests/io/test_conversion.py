@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import pickle
 import warnings
 
 import laspy
@@ -12,6 +13,7 @@ import pypcd4
 import pyproj
 import pytest
 
+from mlx_lattice import io
 from mlx_lattice.io import PointCloud, read_points, write_points
 
 RGB = ("red", "green", "blue")
@@ -192,3 +194,29 @@ def test_a_field_that_is_taken_out_of_a_las_is_gone(tmp_path):
     written = laspy.read(tmp_path / "out.las")
     assert not list(written.point_format.extra_dimensions)
     assert list(written.return_number) == [1, 1, 1]
+
+
+def test_a_refusal_can_cross_to_another_process(tmp_path):
+    with pytest.raises(ValueError, match="without the fields odd") as refusal:
+        write_points(tmp_path / "a.bin", PointCloud(np.eye(3), {"odd": np.arange(3)}))
+    assert str(pickle.loads(pickle.dumps(refusal.value))) == str(refusal.value)
+
+
+@pytest.mark.parametrize("name", ["color", "rgb"])
+def test_a_field_is_left_out_unasked_only_if_it_repeats_the_colour(tmp_path, name):
+    colour = np.uint8([[200, 30, 40], [50, 160, 70], [80, 90, 255]])
+    cloud = PointCloud(np.eye(3), dict(zip(("red", "green", "blue"), colour.T)))
+    cloud.fields[name] = colour if name == "color" else colour @ np.uint32([65536, 256, 1])
+    write_points(tmp_path / "a.ptx", cloud)
+    assert read_points(tmp_path / "a.ptx")["green"].tolist() == [30, 160, 90]
+    for other in np.arange(3), colour[::-1]:
+        cloud.fields[name] = other
+        with pytest.raises(ValueError, match=f"without the fields {name}"):
+            write_points(tmp_path / "a.ptx", cloud)
+
+
+@pytest.mark.parametrize("suffix", [".las", ".ply", ".csv"])
+def test_a_crs_that_is_younger_than_wkt_1_is_kept(tmp_path, suffix):
+    cloud = PointCloud(np.eye(3), description=io.Description(io.Frame.of(6247)))
+    write_points(tmp_path / f"a{suffix}", cloud)
+    assert read_points(tmp_path / f"a{suffix}").crs.to_epsg() == 6247

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
 
+from mlx_lattice import io
 from mlx_lattice.clouds.fields import default_label_field
 from mlx_lattice.io import find_scans, read_points
 
@@ -128,3 +129,21 @@ def test_a_room_of_mmdetection3d_is_one_scan(tmp_path):
         np.asarray(values).tofile(tmp_path / folder / "room.bin")
     (path,) = find_scans(tmp_path)
     check(path, green=[128, 20], label=[3, 4], instance=[0, 9])
+
+
+def test_hdf5_reads_the_matrices_and_the_bytes_that_it_was_given(tmp_path):
+    fields = {"spread": np.arange(18.0).reshape(2, 3, 3), "name": np.array(["é".encode(), b"a"])}
+    io.write_points(tmp_path / "a.h5", io.PointCloud(np.eye(2, 3), fields))
+    cloud = io.read_points(tmp_path / "a.h5")
+    assert np.array_equal(cloud["spread"], fields["spread"])
+    assert cloud["name"].tolist() == ["é", "a"]
+
+
+def test_long_numbers_beside_a_null_keep_their_digits(tmp_path):
+    columns = dict.fromkeys("xyz", (0.5, 1.5)) | {"id": [2**60 + 1, None], "count": [3, None]}
+    parquet.write_table(pa.table({n: list(v) for n, v in columns.items()}), tmp_path / "a.parquet")
+    cloud = io.read_points(tmp_path / "a.parquet")
+    assert cloud["id"].tolist() == [str(2**60 + 1), ""]
+    assert np.array_equal(cloud["count"], [3, np.nan], equal_nan=True)
+    with pytest.raises(ValueError, match="it has 5 columns, not the 3 given"):
+        io.read_points(tmp_path / "a.parquet", columns="x,y,z")

@@ -83,7 +83,8 @@ class Description:
         no_data = self._dimension.no_data
         for i, values in enumerate(stored.reshape(len(stored), len(self._ends)).T):
             real = values[np.isfinite(values) & (no_data is None or values != no_data[i])]
-            if len(seen := np.concatenate([self._ends[i], real])):
+            seen = np.concatenate([self._ends[i], real])
+            if len(seen):
                 self._ends[i] = np.array([seen.min(), seen.max()])
 
     def encoded(self) -> bytes:

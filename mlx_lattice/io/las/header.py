@@ -51,7 +51,8 @@ def _describe_extra_bytes(header: Any) -> None:
         name = UNDESCRIBED + "_" * (UNDESCRIBED in header.descriptors)
         layout.dimensions.append(rest._replace(name=name, num_bits=8 * left, num_elements=left))
     if header.descriptors:
-        header.vlrs.append(merged := ExtraBytesVlr())
+        merged = ExtraBytesVlr()
+        header.vlrs.append(merged)
         merged.parse_record_data(b"".join(header.descriptors.values()))
 
 

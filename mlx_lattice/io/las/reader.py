@@ -19,6 +19,7 @@ from .header import read_header
 from .records import NOTES, kind_of
 
 _MOST_BYTES = 2**27  # in a chunk, so that memory follows the points that really decode
+_EMPTY_LAZ = 32  # bytes, more than the table of no chunks takes
 
 
 def _described(header: Any, unread: list[str]) -> Description:
@@ -48,7 +49,8 @@ def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[Point
             dimensions = {name: d for name, d in dimensions.items() if plain(name) in needed}
         unread, channels, is_version_4 = [], set[int](), has_version_4(header)
         aliases += [(d.name, name) for name, d in dimensions.items() if d.description == STAND_IN]
-        if not count and end - start >= max(layout.size, 32 * header.are_points_compressed):
+        least = max(layout.size, _EMPTY_LAZ) if header.are_points_compressed else layout.size
+        if not count and end - start >= least:
             raise ValueError(f"its header counts no points, but {end - start} bytes follow it")
         if header.are_points_compressed and count:
             fill = decompressor(file, header, size, dimensions.values()).decompress_many

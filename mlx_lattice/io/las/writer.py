@@ -38,9 +38,10 @@ def _packed(chunk: PointCloud, header: Any, plan: Plan, rounded: set[str]) -> An
                 rounded.add(name)
         if stored is None:
             held = dimension.dtype.base if floats else f"whole numbers within {limits(dimension)}"
+            scaled = " before its scale" if dimension.is_scaled else ""
             raise ValueError(
                 f"field {name!r} does not fit LAS point format {header.point_format.id}, which "
-                f"holds {held}{' before its scale' * dimension.is_scaled}; use another field name"
+                f"holds {held}{scaled}; use another field name"
             )
         view_of(points, dimension)[:] = stored
     return points
@@ -78,7 +79,7 @@ def _write_extended(file: BinaryIO, header: Any) -> None:
         start, packets = file.tell(), kind_of(record) == WAVEFORMS
         if record.user_id == "copc" or kind_of(record) == EXTRA_BYTES:
             continue
-        if header.version.minor < 4 - packets:
+        if header.version.minor < (3 if packets else 4):
             warn(f"LAS {header.version} cannot hold the extended record {kind_of(record)}")
         elif write_record(file, record, extended=True):
             header.start_of_first_evlr = header.start_of_first_evlr or start

@@ -104,7 +104,8 @@ def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[Point
             decode(head[: file.seek(header_end(head))], encoding)
         )
         placed = [e for e in elements if {p.name for p in e.properties} >= set("xyz")]
-        if len(found := [e for e in elements if e.name == "vertex"][:1] or placed) != 1:
+        found = [e for e in elements if e.name == "vertex"][:1] or placed
+        if len(found) != 1:
             raise ValueError("it has no vertex element")
         (vertices,) = found
         unread = [f"element {e.name!r}" for e in elements if e is not vertices and e.count]

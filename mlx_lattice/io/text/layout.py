@@ -211,8 +211,8 @@ def _told(lines: list[Line], names: list[str], tried: Tried) -> Layout | None:
         looks, delimiter = _as_point(line, tried)
         if looks and is_point(line, delimiter, sound=True):
             width = len(split(line, delimiter))
-            while first and len(split(above := lines[first - 1][1], delimiter)) == width:
-                if not is_point(above, delimiter, sound=False):
+            while first and len(split(lines[first - 1][1], delimiter)) == width:
+                if not is_point(lines[first - 1][1], delimiter, sound=False):
                     break
                 first -= 1
             heading = tuple(text for _, text in lines[:first])
