@@ -41,25 +41,29 @@ def gather_gemm_backward(
     Args:
         grad: The gradient of the result, ``(table.outputs, O)``.
         x: The input, ``(table.sources, I)``.
-        weight: ``(O, table.taps, I / groups)``.
+        weight: The weight, ``(O, table.taps, I / groups)``.
         table: The row that each output read by each tap.
         groups: Into how many independent runs the channels are cut.
-        wanted: Which of the three to compute. The others are None.
+        wanted: Three flags, for the gradients to compute. The others are None.
     """
     expect(table, Table, "table")
+    if len(wanted) != 3:
+        raise ValueError(f"wanted must have three flags, for x, weight and bias, got {wanted}")
     values, filters = as_floats(_shaped(x, "x", table.sources, None)), as_array(weight, "weight")
     checked_filters(filters, values.shape[1], table.taps, groups)
     given = _shaped(grad, "grad", table.outputs, len(filters)).astype(values.dtype)
     return kernels.gather_gemm_backward(given, values, filters, table, int(groups), wanted)
 
 
-def gather_rows_backward(grad: ArrayLike, rows: RowMap) -> mx.array:
+def gather_rows_backward(grad: ArrayLike, rows: RowMap | None) -> mx.array:
     """The gradient of ``gather_rows``'s ``x``, of shape ``(rows.sources, C)``.
 
     Args:
         grad: The gradient of the result, ``(M, C)``.
-        rows: The map of M rows that was read.
+        rows: The map of M rows that was read, or None if all were read in order.
     """
+    if rows is None:
+        return as_floats(grad, "grad")
     expect(rows, RowMap, "rows")
     given = as_floats(_shaped(grad, "grad", rows.rows.size, None), "grad")
     return kernels.gather_rows_backward(given, rows)
@@ -155,8 +159,8 @@ def affine_backward(
     Args:
         grad: The gradient of the result, ``(N, C)``.
         x: The input, ``(N, C)``.
-        centre: ``(C,)``.
-        scale: ``(C,)``.
+        centre: The ``(C,)`` values that were subtracted.
+        scale: The ``(C,)`` factors.
         rectified: The result, if ReLU was applied.
     """
     values = as_floats(x, "x")
@@ -176,7 +180,7 @@ def normalize_backward(
     Args:
         grad: The gradient of the first result, ``(N, C)``.
         x: The input, ``(N, C)``.
-        scale: ``(C,)``.
+        scale: The ``(C,)`` factors.
         moments: The second result.
         eps: What kept the divisor from 0.
     """

@@ -41,7 +41,7 @@ def group_voxels(
 
     Args:
         points: ``(P, D)`` positions.
-        voxel_size: ``(D,)``.
+        voxel_size: The ``(D,)`` edges of a voxel.
         bounds: ``(2 * D,)``: the lower corner and then the upper. The grid has the nearest whole
             number of cells along each axis.
         max_points: The most points that a voxel lists.
@@ -56,10 +56,12 @@ def group_voxels(
             f"{xyz.shape}, {size.shape} and {corners.shape}"
         )
     low, high = corners.reshape(2, -1)
-    if not ((size > 0) & (high > low) & (high - low < size * INT32_MAX)).all():
+    with np.errstate(all="ignore"):
+        grid = np.floor((high - low) / size + 0.5)
+    if not ((size > 0) & (grid >= 1) & (grid < INT32_MAX)).all():
         raise ValueError(f"bounds {corners} must span from 1 to 2^31 voxels of {size} on each axis")
     cells = np.floor((xyz - low) / size)
-    inside = np.flatnonzero(((cells >= 0) & (cells < np.floor((high - low) / size + 0.5))).all(1))
+    inside = np.flatnonzero(((cells >= 0) & (cells < grid)).all(1))
     voxels, places = Coordinates.merged(
         np.pad(cells[inside].astype(np.int32), [(0, 0), (1, 0)]), dimension=size.size
     )

@@ -71,3 +71,8 @@ def test_queries_and_keys_are_normalized_by_head(backend):
     weights = np.exp(np.einsum("qhc,khc->qhk", q, k) / 2)
     want = np.einsum("qhk,khc->qhc", weights / weights.sum(-1, keepdims=True), v).reshape(5, 8)
     assert_close(layer(x).values, want @ f64(layer.proj.weight).T + f64(layer.proj.bias))
+
+
+def test_a_grid_of_no_cells_is_refused():
+    with pytest.raises(ValueError, match="must span from 1"):
+        ops.group_voxels(np.zeros((1, 1)), [4], [0, 1], max_points=2)
