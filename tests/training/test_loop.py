@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import json
+import signal
 
 import mlx.core as mx
 import mlx.nn
@@ -241,3 +242,17 @@ def test_layers_in_a_dict_with_numbered_keys_train_and_resume(tmp_path, name):
     assert losses[-1] < losses[0]
     again = training.fit(Numbered(), OPTIMIZERS[name](), Thawed(), 21, folder=tmp_path, resume=True)
     assert again.losses[-1] < losses[0]
+
+
+def test_ctrl_c_in_the_last_step_is_not_swallowed(tmp_path):
+    class Late(Line):
+        def before_step(self, step, model, optimizer):
+            if step == 2:
+                signal.raise_signal(signal.SIGINT)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt, match="saved step 3"):
+            training.fit(network(), optimizers.Adam(0.1), Late(), 3, folder=tmp_path)
+    finally:
+        signal.signal(signal.SIGINT, earlier)

@@ -130,7 +130,7 @@ def _is_due(step: int, every: int, steps: int) -> bool:
     return every > 0 and (step % every == 0 or step == steps)
 
 
-def _report(bar: Any, history: History) -> None:
+def _report(bar: "tqdm[Any]", history: History) -> None:
     note = f"loss {np.mean(history.losses[-20:]):.3f}"
     if history.scores:
         _, (name, score), *_ = history.scores[-1].items()
@@ -176,7 +176,7 @@ class _Loop:
             f"saved step {step} in {self.files.folder}; continue with `resume=True`"
         )
 
-    def run(self, todo: range, checkpoint_every: int, score_every: int, bar: Any) -> None:
+    def run(self, todo: range, checkpoint_every: int, score_every: int, bar: "tqdm[Any]") -> None:
         load = partial(_loaded, self.task, self.seed, self.ranks.rank)
         batches = prefetch(load, todo, threads=self.task.loader_threads)
         running = deque[Step]()
@@ -201,7 +201,9 @@ class _Loop:
                 if stops:
                     self.ranks.wait()  # a launcher ends every rank as soon as one has gone
                     raise self.interruption()
-        self.ranks.wait()
+            self.ranks.wait()
+            if self.ranks.total(mx.array(int(interrupt.is_set()))):  # during the last step
+                raise self.interruption()
 
 
 def _opened(

@@ -58,7 +58,8 @@ class Step:
 
     def finish(self) -> float:
         """Wait for the loss. If it is not finite, undo this step and any later one, and raise."""
-        if not math.isnan(value := float(self.loss)):
+        value = float(self.loss)
+        if not math.isnan(value):
             return value
         self.earlier.restore()
         advice = "use `dtype='bfloat16'` or float32, or " if self.dtype == mx.float16 else ""
