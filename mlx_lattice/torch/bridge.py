@@ -63,7 +63,8 @@ def run(
 ) -> tuple[list[torch.Tensor | None], str]:
     """The results of an MLX function of these tensors, and the back end that it ran on."""
     given = [tensor for tensor in tensors if tensor is not None]
-    if len(devices := {tensor.device for tensor in given}) > 1:
+    devices = {tensor.device for tensor in given}
+    if len(devices) > 1:
         raise RuntimeError(f"expected all tensors on one device, got {sorted(map(str, devices))}")
     if (kind := device_type(given[0])) not in ("cpu", "mps"):
         raise RuntimeError(f"the kernels take tensors on 'cpu' or 'mps', got {kind!r}")

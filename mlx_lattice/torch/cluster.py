@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from .arguments import refuse
 from .bridge import host, untraced
-from .rows import refuse
 
 
 @untraced

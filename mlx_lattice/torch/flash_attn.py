@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..extend import AttentionGroups, Segments
+from .arguments import refuse
 from .bridge import untraced
 from .functions import attention
-from .rows import refuse
 
 type _Runs = tuple[tuple[int, ...], int]
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..extend import KernelSpec, Segments, link_down
+from .arguments import refuse
 from .bridge import host, untraced
 from .functions import gather_gemm, reduce_segments
-from .rows import Rows, refuse, rows_of
+from .rows import Rows, rows_of
 
 
 class Algorithm:
@@ -50,10 +51,8 @@ def grid_sample_3d(
             f"expected 'nearest' or 'trilinear', and (B, L, 3); got {mode!r}, {tuple(grid.shape)}"
         )
     refuse("grid_sample_3d", **{"gradient of grid": grid.requires_grad and torch.is_grad_enabled()})
-    cells, batches = (
-        rows_of(coords).without_repeats("flex_gemm"),
-        np.arange(len(grid)).repeat(grid.shape[1]),
-    )
+    cells = rows_of(coords).without_repeats("flex_gemm")
+    batches = np.arange(len(grid)).repeat(grid.shape[1])
     points = host(grid).reshape(-1, 3).astype(np.float32) - (0.5 if mode == "trilinear" else 0)
     low = np.floor(points)
     corners = list(product((0, 1), repeat=3)) if mode == "trilinear" else [(0, 0, 0)]

@@ -112,15 +112,6 @@ def rescaled(rows: Coordinates, stride: Any) -> Coordinates:
     return rows.cached(key, lambda: Coordinates(rows.rows, stride, dimension=rows.dimension))
 
 
-def axes(value: Any, count: int, name: str) -> tuple[int, ...]:
-    """An int or one for each axis, of Python, NumPy or PyTorch."""
-    is_one = not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
-    values = [value] * count if is_one else list(value)
-    if len(values) != count or any(int(each) != each for each in values):
-        raise ValueError(f"{name} must be an int or {count} ints, got {value!r}")
-    return tuple(map(int, values))
-
-
 @lru_cache(maxsize=64)
 def _tap_order(source: str, size: tuple[int, ...]) -> Array:
     taps = np.arange(np.prod(size), dtype=np.float32).reshape(-1, 1, 1)
@@ -133,10 +124,3 @@ def by_output(kernel: Tensor, source: str, spec: KernelSpec) -> Tensor:
     return take(kernel.reshape(-1, *kernel.shape[-2:]), _tap_order(source, spec.size)).permute(
         2, 0, 1
     )
-
-
-def refuse(function: str, **given: Any) -> None:
-    """Raises if any of these arguments, each of which would change the result, is in use."""
-    for name, value in given.items():
-        if value is not None and (isinstance(value, Tensor) or value):
-            raise NotImplementedError(f"mlx-lattice's stand-in for {function} lacks `{name}`")

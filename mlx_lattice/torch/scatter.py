@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..extend import Segments
+from .arguments import refuse
 from .bridge import KERNEL_TYPES, host, untraced
 from .functions import reduce_segments
-from .rows import refuse
 
 
 def _spread(index: Tensor, src: Tensor, dim: int) -> Tensor:
@@ -38,10 +38,8 @@ def scatter_mean(
     src: Tensor, index: Tensor, dim: int = -1, out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:  # fmt: skip
-    total, own_dim = (
-        scatter_sum(src, index, dim, out, dim_size),
-        min(dim % src.ndim, index.ndim - 1),
-    )
+    total = scatter_sum(src, index, dim, out, dim_size)
+    own_dim = min(dim % src.ndim, index.ndim - 1)
     counts = scatter_sum(torch.ones_like(index), index, own_dim, None, total.shape[dim])
     rounding = None if src.is_floating_point() else "floor"
     return total.div_(_spread(counts.clamp(min=1), total, dim), rounding_mode=rounding)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ...extend import Coordinates
+from ..arguments import axes, refuse
 from ..bridge import Array, host, untraced
-from ..rows import Rows, axes, grouped, refuse, rescaled, take
+from ..rows import Rows, grouped, rescaled, take
 
 
 class SparseTensorQuantizationMode(Enum):
@@ -239,10 +240,8 @@ class SparseTensor(Features):
     def dense(
         self, shape: Any = None, min_coordinate: Tensor | None = None, contract_stride: bool = True
     ) -> tuple[Tensor, Tensor, Tensor]:
-        stride, (batch, *position) = (
-            torch.tensor(self.tensor_stride, dtype=torch.int32),
-            self.C.cpu().long().T,
-        )
+        stride = torch.tensor(self.tensor_stride, dtype=torch.int32)
+        batch, *position = self.C.cpu().long().T
         cells = torch.stack(position, 1)
         if min_coordinate is None:
             min_coordinate = cells.amin(0, keepdim=True).int()
@@ -295,10 +294,8 @@ class TensorField(Features):
         quantization_mode: SparseTensorQuantizationMode | None = None,
     ) -> SparseTensor:  # fmt: skip
         refuse("TensorField.sparse", coordinate_map_key=coordinate_map_key)
-        stride, mode = (
-            axes(tensor_stride, self.D, "tensor_stride"),
-            quantization_mode or self.quantization_mode,
-        )
+        stride = axes(tensor_stride, self.D, "tensor_stride")
+        mode = quantization_mode or self.quantization_mode
         if stride not in self._made:
             cells = torch.from_numpy(self.cells(stride) * np.array([1, *stride], np.int32))
             self._made[stride] = self.coordinate_manager.insert(cells, stride)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ...extend import KernelSpec, Table
+from ..arguments import axes, refuse
 from ..bridge import untraced
 from ..functions import gather_gemm, reduce_segments
-from ..rows import axes, by_output, members, refuse
+from ..rows import by_output, members
 from .tensor import CoordinateMapKey, SparseTensor
 
 type _Target = SparseTensor | CoordinateMapKey | Tensor | None
@@ -45,11 +46,8 @@ class _Windowed(nn.Module):
         return KernelSpec(self.kernel_size, self.stride, 0, self.dilation, dimension=self.dimension)
 
     def _link(self, x: SparseTensor, target: _Target) -> tuple[CoordinateMapKey, Table]:
-        manager, window, own = (
-            x.coordinate_manager,
-            self.spec.window("lattice"),
-            x.coordinate_map_key,
-        )
+        manager, own = x.coordinate_manager, x.coordinate_map_key
+        window = self.spec.window("lattice")
         x.rows.check_dimension(self.dimension, type(self).__name__)
         if self.is_transpose and (np.array(own.stride) % self.stride).any():
             raise ValueError(f"the tensor_stride {own.stride} is not divisible by {self.stride}")

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ...extend import Coordinates, KernelSpec, Table, link_down
+from ..arguments import refuse
 from ..bridge import untraced
 from ..functions import gather_gemm
-from ..rows import Rows, refuse, rows_of
+from ..rows import Rows, rows_of
 from .constants import ConvAlgo
 from .cumm import Activation
 from .tensor import SparseConvTensor
@@ -65,10 +66,8 @@ class SparseConvolution(Windowed):
         self.conv1x1 = max(self.kernel_size) == 1 and (subm or max(self.stride) == 1)
         if self.conv1x1 and not subm and any(self.padding):
             raise ValueError("a convolution of kernel_size 1 and stride 1 takes no padding")
-        self.weight_shape, made = (
-            [out_channels, *self.kernel_size, in_channels],
-            {"device": device, "dtype": dtype},
-        )
+        self.weight_shape = [out_channels, *self.kernel_size, in_channels]
+        made = {"device": device, "dtype": dtype}
         self.weight = nn.Parameter(torch.empty(self.weight_shape, **made))
         self.register_parameter(
             "bias", nn.Parameter(torch.empty(out_channels, **made)) if bias else None

@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from ...extend import Segments
+from ..arguments import refuse
 from ..bridge import host, untraced
 from ..functions import reduce_segments
-from ..rows import grouped, members, refuse, take
+from ..rows import grouped, members, take
 from .constants import ConvAlgo
 from .modules import SparseModule
 from .tensor import SparseConvTensor
@@ -25,11 +26,8 @@ class _ToEveryMaximum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, maxima), rows, owners = (
-            ctx.saved_tensors,
-            np.asarray(ctx.segments.indices),
-            ctx.segments.owners(),
-        )
+        x, maxima = ctx.saved_tensors
+        rows, owners = np.asarray(ctx.segments.indices), ctx.segments.owners()
         terms = take(grad, owners) * (take(x, rows) == take(maxima, owners))
         return reduce_segments(terms, grouped(rows, len(x)), "sum"), None, None
 

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..arguments import axes
 from ..bridge import host, untraced
-from ..rows import Rows, axes
+from ..rows import Rows
 
 
 class SparseConvTensor:
@@ -75,7 +76,8 @@ class SparseConvTensor:
     @untraced
     def dense(self, channels_first: bool = True) -> Tensor:
         shape, cells = (int(self.batch_size), *self.spatial_shape), host(self.indices)
-        if len(outside := cells[((cells < 0) | (cells >= shape)).any(axis=1)]):
+        outside = cells[((cells < 0) | (cells >= shape)).any(axis=1)]
+        if len(outside):
             raise ValueError(f"the row {outside[0].tolist()} is outside the dense shape {shape}")
         batch, *position = self.indices.to(self.features.device).long().T
         if not channels_first:

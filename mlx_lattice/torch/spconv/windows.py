@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...extend import KernelSpec, Table, link_down
-from ..rows import Rows, axes, rescaled, rows_of
+from ..arguments import axes
+from ..rows import Rows, rescaled, rows_of
 from .modules import SparseModule
 from .tensor import SparseConvTensor
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ...extend import Coordinates, KernelSpec
+from ..arguments import axes, refuse
 from ..bridge import host, untraced
 from ..functions import gather_gemm, reduce_segments
-from ..rows import Rows, axes, by_output, grouped, refuse, rows_of, take
+from ..rows import Rows, by_output, grouped, rows_of, take
 from .config import get_global_conv_config
 from .tensor import SparseTensor
 
@@ -31,10 +32,8 @@ class Conv3d(nn.Module):
         super().__init__()
         refuse("torchsparse's Conv3d", generative=generative)
         self.in_channels, self.out_channels = in_channels, out_channels
-        self.kernel_size, self.stride = (
-            axes(kernel_size, 3, "kernel_size"),
-            axes(stride, 3, "stride"),
-        )
+        self.kernel_size = axes(kernel_size, 3, "kernel_size")
+        self.stride = axes(stride, 3, "stride")
         sizes = zip(self.kernel_size, self.stride, axes(padding, 3, "padding"))
         self.padding = tuple(k // 2 if k % 2 and s == 1 else own for k, s, own in sizes)
         self.dilation, self.transposed, self._config = dilation, transposed, config
@@ -93,10 +92,8 @@ class Conv3d(nn.Module):
                 "spatial_range": bounds,
             }
         else:
-            out, kmaps[input.stride, *self.kernel_size, *self.stride] = (
-                own,
-                (own, spec, input.spatial_range),
-            )
+            kmaps[input.stride, *self.kernel_size, *self.stride] = own, spec, input.spatial_range
+            out = own
             if max(self.stride) > 1:
                 out, bounds = self._coarser(input, rows)
                 stride = tuple(a * b for a, b in zip(input.stride, self.stride))

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rows import axes
+from ..arguments import axes
 
 
 class TensorCache:
