@@ -55,8 +55,9 @@ def predict_command(arguments: argparse.Namespace) -> None:
     if arguments.picture:
         check_picture(arguments.picture)
     if arguments.class_names:
-        names = named_classes(arguments.class_names, labeller.schema.classes)
-        labeller = replace(labeller, schema=replace(labeller.schema, class_names=names))
+        schema = labeller.schema
+        names = dict(schema.class_names + named_classes(arguments.class_names, schema.classes))
+        labeller = replace(labeller, schema=replace(schema, class_names=tuple(names.items())))
     field, failed = (arguments.field or labeller.schema.label_field).lower(), None
     try:
         done = training.label_files(
@@ -97,8 +98,11 @@ def evaluate_command(arguments: argparse.Namespace) -> None:
     if runs and arguments.predicted_field:
         raise ValueError("--predicted-field is for a file written by predict, not for a run")
     labeller = _labeller(source, arguments) if runs else None
-    tally = Tally(labeller.schema.class_map if labeller else (), merging, bool(arguments.picture))
-    tally.terrain, tally.units = TerrainError(), arguments.units
+    surfaces, truth_map = (
+        TerrainError(arguments.units),
+        labeller.schema.class_map if labeller else (),
+    )
+    tally = Tally(truth_map, merging, bool(arguments.picture), surfaces)
     if labeller:
         field, names = labeller.schema.label_field, labeller.schema.class_names
         score_scans(labeller, find_scans(arguments.scans), tally, arguments.label_field)
@@ -112,7 +116,7 @@ def evaluate_command(arguments: argparse.Namespace) -> None:
         c for c in dict.fromkeys(arguments.classes or found) if c != arguments.ignore_label
     )
     matrix = tally.matrix(
-        classes, dict(named_classes(arguments.class_names or (), classes) or names)
+        classes, dict(names + named_classes(arguments.class_names or (), classes))
     )
     if not matrix.counts.any():
         raise ValueError(f"no point has one of the classes {matrix.classes}")
@@ -127,6 +131,6 @@ def evaluate_command(arguments: argparse.Namespace) -> None:
         )
     if arguments.picture:
         tally.view.draw(arguments.picture, classes, matrix.names, field)
-    terrain = tally.terrain.report()
+    terrain = surfaces.report()
     report = matrix.report() | {"left_out": matrix.left_out, "terrain": terrain}
     print(json.dumps(report) if arguments.json else _scores_in_words(matrix, terrain))

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_lattice import io, training
 
-from .labels import LABEL_SETS, NAMES
+from .labels import HIGH_NOISE, LABEL_SETS, LOW_NOISE, NAMES
 from .sensor import simulated
 from .surveys import SCANS, relabelled, variant
 
@@ -27,6 +27,7 @@ SCHEMA = training.Schema(
     version=3,
     class_names=tuple(NAMES.items()),
     any_density=True,
+    noise_classes=(LOW_NOISE, HIGH_NOISE),
 )
 SETTINGS = training.Settings(
     (),

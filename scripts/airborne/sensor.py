@@ -153,7 +153,7 @@ def with_faults(cloud: PointCloud, rng: Generator, most_error: float) -> PointCl
     """With fewer echoes or fields, errors of up to these metres, uneven strips, and noise."""
     number, count = cloud["return_number"], cloud["number_of_returns"]
     is_first, is_last = number <= 1, number >= count
-    kept = [is_first | True, is_first | is_last, is_last, is_first][
+    kept = [np.ones_like(is_first), is_first | is_last, is_last, is_first][
         rng.choice(4, p=[0.7, 0.12, 0.1, 0.08])
     ]
     cloud = cloud.select(kept & (rng.random(len(cloud)) < rng.choice([1, rng.uniform(0.4, 1)])))

@@ -27,6 +27,7 @@ class Scan(NamedTuple):
     variants: int
     unit: float = 1.0
     marks_all_ground: bool = True
+    calls_walls_plants: bool = False
 
 
 SCANS = [
@@ -37,7 +38,14 @@ SCANS = [
     Scan("France", "airborne/fr_meadow.laz", 1, 2),
     Scan("France", "airborne/fr_farmland.laz", 1, 5),
     Scan("France", "airborne/fr_village.laz", ANY_OBJECT, 8, marks_all_ground=False),
-    Scan("France", "scans/ign_st_barth.laz", NO_BUILDING, 12, marks_all_ground=False),
+    Scan(
+        "France",
+        "scans/ign_st_barth.laz",
+        NO_BUILDING,
+        12,
+        marks_all_ground=False,
+        calls_walls_plants=True,
+    ),
     Scan("Netherlands", "airborne/nl_delft_campus.laz", NO_BUILDING, 6),
     Scan("Netherlands", "airborne/nl_dike.laz", ANY_OBJECT, 6),
     Scan("Afghanistan", "airborne/af_mountain.las", NO_BUILDING, 10),
@@ -71,7 +79,7 @@ def relabelled(scan: Scan, folder: Path) -> io.PointCloud:
         ((height < 0.1) & (codes == 1) & (not scan.marks_all_ground), 2),
         ((height < CLEAR) & is_plant, labels.GROUND_OR_GRASS),
         (height < CLEAR, NEAR_GROUND),
-        (is_plant & ("barth" in scan.file), NO_BUILDING + labels.storey(height)),  # with its walls
+        (is_plant & scan.calls_walls_plants, NO_BUILDING + labels.storey(height)),
         (is_plant, labels.vegetation(height)),
         (codes == 6, 6),
         (codes == 1, rest),

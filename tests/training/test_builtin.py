@@ -121,3 +121,13 @@ def test_a_labelled_file_tells_how_it_was_made(tmp_path, capsys):
 def test_a_small_sparse_scan_that_names_no_unit_is_refused_too():
     with pytest.raises(ValueError, match="too sparse"):
         labels_of(training.synthetic_town(25, 2).xyz * 30)
+
+
+def test_names_for_the_classes_change_no_label(tmp_path, capsys):
+    town = training.synthetic_town(30, 2)
+    town["classification"][::50] = 7
+    scan, out = str(tmp_path / "a.laz"), str(tmp_path / "b.laz")
+    io.write_points(scan, town)
+    assert not main(["predict", "builtin:airborne", scan, "-o", out, "--class-names=2=Boden"])
+    assert (io.read_points(out)["classification"][::50] == 7).all()
+    assert {"Boden", "building"} <= set(capsys.readouterr().out.split())

@@ -22,7 +22,8 @@ def _fitting(scan: Path, root: Path, written: Mapping[Path, list[Path]]) -> list
 def partners(source: Path, roots: Sequence[Path]) -> list[tuple[Path, Path]]:
     """Each scan in ``roots``, after the file of its name in ``source``."""
     if not source.is_dir():
-        if len(scans := find_scans(roots)) > 1:
+        scans = find_scans(roots)
+        if len(scans) > 1:
             raise ValueError(f"expected one scan with the points of {source}, in their order")
         return [(source, scans[0])]
     apart = [root for root in roots if not is_inside(source, root)]

@@ -1,7 +1,6 @@
 """Scores a model, or the files that it labelled, against true labels."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -11,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...clouds.cloud import have_same_points
-from ...clouds.fields import has_field, labels_of, named_like
+from ...clouds.fields import labels_of, named_like
 from ...clouds.roles import RGB, plain
-from ...clouds.units import metres_per_unit
 from ...io import PointCloud, read_chunks
 from ...io.problems import naming
 from ...kernels import Array, warn
@@ -37,35 +35,36 @@ class Tally(LabelPairCounts):
     """Counts pairs of labels, and keeps some points of the first scan for a picture.
 
     ``truth_map`` comes first, and is for the true labels alone. ``merging`` is for both.
-    If ``terrain`` is set, it is given the scans that have LAS's classes, which are in ``units``.
+    ``terrain`` is given the scans whose labels are LAS's classes.
     """
 
     def __init__(
-        self, truth_map: Pairs[int] = (), merging: Pairs[int] = (), keep_points: bool = False
+        self,
+        truth_map: Pairs[int] = (),
+        merging: Pairs[int] = (),
+        keep_points: bool = False,
+        terrain: TerrainError | None = None,
     ) -> None:
         super().__init__()
         self._truth_map, self._merging, self._keeps_points = truth_map, merging, keep_points
         self.view = pictures.View()
-        self.terrain: TerrainError | None = None
-        self.units: str | None = None
+        self._terrain = terrain
         self.predictable: set[int] = set()  # the classes of the model, where its files tell them
 
-    def add_points(self, cloud: PointCloud, rows: Array, truth: Array, predicted: Array) -> None:
+    def add_points(
+        self, cloud: PointCloud, rows: Array, field: str, truth: Array, predicted: Array
+    ) -> None:
         truth = mapped(mapped(truth[rows], self._truth_map), self._merging)
         predicted = mapped(predicted[rows], self._merging)
         self.add(truth, predicted)
         if self._keeps_points:
             self.view.add(cloud.xyz[rows], predicted, truth)
-        if self.terrain and has_field(cloud, "classification"):
-            with suppress(ValueError):  # it is in degrees
-                metres = metres_per_unit(cloud, self.units)
-                self.terrain.add(
-                    cloud.xyz[rows] * (1 if metres is None else metres), truth, predicted
-                )
+        if self._terrain and plain(field) == "classification":
+            self._terrain.add_points(cloud, rows, truth, predicted)
 
     def end_scan(self) -> None:
-        if self.terrain:
-            self.terrain.end_scan()
+        if self._terrain:
+            self._terrain.end_scan()
         self._keeps_points = self._keeps_points and not self.view
 
     def one_sided(self, classes: Sequence[int]) -> list[int]:
@@ -92,8 +91,7 @@ def score_scans(
     quiet: bool = False,
 ) -> None:
     """Those without points or labels are passed over, with a note unless ``quiet``."""
-    if labeller.schema.noise_classes:  # or the true marks would count as predictions
-        labeller = replace(labeller, relabel=True)
+    labeller = replace(labeller, relabel=True)  # or true marks of noise would count as predictions
     survey, passed, labelled = labeller.neighbourhood(scans), PassedOver(), set()
     field = label_field or labeller.schema.label_field
     for path in scans:
@@ -115,11 +113,11 @@ def score_scans(
     with Stages() as stages:
         for path, chunks in label_survey(labeller, survey, stages, with_labels, masks):
             for chunk, found in chunks if path in labelled else ():
-                rows = usable_points(chunk, labeller.schema.recipe)
+                rows = usable_points(chunk, labeller.schema.recipe, labeller.schema.preset)
                 rows &= _is_beyond(lines.get(path, -np.inf), chunk)
                 with naming(path):
                     truth = labels_of(chunk, field, quiet)
-                    tally.add_points(chunk, rows, truth, found.labels)
+                    tally.add_points(chunk, rows, field, truth, found.labels)
             tally.end_scan()
 
 
@@ -177,9 +175,11 @@ def score_files(
         for labelled, cloud in _paired(path, chunks):
             if predicted_field:
                 labelled[predicted_field]  # no other field may stand in: it could be the truth
-            tally.predictable.update(model.classes if (model := labelled.description.model) else ())
+            model = labelled.description.model
+            tally.predictable.update(model.classes if model else ())
             rows = usable_points(cloud, RECIPES[NEWEST])
-            tally.add_points(cloud, rows, labels_of(cloud, field), labels_of(labelled, predicted))
+            found = labels_of(labelled, predicted)
+            tally.add_points(cloud, rows, field, labels_of(cloud, field), found)
         tally.end_scan()
     if scored is None:
         raise passed.first_error or ValueError("there is no scan to score")

@@ -1,8 +1,12 @@
 """How far the terrain through the predicted ground lies from that through the true ground."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from ... import ops
+from ...clouds.units import metres_per_unit
+from ...io import PointCloud
 from ...kernels import Array, geometry
 
 GROUND = 2
@@ -32,9 +36,13 @@ def _heights(ground: Array, xy: Array) -> Array:
 
 
 class TerrainError:
-    """Compares the two terrains in each square metre where either side has ground."""
+    """Compares the two terrains in each square metre where either side has ground.
 
-    def __init__(self) -> None:
+    ``units`` are those of the scans, unless they name their own.
+    """
+
+    def __init__(self, units: str | None = None) -> None:
+        self._units = units
         self._sums: tuple[list[Array], list[Array]] = ([], [])
         self._counts = np.zeros(_STEPS, np.int64)
 
@@ -43,6 +51,11 @@ class TerrainError:
             sums.append(
                 _by_cell(np.pad(xyz[labels == GROUND], ((0, 0), (0, 1)), constant_values=1))
             )
+
+    def add_points(self, cloud: PointCloud, rows: Array, truth: Array, predicted: Array) -> None:
+        with suppress(ValueError):  # it is in degrees
+            metres = metres_per_unit(cloud, self._units)
+            self.add(cloud.xyz[rows] * (1 if metres is None else metres), truth, predicted)
 
     def end_scan(self) -> None:
         sides = [_by_cell(np.concatenate([np.zeros((0, 4)), *sums])) for sums in self._sums]

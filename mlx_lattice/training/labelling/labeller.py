@@ -18,7 +18,7 @@ from ...io.chunks import Repeatable, pieces
 from ...io.problems import FileError
 from ...kernels import Array
 from ...ops.spacing import highest_corner, lowest_corner
-from ...storage.files import PathLike
+from ...storage.files import PathLike, identity
 from ...storage.store import Store
 from ..runs.networks import Model
 from ..runs.run import Run, is_bundle, open_bundle
@@ -86,6 +86,7 @@ class Labeller:
         integer(self.views, "views", 1)
         positive(self.memory, "memory")
         integer(self.overlap or 0, "overlap", 0, 2**30)
+        integer(self.missing, "missing", -(2**63), 2**63 - 1)
         parse_units(self.units or "m")
 
     @classmethod
@@ -152,39 +153,6 @@ class Labeller:
             whole.labels[~np.asarray(only)], whole.confidence[~np.asarray(only)] = self.missing, 0
         return whole
 
-    def _label_survey(
-        self,
-        survey: Survey,
-        stages: Stages,
-        choose: Callable[[float], Sequence[Group]] | None = None,
-        masks: Mapping[Path, Mask] | None = None,
-    ) -> Iterator[tuple[Path, Labelled]]:
-        """Each scan of a survey with what ``label`` gives for it, in the order of their places.
-
-        ``choose`` gives the groups to label, for a margin in metres; by default all. ``masks`` has
-        for some scans the ``only`` of ``label``.
-        """
-        masks, pipeline, survey.guard = masks or {}, self._pipeline(), stages.while_running
-        groups = (choose or survey.groups)(pipeline.margin)
-        for own, mask in masks.items():
-            pipeline.wanted[own] = _box_around(
-                c.xyz[mask(c) & c.finite] for c in survey.chunks(own)
-            )
-        bar = tqdm(
-            None, "labelling", None, False, unit_scale=True, delay=1, disable=not self.progress
-        )
-        pipeline.advance = stages.enter_context(bar).update
-        pipeline.new_store, pipeline.failures = partial(Store, survey.scratch), survey.failures
-        for labels in pipeline.run(survey.read(groups), stages):
-            for scan in labels.group.members:
-                path = scan.overview.path
-                assert path
-                chunks = partial(survey.chunks, path)
-                yield (
-                    path,
-                    Repeatable(partial(self._labelled, labels, scan, chunks, masks.get(path))),
-                )
-
     def label(
         self,
         path: PathLike,
@@ -199,22 +167,53 @@ class Labeller:
 
         Args:
             path: The scan.
-            among: From ``neighbourhood``, if the scan is one of several.
+            among: The survey from ``neighbourhood``, if the scan is one of several.
             scratch: The folder for the points, which take about 50 bytes each; by default the
                 temporary one.
             only: Gives for a chunk the mask of the points to label. The others get ``missing``.
         """
-        scan = Path(path)
-        survey = among or self.neighbourhood([scan])
+        survey = among or self.neighbourhood([Path(path)])
+        scan = next((own for own in survey.scans if identity(own) == identity(Path(path))), None)
+        if scan is None:
+            raise ValueError(f"{path} is not one of the scans of `among`")
         survey.scratch, masks = scratch, {scan: only} if only else {}
         with Stages() as stages:
-            found = self._label_survey(
-                survey, stages, lambda margin: [survey.group_of(scan, margin)], masks
+            found = label_survey(
+                self, survey, stages, lambda margin: [survey.group_of(scan, margin)], masks
             )
             return dict(found)[scan]
 
 
-label_survey = Labeller._label_survey
+def label_survey(
+    labeller: Labeller,
+    survey: Survey,
+    stages: Stages,
+    choose: Callable[[float], Sequence[Group]] | None = None,
+    masks: Mapping[Path, Mask] | None = None,
+) -> Iterator[tuple[Path, Labelled]]:
+    """Each scan of a survey with what ``label`` gives for it, in the order of their places.
+
+    ``choose`` gives the groups to label, for a margin in metres; by default all. ``masks`` has
+    for some scans the ``only`` of ``label``.
+    """
+    masks, pipeline = masks or {}, labeller._pipeline()
+    survey.guard = stages.while_running
+    groups = (choose or survey.groups)(pipeline.margin)
+    for own, mask in masks.items():
+        pipeline.wanted[own] = _box_around(c.xyz[mask(c) & c.finite] for c in survey.chunks(own))
+    bar = tqdm(
+        None, "labelling", None, False, unit_scale=True, delay=1, disable=not labeller.progress
+    )
+    pipeline.advance = stages.enter_context(bar).update
+    pipeline.new_store = partial(Store, survey.scratch)
+    pipeline.failures = survey.failures
+    for labels in pipeline.run(survey.read(groups), stages):
+        for scan in labels.group.members:
+            path = scan.overview.path
+            assert path
+            chunks = partial(survey.chunks, path)
+            one_pass = partial(labeller._labelled, labels, scan, chunks, masks.get(path))
+            yield path, Repeatable(one_pass)
 
 
 def predict_with_confidence(

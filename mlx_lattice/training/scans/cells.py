@@ -31,7 +31,7 @@ def noise_marks(cloud: PointCloud, schema: Schema) -> Array:
     marks = np.zeros(len(cloud), np.uint8)
     if plain(schema.label_field) == "classification" and has_field(cloud, "classification"):
         labels = field_of(cloud, "classification")
-        learned = {*schema.classes, *dict(schema.class_map)} - schema.noise_classes
+        learned = {*schema.classes, *dict(schema.class_map)} - set(schema.noise_classes)
         for code in _NOISE - learned if labels.ndim == 1 else ():
             marks[labels == code] = code
     return marks
@@ -100,10 +100,10 @@ class StoredScan:
     """The positions in metres and the feature fields of a scan's usable points.
 
     Attributes:
-        overview: Of those points.
+        overview: The statistics of those points.
         census: Where they lie. A voxel that two chunks share counts twice.
         level_rows: The voxels of each of ``LEVELS``, counted in the same way.
-        chunk_sizes: Of the file, with all its points.
+        chunk_sizes: The number of points in each chunk of the file, usable or not.
         floors: The ``floor_points`` of each chunk, if the schema levels the terrain.
     """
 

@@ -23,7 +23,7 @@ class Recipe(NamedTuple):
         finds_terrain: Whether ``height`` passes over noise, and tells of terrain and surface.
         height_columns: The values in ``height``.
         fewest_points: A scan with fewer is not trained on, unless all are that small.
-        weight_power: Of ``class_weights``.
+        weight_power: The power of ``class_weights``.
         levels_terrain: Whether ``height`` comes from openings up to 240 voxels wide, and the
             network sees the points with the lie of the land taken out.
         corrects_scale: Whether metres are those of the ground, and not of the map.
@@ -66,10 +66,10 @@ class Schema:
         label_field: The field that holds the labels.
         classes: The label that each of the network's scores stands for.
         features: Fields, and computed features such as ``height``, in the order of the input.
-        mean: Of each input channel, which is subtracted.
-        deviation: Of each input channel, which it is divided by.
+        mean: The mean of each input channel, which is subtracted.
+        deviation: The deviation of each input channel, which it is divided by.
         voxel_size: The edges of a voxel.
-        spacing: Of the training points, to notice other units; 0 if it is not known.
+        spacing: The spacing of the training points, to notice other units; 0 if it is not known.
         version: What the features mean. In 1, fields and positions count as they are stored, and
             ``height`` is above the lowest point. In 2, positions are in metres, intensity and
             colour are free of the sensor's scale, and ``height`` passes over low noise. In 3,
@@ -82,6 +82,8 @@ class Schema:
         any_density: Whether the model was trained for scans of any point spacing.
         training_units: The units that the training scans were said to be in. Unless they are
             metres, a scan that names no unit is refused.
+        noise_classes: The classes for which a scan's own marks of noise count for more than the
+            model's.
     """
 
     label_field: str
@@ -98,17 +100,13 @@ class Schema:
     class_names: Pairs[str] = ()
     any_density: bool = False
     training_units: str | None = None
+    noise_classes: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.version not in RECIPES:
             raise ValueError(f"the schema has version {self.version}; upgrade mlx-lattice")
         if len(self.deviation) != len(self.mean):
             raise ValueError("the schema needs one deviation for each mean")
-
-    @property
-    def noise_classes(self) -> set[int]:
-        """Those whose name ends in ``noise``."""
-        return {code for code, name in self.class_names if name.endswith("noise")}
 
     @property
     def recipe(self) -> Recipe:
