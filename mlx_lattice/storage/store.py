@@ -23,13 +23,13 @@ type Stored = Array | _OnDisk
 class Store:
     """Arrays are added and never changed. A copy shares the file, and a pickle holds its bytes.
 
-    The first ``in_memory`` bytes need no file.
+    The first ``in_memory`` bytes need no file. ``size`` counts those in the file.
     """
 
     def __init__(self, folder: Path | None = None, in_memory: float = 0, data: bytes = b"") -> None:
         self._folder, self._room = folder, in_memory
         self._file: IO[bytes] | None = None
-        self._size = 0
+        self.size = 0
         self.add(np.frombuffer(data, np.uint8))
 
     def _append(self, data: Array) -> None:
@@ -37,15 +37,15 @@ class Store:
             self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         while len(data):
-            written = os.pwrite(self._file.fileno(), data[: 2**30].data, self._size)
-            self._size += written
+            written = os.pwrite(self._file.fileno(), data[: 2**30].data, self.size)
+            self.size += written
             data = data[written:]
 
     def add(self, values: Array) -> Stored:
         if values.nbytes <= self._room:
             self._room -= values.nbytes
             return values
-        stored = _OnDisk(self._size, values.dtype, values.shape)
+        stored = _OnDisk(self.size, values.dtype, values.shape)
         try:
             self._append(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
         except OSError as error:
@@ -65,5 +65,5 @@ class Store:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        whole = _OnDisk(0, np.dtype("u1"), (self._size,))
-        return Store, (None, 0, self[whole].tobytes() if self._size else b"")
+        whole = _OnDisk(0, np.dtype("u1"), (self.size,))
+        return Store, (None, 0, self[whole].tobytes() if self.size else b"")

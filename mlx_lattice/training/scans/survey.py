@@ -27,7 +27,8 @@ CHUNK = 250_000  # points
 _MOST_SHARED = 0.4  # of a scan's area. Scans that overlap more each have a frame of their own.
 _GROUP_SCANS, _GROUP_POINTS, _GROUP_VOXELS = 32, 4_000_000, 2**16
 _KEPT_SCANS, _KEPT_POINTS = 48, 10**8  # on the disk, for their neighbours
-_SMALL = 2**19  # bytes of a scan that need no file
+_SMALL = 2**19  # bytes that need no file
+_SHARED = 2**26  # bytes of a file up to which scans share it, so that few files are open
 
 
 class Group(NamedTuple):
@@ -64,6 +65,7 @@ class Survey:
     failures: dict[Path, Exception] | None = None
     guard: Callable[[Iterable[PointCloud]], Iterable[PointCloud]] = iter
     _kept: dict[Path, StoredScan] = field(default_factory=dict)
+    _store: Store | None = None
 
     def chunks(self, path: Path) -> Iterable[PointCloud]:
         return read_chunks(path, CHUNK, **self.reading)
@@ -84,8 +86,9 @@ class Survey:
             colours = RGB if set(map(plain, self.schema.features)) & set(RGB) else ()
             needed = (*self.schema.features, *colours, "classification", "withheld")
             chunks = self.guard(read_chunks(path, CHUNK, needed=needed, **self.reading))
-            store = Store(self.scratch, _SMALL)
-            scan = StoredScan(path, chunks, self.schema, self.units, store, self.keeps_noise)
+            if self._store is None or self._store.size > _SHARED:
+                self._store = Store(self.scratch, _SMALL)
+            scan = StoredScan(path, chunks, self.schema, self.units, self._store, self.keeps_noise)
         while self._kept and (
             len(self._kept) >= _KEPT_SCANS
             or sum(each.overview.points for each in self._kept.values()) > _KEPT_POINTS
