@@ -1,7 +1,6 @@
 """``train`` and ``demo``."""
 
 import argparse
-import os
 import signal
 import tempfile
 import threading
@@ -13,7 +12,7 @@ from pathlib import Path
 from .. import training
 from ..io import write_points
 from ..training.loop import launched_group
-from ..training.runs import BUILTIN, is_run
+from ..training.runs import RUN_FILES
 
 _TILE = 60  # metres
 
@@ -38,14 +37,10 @@ def train_command(arguments: argparse.Namespace) -> None:
         for f in fields(training.Settings)
         if (v := getattr(arguments, f.name)) not in (None, [])
     }
-    for name in {"scans", "val"} & given.keys():
-        given[name] = [os.path.abspath(path) for path in given[name]]
     if "voxel_size" in given:
         if len(given["voxel_size"]) not in (1, 3):
             raise ValueError("--voxel-size takes one size or three")
         given["voxel_size"] = (given["voxel_size"] * 3)[:3]
-    if not given.get("init", BUILTIN).startswith(BUILTIN):
-        given["init"] = os.path.abspath(given["init"])
     group = launched_group()
     # mlx.launch ends a stuck rank with SIGTERM, which must then stay fatal.
     with _like_ctrl_c(*() if group else (signal.SIGTERM, signal.SIGHUP)):
@@ -72,8 +67,11 @@ def write_demo_tiles(folder: Path) -> None:
 def demo_command(arguments: argparse.Namespace) -> None:
     folder = arguments.out or Path(tempfile.mkdtemp(prefix="mlx-lattice-demo-"))
     scene = folder / "synthetic_town.laz"
-    if is_run(folder) and not scene.exists():
-        raise FileExistsError(f"{folder} holds a run that is not the demo's; choose another --out")
+    taken = [name for name in (*RUN_FILES, "scans") if (folder / name).exists()]
+    if taken and not scene.exists():
+        raise FileExistsError(
+            f"{folder} holds {taken[0]} that is not the demo's; choose another --out"
+        )
     folder.mkdir(parents=True, exist_ok=True)
     write_points(scene, training.synthetic_town())
     write_demo_tiles(folder / "scans")

@@ -1,6 +1,7 @@
 """A run from its settings to its scores, as ``mlx-lattice train`` does it."""
 
 import math
+import os
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -34,7 +35,7 @@ from .runs.networks import (
     segmenter_name,
     takes_widths,
 )
-from .runs.run import CONFIG, METRICS, RUN_FILES, Run, RunFiles
+from .runs.run import BUILTIN, CONFIG, METRICS, RUN_FILES, Run, RunFiles
 from .runs.settings import Settings, fine_tuning, given_settings, named_classes, resumed
 from .scans.schema import Schema, schema_from
 from .segmentation.dataset import ScanDataset
@@ -136,13 +137,25 @@ def _agreed(schema: Schema, ranks: Ranks) -> Schema:
     return first
 
 
+def _absolute_paths(settings: Settings) -> dict[str, Any]:
+    """So that a run resumes from any working directory."""
+    paths: dict[str, Any] = {
+        name: tuple(map(os.path.abspath, getattr(settings, name))) for name in ("scans", "val")
+    }
+    if settings.init and not settings.init.startswith(BUILTIN):
+        paths["init"] = os.path.abspath(settings.init)
+    return paths
+
+
 def _settled(settings: Settings, earlier: Run | None) -> tuple[Settings, Run | None]:
     """The settings with what they leave to an earlier run, and the run to start from."""
     asked = given_settings(settings)
+    asked |= {name: paths for name, paths in _absolute_paths(settings).items() if name in asked}
     if "model" in asked:
         asked["model"] = segmenter_name(asked["model"])
     if earlier:
-        return resumed(asked, earlier.settings, earlier.schema), None
+        before = replace(earlier.settings, **_absolute_paths(earlier.settings))
+        return resumed(asked, before, earlier.schema), None
     if not settings.scans:
         raise ValueError("name at least one scan or folder to train on")
     if settings.init:

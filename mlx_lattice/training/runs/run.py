@@ -31,7 +31,7 @@ from ..loop.checkpoints import (
 from ..scans.schema import Schema
 from .networks import build_network, network_config
 from .settings import Settings
-from .upgrade import earlier_network_config
+from .upgrade import earlier_network_config, with_training_units
 
 CONFIG = "run.json"
 METRICS = "metrics.json"
@@ -118,10 +118,9 @@ class Run:
         record, version = records.read_json(path, _RunRecord)
         try:
             settings = Settings(**record.settings)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
-        units = settings.units or record.schema.training_units
-        schema = replace(record.schema, training_units=units)
+        schema = with_training_units(record.schema, settings)
         network = earlier_network_config(settings) if record.network is None else record.network
         return cls(path.parent, settings, schema, version, record.scans_mean, network)
 
@@ -243,6 +242,7 @@ class RunFiles(Checkpoints):
     def save(self, model: Module, optimizer: Optimizer, history: History, scored: bool) -> None:
         if not self._replaces:
             return super().save(model, optimizer, history, scored)
-        with replacing_files(self._run.folder, RUN_FILES) as self.folder:
+        with replacing_files(self._run.folder, RUN_FILES) as stage:
+            self.folder = stage
             super().save(model, optimizer, history, scored)
         self.folder, self._replaces = self._run.folder, False

@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import InitVar, asdict, dataclass, replace
+from numbers import Real
 from typing import Any
 
 from ... import defaults
@@ -105,11 +106,14 @@ class Settings:
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    _filled: InitVar[Mapping[str, Any] | None] = None  # which dataclasses.replace passes on
 
-    def __post_init__(self) -> None:
-        values = vars(self)
+    def __post_init__(self, _filled: Mapping[str, Any] | None) -> None:
+        values, earlier = vars(self), _filled or {}
         given = {name for name, value in values.items() if value is not None}
-        values |= {name: value for name, value in defaults.SETTINGS.items() if name not in given}
+        given -= {name for name, default in earlier.items() if values[name] is default}
+        filled = [name for name in defaults.SETTINGS if name not in given]
+        values |= {name: defaults.SETTINGS[name] for name in filled}
         values |= {name: as_tuple(values[name]) for name in ("features", "classes", "widths")}
         values |= {name: tuple(map(str, as_tuple(values[name]))) for name in ("scans", "val")}
         values["_given"] = given if self.scans else given - {"scans"}
@@ -133,6 +137,13 @@ class Settings:
         parse_units(self.units or "m")
         for size in self.voxel_size or ():
             positive(size, "voxel_size")
+        for width in self.widths:
+            integer(width, "each of the widths", 1)
+        for label in (*(self.classes or ()), self.ignore_label or 0):
+            integer(label, "a class or ignore_label", -(2**63), 2**63 - 1)
+        if not (isinstance(self.holdout, Real) and 0 <= self.holdout < 1):
+            raise ValueError(f"holdout must be at least 0 and below 1, got {self.holdout!r}")
+        values["_filled"] = {name: values[name] for name in filled}
 
     @property
     def reading(self) -> dict[str, Any]:

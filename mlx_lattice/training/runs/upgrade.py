@@ -6,9 +6,11 @@ other fields are its meaning. Neither it nor an early format 2 has the network's
 
 import inspect
 import json
+from dataclasses import replace
 from typing import Any
 
 from ...models.registry import model_class
+from ..scans.schema import Schema
 from .networks import network_config, takes_widths
 from .settings import Settings
 
@@ -25,3 +27,8 @@ def earlier_network_config(settings: Settings) -> dict[str, Any] | None:
     accepted = inspect.signature(model).parameters
     shape = {name: value for name, value in usual.items() if name in accepted}
     return {**shape, **json.loads(settings.model_config)}
+
+
+def with_training_units(schema: Schema, settings: Settings) -> Schema:
+    """Only the settings held them."""
+    return replace(schema, training_units=settings.units or schema.training_units)

@@ -1,0 +1,101 @@
+"""What ``evaluate`` counts, and what a run remembers of its settings."""
+
+import json
+import os
+import resource
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mlx_lattice import io, training
+from mlx_lattice.cli import main
+from mlx_lattice.training.scans import survey
+
+SMALL = {"widths": (8, 8), "crops": 2, "crop_voxels": 400, "steps": 2}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scoring")
+    io.write_points(folder / "town.laz", training.synthetic_town(30, 2))
+    training.train(training.Settings(str(folder / "town.laz"), **SMALL), folder / "run")
+    return folder
+
+
+def report(capsys, *arguments):
+    capsys.readouterr()
+    assert not main(["evaluate", *map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_model_gets_no_credit_for_marks_of_noise_that_it_cannot_give(folder, tmp_path, capsys):
+    town = training.synthetic_town(30, 2)
+    town["classification"][::20] = 7
+    io.write_points(tmp_path / "a.laz", town)
+    assert report(capsys, folder / "run", tmp_path / "a.laz", "--classes=2,7")["iou"]["7"] == 0
+
+
+def test_only_the_classes_of_las_give_a_terrain(tmp_path, capsys):
+    town = training.synthetic_town(30, 2)
+    town.fields["label"] = town["classification"]
+    io.write_points(scan := tmp_path / "a.laz", town)
+    for field, has_terrain in ("classification", True), ("label", False):
+        found = report(capsys, scan, scan, "--label-field", field, "--predicted-field", field)
+        assert bool(found["terrain"]) == has_terrain
+
+
+def test_rays_with_no_return_are_not_scored(tmp_path):
+    town = training.synthetic_town(30, 2)
+    town.xyz[:400] = 0
+    io.write_points(tmp_path / "a.ply", town)
+    settings = training.Settings(str(tmp_path / "a.ply"), preset="driving", **SMALL)
+    assert np.sum(training.train(settings, tmp_path / "run")["confusion"]) == len(town) - 400
+
+
+def test_replacing_one_setting_gives_no_other(folder, tmp_path):
+    settings = training.Settings(str(folder / "town.laz"), init=folder / "run")
+    training.train(replace(settings, steps=1, crop_voxels=400), tmp_path)
+    assert training.Run.open(tmp_path).settings.widths == (8, 8)
+    with pytest.raises(ValueError, match="widths"):
+        training.train(replace(settings, widths=(4, 4)), tmp_path / "other")
+
+
+def test_a_run_from_python_resumes_in_another_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder)
+    training.train(training.Settings("town.laz", **SMALL), tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    assert training.train(training.Settings((), steps=3), "run", resume=True)["steps"] == 3
+
+
+@pytest.mark.parametrize("wrong", [{"ignore_label": "2"}, {"widths": ["a"]}, {"holdout": "x"}])
+def test_a_setting_of_another_type_is_refused(folder, tmp_path, wrong):
+    record = json.loads((folder / "run/run.json").read_text())
+    record["settings"] |= wrong
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(ValueError, match=rf"run\.json is damaged: .*{next(iter(wrong))}"):
+        training.Run.open(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["checkpoint.safetensors", "scans"])
+def test_the_demo_replaces_nothing_of_the_users(tmp_path, capsys, name):
+    (tmp_path / name).write_text("mine")
+    assert main(["demo", "--out", str(tmp_path)]) and name in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_many_small_tiles_keep_few_files_open(folder, tmp_path, monkeypatch):
+    town = training.synthetic_town(90, 2)
+    numbers = (town.xyz[:, :2] // 10).clip(0, 8) @ [9, 1]
+    (tmp_path / "tiles").mkdir()
+    for number in range(81):
+        io.write_points(tmp_path / f"tiles/{number}.las", town.select(numbers == number))
+    labeller = training.Labeller.open(folder / "run", views=1)
+    monkeypatch.setattr(survey, "_SMALL", 0)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 32, hard))
+    try:
+        done = training.label_files(labeller, tmp_path / "tiles", tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert done.points == len(town)
