@@ -17,7 +17,7 @@ from .core.point_tensor import PointGeometry
 from .core.records import current_listener
 from .core.state import State, keeping_random_state, random_key
 from .core.trees import Skeleton, Slot, take_arrays
-from .core.wrappers import Wrapper, named_modules
+from .core.wrappers import Wrapper, modules_named_in
 from .kernels import Frozen, Table, alias, graph_size, known_same, staying_lazy, warn
 
 __all__ = ["compile", "eval"]
@@ -189,7 +189,7 @@ class _Compiled(Wrapper):
         if current_listener() or _watching.get() or not self._is_traceable:
             return self._function(*args, **kwargs)
         arrays, skeleton = take_arrays((args, kwargs), whole=Module)
-        modules = named_modules([args, kwargs])
+        modules = modules_named_in([args, kwargs])
         traces = self._traces_for(_signature(skeleton.tree))
         for trace in reversed(traces):
             if trace.serves(modules):
@@ -219,7 +219,7 @@ class _Compiled(Wrapper):
     def _state(self, arguments: list[Module], used: list[Module]) -> State:
         """What was named, and the modes of any other layers that ran."""
         function, inputs, outputs = self._parts
-        roots = [*named_modules(function), *arguments, inputs, outputs]
+        roots = [*modules_named_in(function), *arguments, inputs, outputs]
         named = State(roots)
         for module in used:
             has_arrays = any(isinstance(value, mx.array) for value in module.values())

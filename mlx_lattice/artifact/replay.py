@@ -46,7 +46,8 @@ def _thinned(inputs: dict[str, SparseOrDense]) -> dict[str, SparseOrDense]:
             kept[first_of_each_batch] = True
             value = prune_mask(value, kept)
             value = SparseTensor.on(value.coordinates, value.values)  # with no empty last batch
-        if mx.issubdtype((feats := features_of(value)).dtype, mx.floating):
+        feats = features_of(value)
+        if mx.issubdtype(feats.dtype, mx.floating):
             feats = feats * mx.array(rng.uniform(0.25, 0.75, feats.shape)).astype(feats.dtype)
             varied[name] = value.with_values(feats) if isinstance(value, SparseTensor) else feats
     return varied
@@ -75,7 +76,8 @@ def check_replay(
             name for (name, want), got in zip(wanted.items(), replayed) if not _agree(got, want)
         ]
 
-    if names := differing(thinned := _thinned(inputs)):
+    thinned = _thinned(inputs)
+    if names := differing(thinned):
         raise ValueError(
             f"cannot export {type(model).__name__}: its {names[0]} depends on the input in a way "
             "that tracing cannot follow, such as a weight or a scalar computed from the features "

@@ -29,7 +29,8 @@ def _voxels(arguments: argparse.Namespace, counts: tuple[int, ...]) -> list[Arra
             raise ValueError("--voxel-size needs a scan")
         return list(map(generated_voxels, counts))
     cloud = read_points(arguments.scan, **reading_options(arguments))
-    if not len(xyz := cloud.xyz[cloud.finite]):
+    xyz = cloud.xyz[cloud.finite]
+    if not len(xyz):
         raise ValueError(f"{arguments.scan} has no finite point")
     size = arguments.voxel_size
     size = voxel_size_for(point_spacing(xyz)) if size is None else size

@@ -31,16 +31,16 @@ class Wrapper:
         return type(self)(*copy.deepcopy(self._parts, memo))
 
 
-def named_modules(tree: Any) -> list[Module]:
+def modules_named_in(tree: Any) -> list[Module]:
     """The modules that a tree names outright: as leaves, or as the owners of its methods."""
     if isinstance(tree, Module):
         return [tree]
     if isinstance(tree, MethodType):
-        return named_modules(tree.__self__)
+        return modules_named_in(tree.__self__)
     if isinstance(tree, Wrapper):
-        return named_modules(tree._parts)  # noqa: SLF001
+        return modules_named_in(tree._parts)  # noqa: SLF001
     if isinstance(tree, dict):
-        return named_modules(list(tree.values()))
+        return modules_named_in(list(tree.values()))
     if isinstance(tree, list | tuple):
-        return [module for part in tree for module in named_modules(part)]
+        return [module for part in tree for module in modules_named_in(part)]
     return []

@@ -226,7 +226,8 @@ class _Drawn(_Random):
                 x, binary, on_left, quantiles
             )
         if not self._kept_levels:
-            mx.eval(levels := self._levels())
+            levels = self._levels()
+            mx.eval(levels)
             self._kept_levels.append(levels)
         return self._walk(x, binary, on_left, self._kept_levels[0])
 

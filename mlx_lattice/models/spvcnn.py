@@ -53,7 +53,8 @@ class SPVCNN(MinkUNet):
         return points.with_values(join_rows(points.from_voxels(voxels).values, own, "add"))
 
     def _scores(self, points: PointTensor, x: SparseTensor) -> mx.array:
-        points, skips = self._fuse(0, points, x := self.stem(x)), []
+        x = self.stem(x)
+        points, skips = self._fuse(0, points, x), []
         x = points.to_voxels(x)
         for down in self.encoder:
             skips.append(x)

@@ -9,7 +9,7 @@ from mlx import nn
 from ..core.records import current_listener
 from ..core.state import State, keeping_random_state, random_key
 from ..core.trees import Skeleton, take_arrays
-from ..core.wrappers import Wrapper, named_modules
+from ..core.wrappers import Wrapper, modules_named_in
 from ..kernels import alias, may_be_in_transform, native, warn
 
 type _Run = Callable[[Sequence[mx.array]], tuple[list[mx.array], Skeleton]]
@@ -41,7 +41,7 @@ class _Checkpointed(Wrapper):
         # Summary and export follow values, which MLX would hide.
         if current_listener() or not may_be_in_transform():
             return self._function(*args, **kwargs)
-        layers = named_modules([self._parts, args, kwargs])
+        layers = modules_named_in([self._parts, args, kwargs])
         if obstacle := self._obstacle(layers):
             warn(f"nn.checkpoint saves no memory here, because {obstacle}")
             return self._function(*args, **kwargs)

@@ -200,7 +200,8 @@ def trilinear_upsample3d(
     """
     steps = per_axis(stride, "stride", 1, 3)
     spec = KernelSpec([2 * s - 1 for s in steps], steps, [s - 1 for s in steps])
-    link = link_of(x, form := Form("trilinear", spec), target)
+    form = Form("trilinear", spec)
+    link = link_of(x, form, target)
     segments, taps = link.table.edges
     if "trilinear" not in link.table.plans:
         tents = [1 - np.abs(np.arange(1 - s, s)) / s for s in steps]

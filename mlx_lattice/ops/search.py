@@ -104,10 +104,8 @@ def _reach(radius: Any) -> float:
     if not isinstance(radius, numbers.Real) or not float(radius) >= 0:
         raise ValueError(f"radius must be a number that is not negative, got {radius!r}")
     reach = float(radius) * float(radius)
-    while reach < math.inf and math.sqrt(further := math.nextafter(reach, math.inf)) <= float(
-        radius
-    ):
-        reach = further
+    while reach < math.inf and math.sqrt(math.nextafter(reach, math.inf)) <= float(radius):
+        reach = math.nextafter(reach, math.inf)
     return reach
 
 

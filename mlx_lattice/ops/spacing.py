@@ -9,7 +9,12 @@ from .relations import build_knn_relation
 PATCH = 500_000
 """The points that a spacing is measured on."""
 
-_COLUMN_POINTS = 16
+_GRID = 2**40  # cells along the longest side, in which positions are compared
+_QUERIES = 5000
+_NEAREST = 5  # a point and its four neighbours
+_COLUMN_POINTS, _FEWEST_IN_A_COLUMN, _POINTS_TO_A_STRAY = 16, 5, 30
+_NARROWEST_COLUMN = 5  # units of the positions
+_FEWEST_COLUMNS = 20
 
 
 def lowest_corner(xyz: Array) -> Array:
@@ -33,15 +38,15 @@ def point_spacing(xyz: Array) -> float:
     """The median distance to a point's fourth neighbour, or 0 if there is none to be told apart."""
     xyz = patch_around(xyz, xyz[len(xyz) // 2]) if len(xyz) else xyz
     with np.errstate(over="ignore"):
-        unit = float((highest_corner(xyz) - lowest_corner(xyz)).max()) / 2**40
+        unit = float((highest_corner(xyz) - lowest_corner(xyz)).max()) / _GRID
     if not 0 < unit < np.inf:
         return 0
     grid = np.pad((xyz - lowest_corner(xyz)) / unit, ((0, 0), (1, 0))).astype(np.int64)
     distinct = np.asarray(downsample_coords(grid, 1).coords)
-    if len(distinct) < 5:
+    if len(distinct) < _NEAREST:
         return 0
-    queries = distinct[:: max(1, len(distinct) // 5000)]
-    squares = np.asarray(build_knn_relation(distinct, queries, k=5).distances)
+    queries = distinct[:: max(1, len(distinct) // _QUERIES)]
+    squares = np.asarray(build_knn_relation(distinct, queries, k=_NEAREST).distances)
     return float(np.median(np.sqrt(squares.reshape(len(queries), -1)[:, -1]))) * unit
 
 
@@ -68,12 +73,13 @@ def standing_height(xyz: Array) -> float:
     Stray points and the slope of the ground hardly count. It is 0 if little stands.
     """
     xyz = xyz - lowest_corner(xyz)
-    width = max(5, np.sqrt(_COLUMN_POINTS / plan_density(xyz)))
+    width = max(_NARROWEST_COLUMN, np.sqrt(_COLUMN_POINTS / plan_density(xyz)))
     columns = np.floor(xyz[:, :2] / width) @ [2**26, 1]
     order = np.lexsort((xyz[:, 2], columns))
     _, starts, counts = np.unique(columns[order], return_index=True, return_counts=True)
-    starts, counts = starts[counts > 4], counts[counts > 4]
-    strays, z = 1 + counts // 30, xyz[order, 2]
+    is_filled = counts >= _FEWEST_IN_A_COLUMN
+    starts, counts = starts[is_filled], counts[is_filled]
+    strays, z = 1 + counts // _POINTS_TO_A_STRAY, xyz[order, 2]
     heights = z[starts + counts - 1 - strays] - z[starts + strays]
-    heights = heights[heights > width] - (width - 5)
-    return float(np.quantile(heights, 0.9)) if len(heights) >= 20 else 0
+    heights = heights[heights > width] - (width - _NARROWEST_COLUMN)
+    return float(np.quantile(heights, 0.9)) if len(heights) >= _FEWEST_COLUMNS else 0

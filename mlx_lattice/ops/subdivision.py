@@ -46,8 +46,8 @@ def subdivide(
     Args:
         x: A sparse tensor, whose stride is divisible by the factor.
         factor: The children along each axis or all. They are in order, the last axis fastest.
-        keep: Which to keep: ``(N, children)`` bools, or a finer tensor whose rows to give. A row
-            of it that has no parent gets zeros. By default all are kept.
+        keep: The children to keep: ``(N, children)`` bools, or a finer tensor whose rows to give.
+            A row of it that has no parent gets zeros. By default all are kept.
     """
     return _spread(x, _spec(x, factor), keep, 1)
 
@@ -61,8 +61,8 @@ def channels_to_space(
     Args:
         x: A sparse tensor, whose stride is divisible by the factor.
         factor: The children along each axis or all. They are in order, the last axis fastest.
-        keep: Which to keep: ``(N, children)`` bools, or a finer tensor whose rows to give. A row
-            of it that has no parent gets zeros. By default all are kept.
+        keep: The children to keep: ``(N, children)`` bools, or a finer tensor whose rows to give.
+            A row of it that has no parent gets zeros. By default all are kept.
     """
     spec = _spec(x, factor)
     if x.channels % spec.volume:

@@ -39,7 +39,7 @@ class Overview:
     """Statistics of a scan's usable points, which ``add`` takes a chunk at a time.
 
     Attributes:
-        path: The scan's, if it is a file.
+        path: The scan's file, if it has one.
         scale: The metres in a unit of each axis, or None if that is not known.
         points: The number of points.
         low: Their lowest corner, in metres.

@@ -17,13 +17,18 @@ from .sensors import SENSORS, varies
 
 SAMPLED_SCANS = 8
 
+_FEWEST_POINTS = 100
+_SENSOR_HEIGHT, _SWEEP_RANGE = 5, (15, 300)  # metres
+_THINNING = 2.5  # a sweep's range over its median distance
+_ROOM_HEIGHT, _ROOM_WIDTH, _ROOM_SPACING = (1, 8), 60, 0.1  # metres
+
 
 @dataclass(frozen=True)
 class Preset:
     """For one kind of scan.
 
     Attributes:
-        least_width: Of a voxel, in metres. Finer ones would show the network too little at once.
+        least_width: The narrowest voxel, in metres. A finer one would show too little at once.
         flatness: A voxel's width over its height.
         even: Whether crops all have one radius, and not one number of voxels. Near a spinning
             sensor, so few voxels would not reach across a road.
@@ -57,19 +62,26 @@ PRESETS = {
 }
 
 
+def _is_sweep(xyz: Array, low: Array, high: Array) -> bool:
+    """It surrounds the origin, and thins out away from it."""
+    near, far = np.quantile(np.hypot(xyz[:, 0], xyz[:, 1]), [0.5, 0.99])
+    sides = np.count_nonzero([low[:2] < 0, high[:2] > 0])
+    is_around = sides >= 3 and abs(np.median(xyz[:, 2])) < _SENSOR_HEIGHT
+    return bool(is_around and _SWEEP_RANGE[0] < far < _SWEEP_RANGE[1] and far > _THINNING * near)
+
+
 def kind_of(overview: Overview) -> str:
-    """A sweep thins out around the origin; a room is small, low and dense."""
+    """The name of a scan's preset. A room is small, low and dense."""
     xyz = overview.in_metres(overview.sample.xyz)
-    if len(xyz := xyz[xyz.any(axis=1)]) < 100:
+    xyz = xyz[xyz.any(axis=1)]
+    if len(xyz) < _FEWEST_POINTS:
         return "airborne"
     low, high = np.quantile(xyz, [0.005, 0.995], axis=0)
-    near, far = np.quantile(np.hypot(xyz[:, 0], xyz[:, 1]), [0.5, 0.99])
-    around = (low[:2] < 0).sum() + (high[:2] > 0).sum() >= 3 and abs(np.median(xyz[:, 2])) < 5
-    if around and 15 < far < 300 and far > 2.5 * near:
+    if _is_sweep(xyz, low, high):
         return "driving"
-    extent = high - low
-    small = 1 < extent[2] < 8 and extent[:2].max() < 60
-    return "indoor" if small and 0 < overview.spacing < 0.1 else "airborne"
+    *sides, height = high - low
+    is_small = _ROOM_HEIGHT[0] < height < _ROOM_HEIGHT[1] and max(sides) < _ROOM_WIDTH
+    return "indoor" if is_small and 0 < overview.spacing < _ROOM_SPACING else "airborne"
 
 
 def spread_out[T](items: Sequence[T]) -> Iterator[T]:
@@ -116,7 +128,9 @@ def without_palettes(
 ) -> list[str]:
     """Less the fields that only repeat the label, such as the colours of a labelled mesh."""
     pairs = [
-        (cloud, labels_of(cloud, label_field, quiet=True)) for cloud in samples if len(cloud) >= 100
+        (cloud, labels_of(cloud, label_field, quiet=True))
+        for cloud in samples
+        if len(cloud) >= _FEWEST_POINTS
     ]
     repeats = [
         name

@@ -1,6 +1,7 @@
 """Labelling the points of scans, as a task for the training loop."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from mlx.nn import Module
 from mlx.optimizers import Optimizer
 
 from ...clouds.roles import RGB, plain
+from ...core.tensor import SparseTensor
 from ...kernels import Array, backend_info, softmax, to_numpy
 from ...ops import linear_features
 from ..loop.ranks import Ranks
@@ -29,6 +31,7 @@ _OVERLAP_WEIGHT = 1.5
 _MOST_LOADERS = 8
 _BENT_SHARE, _THINNED_SHARE = 0.5, 0.4  # of the crops
 _VALIDATION_CROPS = 32
+_WARM_UP = 0.05  # of the steps
 
 
 def cross_entropy(logits: mx.array, label_counts: mx.array, weights: mx.array) -> mx.array:
@@ -157,7 +160,7 @@ class Segmentation(Task[Batch]):
         dataset: ScanDataset,
         settings: Settings,
         validation: ScanDataset | None = None,
-        prepare: Any = None,
+        prepare: Callable[[SparseTensor], object] | None = None,
     ) -> None:
         if validation and validation.schema.classes != dataset.schema.classes:
             raise ValueError("the validation scans have other classes; pass like=dataset.schema")
@@ -249,11 +252,11 @@ class Segmentation(Task[Batch]):
         Args:
             step: The number of steps done before this one.
             model: The network.
-            optimizer: The loop's.
+            optimizer: The optimizer whose rate to set.
         """
         steps, peak = self._settings.steps, self._settings.learning_rate
         if not hasattr(optimizer, "optimizers"):
-            warmth = min(1, (step + 1) / (0.05 * steps))
+            warmth = min(1, (step + 1) / (_WARM_UP * steps))
             optimizer.learning_rate = peak * warmth * (1 + math.cos(math.pi * step / steps)) / 2
 
     def metrics(self, model: Any) -> dict[str, float]:
