@@ -18,7 +18,17 @@ from .core.records import current_listener
 from .core.state import State, keeping_random_state, random_key
 from .core.trees import Skeleton, Slot, take_arrays
 from .core.wrappers import Wrapper, modules_named_in
-from .kernels import Frozen, Table, alias, graph_size, known_same, staying_lazy, warn
+from .kernels import (
+    CONSTANTS,
+    Frozen,
+    Table,
+    alias,
+    graph_size,
+    is_traced,
+    known_same,
+    staying_lazy,
+    warn,
+)
 
 __all__ = ["compile", "eval"]
 
@@ -47,7 +57,8 @@ def compile[**P, R](fun: Callable[P, R], inputs: Any = None, outputs: Any = None
 
     A trace belongs to the coordinate sets that it was made with, so this pays only where the same
     coordinates come back with new features. The traces of the four used last are kept, and keep
-    them alive. The call that makes a trace runs ``fun`` twice.
+    them alive. The call that makes a trace runs ``fun`` twice. As in MLX, a call inside ``grad``
+    is not compiled: compile the function that takes the gradient.
 
     Args:
         fun: The function or module. Its output rows must not depend on the features.
@@ -101,9 +112,9 @@ def _watched() -> Iterator[dict[int, Module]]:
 
 
 def _tables_of(roots: Iterable[Any]) -> list[mx.array]:
-    """The arrays inside the coordinate sets and tables that the roots reach. They never change."""
+    """Our constants, and the arrays in the sets and tables that the roots reach. None changes."""
     found, seen = [], set[tuple[int, bool]]()
-    waiting = [(root, False) for root in roots]
+    waiting = [*((root, False) for root in roots), (CONSTANTS, True)]
     while waiting:
         value, is_fixed = waiting.pop()
         if (id(value), is_fixed) in seen or isinstance(value, type | FunctionType | ModuleType):
@@ -198,6 +209,8 @@ class _Compiled(Wrapper):
             result = self._function(*args, **kwargs)
         try:
             state = self._state(modules, list(used.values()))
+            if any(map(is_traced, [*arrays, *state.arrays()])):
+                return result  # inside another transform, MLX compiles nothing
             plain = take_arrays(result, whole=Module)[0]
             traces.append(_Trace(self._function, (arrays, skeleton), modules, state, plain))
         except _Untraceable as cause:

@@ -8,7 +8,6 @@ import operator
 import statistics
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, ClassVar, Self
 
 import mlx.core as mx
@@ -19,6 +18,7 @@ from ..kernels import (
     FLOATS,
     RandomStreams,
     alias,
+    cached_constant,
     drawn_levels,
     gather_rows,
     may_be_in_transform,
@@ -184,7 +184,7 @@ class JITCScalar(_Random):
         return counts * mx.where(mx.isfinite(weight) | mx.not_equal(counts, 0), weight, 0)
 
 
-@cache
+@cached_constant
 def _quantiles(normal: bool) -> mx.array:
     middles = (np.arange(_LEVELS) + 0.5) / _LEVELS
     found = list(map(statistics.NormalDist().inv_cdf, middles.tolist())) if normal else middles

@@ -65,8 +65,10 @@ from .segment import (
 from .tables import Array, Frozen, RandomStreams, RowMap, Segments, Table, check_offsets, int32
 from .threads import refuse_if_forked, set_num_threads
 from .values import (
+    CONSTANTS,
     Identity,
     alias,
+    cached_constant,
     graph_size,
     is_traced,
     known_same,
@@ -77,6 +79,7 @@ from .values import (
 )
 
 __all__ = [
+    "CONSTANTS",
     "FLOATS",
     "NO_EPILOGUE",
     "Activation",
@@ -111,6 +114,7 @@ __all__ = [
     "attention_with_softmax",
     "backend_info",
     "backend_name",
+    "cached_constant",
     "candidates",
     "check_offsets",
     "checked_together",

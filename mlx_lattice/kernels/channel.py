@@ -1,7 +1,7 @@
 """Per-channel sums and affine maps, and the normalization that is made of the two."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,12 +11,12 @@ from .autodiff import Operands, Rule, define, jvp_of, vjp_of
 from .backends import norm, portable
 from .dispatch import backend
 from .operands import Epilogue, Running
-from .values import may_be_in_transform
+from .values import cached_constant, may_be_in_transform
 
 type PerChannel = mx.array | float
 
 
-@lru_cache(maxsize=256)
+@cached_constant
 def constant(channels: int, value: float) -> mx.array:
     """One float32 value for every channel. It is shared, and not to be assigned to."""
     return mx.array(np.full(channels, value, np.float32))

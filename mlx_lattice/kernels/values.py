@@ -5,6 +5,7 @@ The native module answers at once. Without it MLX's public functions do, more sl
 
 import io
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import mlx.core as mx
@@ -15,6 +16,16 @@ from .extension import native
 
 # Another handle on the same value, which an assignment to the first does not reach.
 alias: Callable[[mx.array], mx.array] = mx.array.__copy__
+
+
+CONSTANTS: list[Any] = []
+"""Arrays that never change, and caches of such. A compiled function may read them."""
+
+
+def cached_constant(make: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    cache = lru_cache(maxsize=4096)(make)
+    CONSTANTS.append(cache)
+    return cache
 
 
 def to_numpy(array: mx.array) -> NDArray[Any]:

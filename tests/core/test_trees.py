@@ -245,3 +245,21 @@ def test_a_loop_that_relies_on_mx_eval_holds_a_bounded_amount_of_memory(kind):
         most = max(most, mx.get_active_memory() - before)
     assert most < 40e6
     assert (total.values == sum(range(120))).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_gradient_compiles_and_a_call_inside_one_does_no_harm(lazy_backend):
+    x, model, calls = random_tensor(np.random.default_rng(0), 30, 2), Stages(), []
+
+    def loss(x):
+        calls.append(1)
+        return (model.stage(x).values ** 3).sum()
+
+    step = mlx.nn.value_and_grad(model, loss)
+    compiled, inner = (mlx_lattice.compile(own, inputs=model) for own in (step, loss))
+    want = np.array(step(x)[1]["conv"]["weight"])
+    assert_close(mlx.nn.value_and_grad(model, inner)(x)[1]["conv"]["weight"], want)
+    compiled(x), inner(x), calls.clear()
+    assert_close(compiled(x)[1]["conv"]["weight"], want)
+    assert_close(inner(x), np.array(compiled(x)[0]))
+    assert not calls

@@ -9,6 +9,7 @@ import numpy as np
 from ...groups import AttentionGroups
 from ...operands import AttentionOptions
 from ...tables import int32
+from ...values import cached_constant
 from .. import plans
 from . import pieces
 from .launch import UNUSED_FLOATS, UNUSED_ROWS, Constants, Outputs, float_bits, launch
@@ -18,7 +19,10 @@ EIGHTS = (1, 2, 3, 4, 6, 8, 12, 16)
 # One head's bias table, whose gradient takes 32 floats of threadgroup memory for each entry.
 MOST_ENTRIES = 248
 
-_UNUSED_SEED = mx.array([0] * 8, mx.uint32)
+
+@cached_constant
+def _unused_seed() -> mx.array:
+    return mx.array([0] * 8, mx.uint32)
 
 
 def eights_for(size: int) -> int | None:
@@ -61,7 +65,7 @@ def _launch(
         "table": bias.table if bias else UNUSED_FLOATS,
         "query_cells": bias.query_cells if bias else UNUSED_ROWS,
         "key_cells": bias.key_cells if bias else UNUSED_ROWS,
-        "seed": dropping.seed if dropping else _UNUSED_SEED,
+        "seed": dropping.seed if dropping else _unused_seed(),
     }
     sizes = {
         "queries": queries,

@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Mapping
 from ctypes import c_float, c_int32
-from functools import cache, lru_cache
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 import mlx.core as mx
+
+from ...values import CONSTANTS, cached_constant
 
 type Outputs = Mapping[str, tuple[tuple[int, ...], mx.Dtype]]
 type Grid = tuple[int, int, int]
@@ -24,6 +26,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 # For a buffer that a launch does not read.
 UNUSED_ROWS, UNUSED_FLOATS = mx.array([0] * _LEAST_ELEMENTS), mx.array([0.0] * _LEAST_ELEMENTS)
+CONSTANTS.extend([UNUSED_FLOATS, UNUSED_ROWS])
 
 
 def source(name: str) -> str:
@@ -63,7 +66,7 @@ def _padded(array: mx.array) -> mx.array:
     return mx.concatenate([array.reshape(-1), filler])
 
 
-@lru_cache(maxsize=512)  # a network's layers repeat their sizes
+@cached_constant
 def _numbers(*sizes: int) -> mx.array:
     return mx.array(list(map(int, sizes)), mx.int32)
 
