@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _BEFORE_CUDA = 15  # among PyTorch's ways to place a checkpoint's tensors
+_WIDE = torch.float32
 _TYPED = {
     "FloatTensor": torch.float32,
     "HalfTensor": torch.float16,
@@ -74,6 +75,30 @@ def _move_argument(kind: type, name: str) -> None:
     kind.__init__ = moving  # type: ignore[misc]
 
 
+def _autocast_to_float32() -> None:
+    """The CPU's autocast leaves sums, softmax and norms in half precision, unlike CUDA's."""
+    construct = torch.autocast.__init__
+
+    @functools.wraps(construct)
+    def widening(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        # A checkpointed block asks for the CPU and for float32 when it runs again.
+        is_again = device_type == "cpu" and (dtype or torch.get_autocast_dtype("cpu")) is _WIDE
+        is_wide = _target == "cpu" and (device_type == "cuda" or is_again)
+        construct(self, _moved(device_type), torch.bfloat16 if is_wide else dtype, *args, **kwargs)
+        if is_wide:
+            self.fast_dtype = _WIDE  # which the constructor would refuse
+
+    torch.autocast.__init__ = widening
+
+
+def _for_target(decorator: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(decorator)
+    def moving(*args: Any, device_type: str, **kwargs: Any) -> Any:
+        return decorator(*args, device_type=_moved(device_type), **kwargs)
+
+    return moving
+
+
 def _restored(storage: Any, location: str) -> Any:
     if not location.startswith("cuda"):
         return None
@@ -107,7 +132,9 @@ def redirect(target: str) -> None:
     _Redirection().__enter__()
     _enter_on_new_threads()
     torch.serialization.register_package(_BEFORE_CUDA, lambda storage: None, _restored)
-    _move_argument(torch.autocast, "device_type")
+    _autocast_to_float32()
+    torch.amp.custom_fwd = _for_target(torch.amp.custom_fwd)
+    torch.amp.custom_bwd = _for_target(torch.amp.custom_bwd)
     _move_argument(torch.amp.GradScaler, "device")
     for name, dtype in _TYPED.items():
         setattr(torch.cuda, name, _typed(dtype))

@@ -45,6 +45,7 @@ _MODULES = {
     "MinkowskiEngine": _MINKOWSKI,
     "MinkowskiEngine.MinkowskiFunctional": ["minkowski.functional"],
     "MinkowskiEngine.MinkowskiOps": ["minkowski.layers"],
+    "MinkowskiEngine.MinkowskiPooling": ["minkowski.windows"],
     "MinkowskiEngine.MinkowskiSparseTensor": ["minkowski.tensor"],
     "MinkowskiEngine.modules.resnet_block": ["minkowski.blocks"],
     "MinkowskiEngine.utils": ["minkowski.utils"],
@@ -98,6 +99,7 @@ class _Finder:
     def exec_module(self, module: ModuleType) -> None:
         name, members = module.__name__, vars(module)
         members["__getattr__"] = partial(_missing, name)
+        members["__file__"] = __file__  # which a failed import of one name then shows
         if name in _VERSIONS:
             members["__version__"] = _VERSIONS[name]
         for source in _MODULES.get(name, ()):

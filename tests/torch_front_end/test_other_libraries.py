@@ -254,3 +254,24 @@ def test_residual_blocks_have_the_librarys_names(block):
     y = layer.norm3(layer.conv3(relu(y))) if block is Bottleneck else y
     assert_same(layer(x).F, relu(y + skip(x)).F)
     assert {"conv1.kernel", "norm2.bn.running_var"} <= layer.state_dict().keys()
+
+
+def test_a_kernel_generator_stands_for_the_layers_own_arguments():
+    cells = torch.tensor([[0, i % 4, i // 4, 0] for i in range(12)], dtype=torch.int32)
+    x = ME.SparseTensor(torch.randn(12, 2), cells)
+    window = ME.KernelGenerator(3, 2, 1, region_type=ME.RegionType(0), dimension=3)
+    layer = ME.MinkowskiConvolution(2, 4, kernel_generator=window, dimension=3)
+    plain = ME.MinkowskiConvolution(2, 4, 3, 2, dimension=3)
+    plain.load_state_dict(layer.state_dict())
+    assert torch.equal(layer(x).F, plain(x).F)
+    assert torch.equal(ME.MinkowskiUnion()(x, x).F, 2 * x.F)
+    with pytest.raises(NotImplementedError, match="region_type"):
+        ME.KernelGenerator(3, region_type=ME.RegionType.HYPER_CROSS, dimension=3)
+    with pytest.raises(ValueError, match="features come first"):
+        ME.SparseTensor(cells, x.F)
+
+
+def test_torchsparse_drops_no_negative_coordinate():
+    x = torchsparse.SparseTensor(torch.ones(1, 1), torch.tensor([[0, -4, 0, 0]], dtype=torch.int32))
+    with pytest.raises(ValueError, match="negative coordinates"):
+        torchsparse.nn.Conv3d(1, 1, 3, stride=2)(x)

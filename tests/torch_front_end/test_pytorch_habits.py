@@ -188,7 +188,7 @@ def test_on_mps_each_side_waits_for_the_other(monkeypatch):
 
 
 SCRIPT = """
-import sys, threading, torch, torch_scatter, beside
+import sys, threading, torch, torch.utils.checkpoint, torch_scatter, beside
 from torch.utils.data import DataLoader
 
 def made(_):
@@ -196,15 +196,28 @@ def made(_):
     voxels = utils.PointToVoxel([1] * 3, [0] * 3 + [4] * 3, 3, 9, 2, torch.device("cuda:0"))
     return voxels(torch.ones(3, 3, device="cuda"))[2]
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    @torch.cuda.amp.custom_fwd(cast_inputs=torch.float32)
+    def forward(ctx, a):
+        return (a * a).sum()
+
 if __name__ == "__main__":
     assert sys.argv[1:] == ["--cuda", "x"]
     torch.cuda.set_device(0)
     layer = torch.nn.Linear(2, 2).cuda().to("cuda:1").to(0)
     x = torch.cuda.FloatTensor([1, 2]).cuda(non_blocking=True).to(device=torch.device("cuda", 0))
     with torch.autocast("cuda", dtype=torch.bfloat16), torch.cuda.device(0):
-        assert layer(x).dtype == torch.bfloat16
+        assert torch.cat([layer(x.half()), x.half()]).dtype == torch.float32
     with torch.cuda.amp.autocast():
-        assert layer(x).dtype == torch.float16
+        rows = x.half().expand(150_000, 2)
+        many = torch.utils.checkpoint.checkpoint(layer, rows, use_reentrant=False)
+        total = many.softmax(1).sum()
+        assert Square.apply(torch.full((1, 4), 200.0).half()).item() == 160_000
+    total.backward()
+    assert abs(total.item() - 150_000) < 1
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == torch.bfloat16
     assert torch.cuda.amp.GradScaler().is_enabled()
     torch.cuda.synchronize()
     torch.serialization.location_tag = lambda storage: "cuda:3"

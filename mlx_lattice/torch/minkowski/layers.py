@@ -131,6 +131,11 @@ class MinkowskiPruning(nn.Module):
         return input.on(key, take(input.F, kept))
 
 
+class MinkowskiUnion(nn.Module):
+    def forward(self, first: SparseTensor, *others: SparseTensor) -> Any:
+        return sum(others, first)
+
+
 class MinkowskiToFeature(nn.Module):
     def forward(self, x: Features) -> Tensor:
         return x.F

@@ -164,6 +164,8 @@ class SparseTensor(Features):
         self.quantization_mode = quantization_mode
         self._given: Rows | None = None
         if coordinates is not None and coordinate_map_key is None:
+            if coordinates.is_floating_point() and features.dtype == torch.int32:
+                raise ValueError("the features come first here, and the int32 coordinates second")
             manager = coordinate_manager or CoordinateManager(coordinates.shape[-1] - 1)
             key, self._given = manager.insert(coordinates, tensor_stride)
             given = _checked(features, len(coordinates), device)

@@ -1,6 +1,7 @@
 """Convolutions and poolings. An odd window is centred, and an even one starts at its site."""
 
 import math
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,25 @@ from ..rows import by_output, members
 from .tensor import CoordinateMapKey, SparseTensor
 
 type _Target = SparseTensor | CoordinateMapKey | Tensor | None
+
+
+class RegionType(IntEnum):
+    HYPER_CUBE = 0
+    HYPER_CROSS = 1
+    CUSTOM = 2
+
+
+class KernelGenerator:
+    """A window that takes the place of a layer's own arguments. Only cubes are stood in for."""
+
+    def __init__(
+        self, kernel_size: Any = -1, stride: Any = 1, dilation: Any = 1, is_transpose: bool = False,
+        region_type: RegionType = RegionType.HYPER_CUBE, region_offsets: Any = None,
+        expand_coordinates: bool = False, axis_types: Any = None, dimension: int = -1,
+    ) -> None:  # fmt: skip
+        has_others = any(kind != RegionType.HYPER_CUBE for kind in axis_types or ())
+        refuse("KernelGenerator", region_type=region_type, axis_types=has_others)
+        self.window = kernel_size, stride, dilation, dimension, expand_coordinates
 
 
 class _Windowed(nn.Module):
@@ -80,10 +100,8 @@ class _Convolution(_Windowed):
         dimension: int | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
-        refuse("MinkowskiEngine's convolution", kernel_generator=kernel_generator)
-        self._set_window(
-            kernel_size, stride, dilation, dimension, expand_coordinates or self._EXPANDS
-        )
+        own = kernel_size, stride, dilation, dimension, expand_coordinates or self._EXPANDS
+        self._set_window(*kernel_generator.window if kernel_generator else own)
         self.in_channels, self.out_channels = in_channels, out_channels
         self.use_mm = self.spec.volume == max(self.stride) == 1
         taps = () if self.use_mm else (self.spec.volume,)
@@ -130,8 +148,8 @@ class _Pooling(_Windowed):
         expand_coordinates: bool = False,
     ) -> None:  # fmt: skip
         super().__init__()
-        refuse("MinkowskiEngine's pooling", kernel_generator=kernel_generator)
-        self._set_window(kernel_size, stride, dilation, dimension, expand_coordinates)
+        own = kernel_size, stride, dilation, dimension, expand_coordinates
+        self._set_window(*kernel_generator.window if kernel_generator else own)
         spans = [(k - 1) * d + 1 for k, d in zip(self.kernel_size, self.dilation)]
         overlaps = self.is_transpose and any(span > s for span, s in zip(spans, self.stride))
         refuse("MinkowskiPoolingTranspose", **{"kernel_size above the stride": overlaps})

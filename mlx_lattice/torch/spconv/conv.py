@@ -117,6 +117,8 @@ class SparseConvolution(Windowed):
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
         refuse("spconv's convolution", act_type=self.act_type)
+        if isinstance(input, Tensor):
+            raise ValueError(f"{type(self).__name__} takes a SparseConvTensor, got a dense tensor")
         if self.conv1x1:  # whatever its shape, spconv reads the weight's memory as (I, O)
             refuse("spconv's convolution of kernel_size 1", add_input=add_input)
             matrix = self.weight.reshape(self.in_channels, self.out_channels)

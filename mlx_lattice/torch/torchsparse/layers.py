@@ -69,6 +69,10 @@ class Conv3d(nn.Module):
         tiles = ((stride == size) | (size == 1)).all() and not padding.any()
         if tiles or self._setting("downsample_mode") == "minkowski":
             return _sorted(fine.parents(self.stride)), bounds
+        if (fine.rows < 0).any():
+            raise ValueError(
+                "this strided Conv3d would drop the negative coordinates; subtract their minimum"
+            )
         last = (fine.rows[:, 1:].max(axis=0, initial=0) + 2 * padding - size + 1) // stride
         window = KernelSpec(self.kernel_size, self.stride, self.padding).window("torch")
         extent = np.maximum(last + 1, 1) if bounds is None else bounds[1:]
