@@ -17,7 +17,10 @@ def _renamed(key: str, rename: Rename) -> str:
     if callable(rename):
         return rename(key)
     matches = [old for old in rename or () if key == old or key.startswith(f"{old}.")]
-    return (rename or {})[max(matches, key=len)] + key[max(map(len, matches)) :] if matches else key
+    if not (rename and matches):
+        return key
+    longest = max(matches, key=len)
+    return (rename[longest] + key.removeprefix(longest)).removeprefix(".")
 
 
 class Names:

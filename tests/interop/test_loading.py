@@ -243,3 +243,11 @@ def test_one_layout_holds_for_all_dense_layers(seed):
     for state in (ours, theirs):
         interop.load_state_dict(model, state, "torch")
         assert all(np.array_equal(a.weight, b) for a, b in zip(layers, ours.values()))
+
+
+def test_a_prefix_may_be_renamed_to_nothing():
+    model = mlx.nn.Module()
+    model.stem = mlx.nn.Sequential(nn.Linear(2, 1, bias=False))
+    state = {"backbone.stem.0.weight": np.float32([[3, 4]])}
+    interop.load_state_dict(model, state, "spconv", rename={"backbone": ""})
+    assert model.stem.layers[0].weight.tolist() == [[3, 4]]
