@@ -8,6 +8,8 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from .parser import build_parser
@@ -41,15 +43,25 @@ def _say(kind: str, message: Any, arguments: argparse.Namespace) -> None:
     print(f"mlx-lattice: {kind}: {line}", file=sys.stderr)
 
 
+def _import(file: Path) -> None:
+    if not (file.is_file() and file.suffix == ".py"):
+        raise FileNotFoundError(f"there is no Python file {file}")
+    sys.path.insert(0, str(file.resolve().parent))
+    importlib.import_module(file.stem)
+
+
 def _run(argv: Sequence[str] | None, arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a field's name may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         vars(arguments).update(vars(build_parser().parse_args(argv)))
+        if getattr(arguments, "imported", None):
+            _import(arguments.imported)
         module, function = arguments.handler
         command = getattr(importlib.import_module(f".{module}", __name__), function)
+        say_once = cache(partial(_say, "warning", arguments=arguments))
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message, arguments)
+            warnings.showwarning = lambda message, *_, **__: say_once(str(message))
             return int(command(arguments) or 0)
     finally:
         if sys.stdout:

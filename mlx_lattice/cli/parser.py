@@ -12,8 +12,19 @@ from .options import OneLabel, add_class_options, add_output, add_reading_option
 _MODEL = "a folder written by train or export, or builtin:airborne"
 
 
+def _add_import(add: Any) -> None:
+    add(
+        "--import",
+        dest="imported",
+        type=Path,
+        metavar="FILE.py",
+        help="run this module first, which registers a model of your own",
+    )
+
+
 def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running the model").add_argument
+    _add_import(add)
     add(
         "--memory",
         type=float,
@@ -115,8 +126,9 @@ def _add_train(commands: Any) -> None:
     add(
         "--model",
         metavar="NAME",
-        help="MinkUNet (the default), SPVCNN, ptv3, or another that is registered",
+        help="MinkUNet (the default), SPVCNN, ptv3, or one that --import registers",
     )
+    _add_import(add)
     add("--model-config", metavar="JSON", help="further arguments for the model")
     add("--init", metavar="RUN", help="fine-tune this run, or builtin:airborne")
     add("--score-every", type=int, metavar="STEPS", help="on --val; default: a tenth of the steps")
@@ -229,6 +241,7 @@ def _add_artifacts(commands: Any) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN", help="a folder written by train")
     add_output(parser, "BUNDLE", "the artifact folder to write")
     parser.add_argument("--bits", type=int, choices=(4, 8), help="pack the weights")
+    _add_import(parser.add_argument)
     parser.add_argument(
         "--best", action="store_true", help="take the weights that scored best on --val"
     )

@@ -4,6 +4,7 @@ Each attribute is described in JSON. A number, a string or None stands for itsel
 else is a list that starts with its kind.
 """
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -13,6 +14,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx.nn import Module
+from mlx.utils import tree_flatten
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from ..core.window import KernelSpec
@@ -24,6 +26,7 @@ type Place = tuple[str, str]
 """A layer's path, and the name of one of its attributes."""
 
 ARRAY_PREFIX = "#"  # of the arrays' names, which no parameter's starts with
+DATA = {"array", "numpy", "matrix"}  # the kinds that a constructor may draw at random
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 # The mode, the record of the constructor's arguments, and what our layers work out again.
 _NOT_SETTINGS = {"_training", "_model_config", "_memory", "_last"}
@@ -196,3 +199,29 @@ def restore(model: Module, described: Mapping[Place, Any], arrays: Mapping[str, 
             raise ValueError(f"{dotted((path, name))} is not a setting")
         value = _value(description, arrays, vars(layer).get(name, layer.get(name)))
         setattr(layer, name, value)
+
+
+def packed(
+    described: Mapping[Place, Any], arrays: Mapping[str, mx.array]
+) -> tuple[dict[str, mx.array], dict[str, str]]:
+    """For a safetensors file: the arrays that these attributes name, and the metadata."""
+    text = json.dumps([[*place, value] for place, value in described.items()])
+    named = {name: array for name, array in arrays.items() if json.dumps(name) in text}
+    return named, {"attributes": text}
+
+
+def unpack_into(model: Module, arrays: Mapping[str, mx.array], metadata: Mapping[str, str]) -> None:
+    listed = json.loads(metadata.get("attributes", "[]"))
+    restore(model, {(layer, name): value for layer, name, value in listed}, arrays)
+
+
+def fixed_arrays(model: Module) -> tuple[dict[str, mx.array], dict[str, str]]:
+    """The arrays that are no parameters, as from ``packed``; nothing if there are none."""
+    described, arrays = describe(model, dict(tree_flatten(model.parameters())))
+    kinds = {place: kinds_in(description) for place, description in described.items()}
+    data = [place for place, own in kinds.items() if own & DATA and "other" not in own]
+    return packed({place: described[place] for place in data}, arrays) if data else ({}, {})
+
+
+def without_fixed(arrays: Mapping[str, mx.array]) -> dict[str, mx.array]:
+    return {name: array for name, array in arrays.items() if not name.startswith(ARRAY_PREFIX)}

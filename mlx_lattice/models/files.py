@@ -14,11 +14,20 @@ from ..core.state import keeping_random_state
 from ..nn import EventLinear
 from ..storage.files import PathLike, write_bytes
 from ..storage.records import encode_tensors, load_tensors
-from .attributes import ARRAY_PREFIX, Place, describe, dotted, kinds_in, restore
+from .attributes import (
+    ARRAY_PREFIX,
+    DATA,
+    describe,
+    dotted,
+    kinds_in,
+    packed,
+    restore,
+    unpack_into,
+    without_fixed,
+)
 from .registry import build_model, model_class, model_config
 
 FORMAT_VERSION = 2
-_DATA = {"array", "numpy", "matrix"}  # which a constructor may draw at random
 _EMPTY: list[Any] = [None, ["dict", []], ["list", []], ["tuple", []], ["set", []]]
 
 
@@ -50,7 +59,7 @@ def _is_same(first: Any, second: Any) -> bool:
 
 def _attributes_to_store(
     model: Module, rebuilt: Module, weights: Mapping[str, mx.array]
-) -> tuple[dict[Place, Any], dict[str, mx.array]]:
+) -> tuple[dict[str, mx.array], dict[str, str]]:
     """Those that turn ``rebuilt`` into ``model``, which is tried."""
     own, arrays = describe(model, weights)
     built, _ = describe(rebuilt, weights)
@@ -68,7 +77,7 @@ def _attributes_to_store(
         for place, description in own.items()
         if place not in caches
         and place[0] in layers
-        and (kinds_in(description) & _DATA or not _is_same(description, built.get(place, ["none"])))
+        and (kinds_in(description) & DATA or not _is_same(description, built.get(place, ["none"])))
     }
     restore(rebuilt, stored, arrays)
     restored, their_arrays = describe(rebuilt, weights)
@@ -85,8 +94,7 @@ def _attributes_to_store(
                 f"{dotted(place)} is not what the configuration builds, and is nothing that a "
                 "file can hold; let the constructor make it, or export the model as an artifact"
             )
-    named = json.dumps(list(stored.values()))
-    return stored, {name: array for name, array in arrays.items() if json.dumps(name) in named}
+    return packed(stored, arrays)
 
 
 def save_model(model: Module, path: PathLike) -> None:
@@ -103,12 +111,12 @@ def save_model(model: Module, path: PathLike) -> None:
     """
     name, config = model_config(model)
     weights = dict(tree_flatten(model.parameters()))
-    attributes, arrays = _attributes_to_store(model, _rebuilt(name, config, weights), weights)
+    arrays, attributes = _attributes_to_store(model, _rebuilt(name, config, weights), weights)
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "model": name,
         "config": json.dumps(config),
-        "attributes": json.dumps([[*place, value] for place, value in attributes.items()]),
+        **attributes,
     }
     write_bytes(path, encode_tensors(weights | arrays, metadata))
 
@@ -122,11 +130,10 @@ def load_model(path: PathLike) -> Any:
         raise ValueError(
             f"{path} has format version {metadata['format_version']}; upgrade mlx-lattice"
         )
-    weights = {name: array for name, array in arrays.items() if not name.startswith(ARRAY_PREFIX)}
+    weights = without_fixed(arrays)
     try:
         model = _rebuilt(metadata["model"], dict(json.loads(metadata["config"])), weights)
-        listed = json.loads(metadata.get("attributes", "[]"))
-        restore(model, {(layer, name): value for layer, name, value in listed}, arrays)
+        unpack_into(model, arrays, metadata)
         for layer in model.modules():
             if isinstance(layer, EventLinear):
                 layer.matrix  # noqa: B018  # refuses weights that its matrix cannot take

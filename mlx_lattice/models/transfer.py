@@ -1,24 +1,25 @@
 """Takes a model's weights over to the same model for other classes."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import mlx.core as mx
+from mlx.nn import Module
 from mlx.utils import tree_flatten
+
+from .attributes import fixed_arrays, unpack_into
 
 
 def inherit(
-    model: Any,
-    wider: Any,
-    weights: Mapping[str, mx.array],
+    model: Module,
+    wider: Module,
+    start: Module,
     old: tuple[int, ...],
     new: tuple[int, ...],
 ) -> None:
-    """Load the weights of a model for the ``old`` classes. A class that is new keeps its start.
+    """Load the weights of ``start``, a model for the ``old`` classes.
 
-    ``wider`` is the same model with one more class, which shows where the classes lie.
+    ``wider`` is the same model with one more class, which shows where the classes lie. A class
+    that is new keeps its first weights.
     """
-    own, other = (dict(tree_flatten(m.parameters())) for m in (model, wider))
+    own, other, weights = (dict(tree_flatten(m.parameters())) for m in (model, wider, start))
     taken = []
     for name, array in own.items():
         axes = [
@@ -31,3 +32,6 @@ def inherit(
             both = mx.concatenate([weights[name], array], axis=axes[0])
             taken.append((name, mx.take(both, mx.array(rows), axis=axes[0])))
     model.load_weights(taken, strict=False)
+    (fixed, listing), earlier = fixed_arrays(model), fixed_arrays(start)[0]
+    alike = {n: a for n, a in earlier.items() if n in fixed and fixed[n].shape == a.shape}
+    unpack_into(model, fixed | alike, listing)

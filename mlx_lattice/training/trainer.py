@@ -10,8 +10,8 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten
 
+from ..clouds.roles import plain
 from ..core.types import integer
 from ..defaults import CHECKPOINT_EVERY
 from ..io import find_scans
@@ -176,8 +176,14 @@ def _new_schema(settings: Settings, found: Schema, start: Run | None) -> Schema:
     new_classes = sorted(set(found.classes) - set(start.schema.classes)) if start else []
     if new_classes and not settings.classes:
         warn(f"the labels {new_classes} become new classes; `classes` names those to learn")
-    has_same_classes = start and start.schema.classes == found.classes
-    inherited = found.class_names if has_same_classes else ()
+    if 0 in found.classes and plain(found.label_field) == "classification" and not settings.classes:
+        warn("0 is learned as a class; if it means never classified, pass `ignore_label=0`")
+    if lost := [code for code in found.noise_classes if code not in found.classes]:
+        warn(f"without the classes {lost}, the model may take noise for ground")
+    keeps_names = start and (start.schema.classes == found.classes or found.noise_classes)
+    inherited = tuple(
+        pair for pair in found.class_names if keeps_names and pair[0] in found.classes
+    )
     return replace(
         found, class_names=named_classes(settings.class_names, found.classes) or inherited
     )
@@ -186,7 +192,7 @@ def _new_schema(settings: Settings, found: Schema, start: Run | None) -> Schema:
 def _prepare(settings: Settings, folder: Path, earlier: Run | None, ranks: Ranks) -> _Prepared:
     """``earlier`` is the run that rank 0 resumes."""
     settings, start = _settled(settings, earlier)
-    weights = dict(tree_flatten(start.model().parameters())) if start else {}
+    trained = start.model() if start else None
     ranks.agree({k: v for k, v in asdict(settings).items() if k not in ("scans", "val", "init")})
     scans, val = _split_scans(settings)
     if len(val) < len(find_scans(settings.val)):
@@ -202,9 +208,9 @@ def _prepare(settings: Settings, folder: Path, earlier: Run | None, ranks: Ranks
         run = replace(run, scans_mean=tuple(dataset.measured_mean.tolist()), network=start.network)
     mx.random.seed(settings.seed)
     model = run.new_model()
-    if start:
+    if start and trained is not None:
         wider = replace(run, schema=replace(schema, classes=(*schema.classes, 0))).new_model()
-        inherit(model, wider, weights, start.schema.classes, schema.classes)
+        inherit(model, wider, trained, start.schema.classes, schema.classes)
     validation = None if ranks.rank else _validation(settings, val, schema)
     return _Prepared(run, model, dataset, validation)
 

@@ -12,6 +12,7 @@ from mlx.nn import Module
 from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten, tree_unflatten
 
+from ...models.attributes import fixed_arrays, unpack_into, without_fixed
 from ...nn.arrays import ModelArrays
 from ...storage.records import read_json, read_tensors, write_json, write_tensors
 from .optimizer import kind_of, layout_of, set_layout
@@ -35,7 +36,9 @@ def state_of(
     """The arrays and the metadata of a checkpoint."""
     tree = {"model": model.parameters(), "optimizer": optimizer.state, "losses": mx.array(losses)}
     layout = json.dumps(layout_of(optimizer))
-    return tree, {"step": str(len(losses)), "layout": layout, "optimizer": kind_of(optimizer)}
+    metadata = {"step": str(len(losses)), "layout": layout, "optimizer": kind_of(optimizer)}
+    fixed, listing = fixed_arrays(model)
+    return tree | fixed, metadata | listing
 
 
 def take_state(
@@ -46,7 +49,7 @@ def take_state(
     path: Path | str,
 ) -> list[float]:
     """Load what ``state_of`` gave, and return the loss of each step done."""
-    tree: Any = tree_unflatten(list(tensors.items()))
+    tree: Any = tree_unflatten(list(without_fixed(tensors).items()))
     if not (isinstance(tree, dict) and tree.keys() == {"model", "optimizer", "losses"}):
         raise ValueError(f"{path} is not a checkpoint: it lacks the model, optimizer or losses")
     if (stored := metadata.get("optimizer", kind_of(optimizer))) != kind_of(optimizer):
@@ -54,6 +57,7 @@ def take_state(
             f"{path} holds the state of {stored}, which {kind_of(optimizer)} cannot use"
         )
     load_into(model, dict(tree_flatten(tree["model"])), path)
+    unpack_into(model, tensors, metadata)
     optimizer.state = tree["optimizer"]
     layout = json.loads(metadata.get("layout", "null"))
     set_layout(optimizer, layout and [(name, size) for name, size in layout])

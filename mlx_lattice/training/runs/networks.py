@@ -1,7 +1,9 @@
 """Builds a run's network, and calls one."""
 
+import inspect
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
@@ -15,6 +17,7 @@ from .settings import Settings
 
 type Model = Callable[[SparseTensor], SparseTensor]
 
+_CHANNELS = "in_channels", "out_channels"
 _COPIES = 6  # of the weights in a step: the old and the new, the gradient, and AdamW's state
 
 
@@ -31,18 +34,29 @@ def takes_widths(name: str) -> bool:
     return hasattr(model_class(name), "config_from_widths")
 
 
+def _defaults(model: type) -> dict[str, Any]:
+    """Those of its constructor that JSON holds, as it would give them back."""
+    found = {}
+    for name, parameter in inspect.signature(model).parameters.items():
+        with suppress(TypeError):
+            found[name] = json.loads(json.dumps(parameter.default))
+    return {name: value for name, value in found.items() if name not in _CHANNELS}
+
+
 def network_config(settings: Settings) -> dict[str, Any]:
-    """The model's arguments, but for its input and output channels."""
+    """The model's arguments but for its channels, with the defaults, which may change later."""
     model: Any = model_class(segmenter_name(settings.model))
     shape = {}
     if takes_widths(model.__name__):
         shape = model.config_from_widths(settings.widths, settings.depth)
-    return {**shape, **json.loads(settings.model_config)}
+    return {**_defaults(model), **shape, **json.loads(settings.model_config)}
 
 
 def build_network(name: str, config: Mapping[str, Any], inputs: int, outputs: int) -> Any:
-    channels = {"in_channels": inputs, "out_channels": outputs}
-    return models.build_model(segmenter_name(name), {**config, **channels})
+    name = segmenter_name(name)
+    usual = _defaults(model_class(name))
+    given = {key: value for key, value in config.items() if (key, value) not in usual.items()}
+    return models.build_model(name, given | dict(zip(_CHANNELS, (inputs, outputs))))
 
 
 def check_trainable(model: Any) -> None:

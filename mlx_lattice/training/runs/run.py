@@ -15,6 +15,7 @@ from ...artifact.bundle import SCHEMA_FILE, replacing_bundle
 from ...core.conventions import assuming_lattice
 from ...core.tensor import SparseTensor
 from ...kernels import Call, backend_info, tuning
+from ...models.attributes import fixed_arrays, unpack_into, without_fixed
 from ...storage import records
 from ...storage.files import PathLike, replacing_files, whole_files
 from .. import pictures
@@ -156,8 +157,9 @@ class Run:
             return build_network(self.settings.model, self._config(), *channels)
 
     def save_weights(self, model: Module) -> None:
-        """Write the parameters of ``model`` as the run's final ones."""
-        records.write_tensors(self.folder / WEIGHTS, model.parameters())
+        """Write the parameters and other arrays of ``model`` as the run's final ones."""
+        fixed, listing = fixed_arrays(model)
+        records.write_tensors(self.folder / WEIGHTS, model.parameters() | fixed, **listing)
 
     def save_checkpoint(self, model: Module, optimizer: Optimizer, losses: list[float]) -> None:
         """Write ``model``, ``optimizer`` and the ``losses`` so far, whose number is the step.
@@ -182,7 +184,12 @@ class Run:
             cause = "was not scored on `val`" if best else "is not finished; `resume=True` goes on"
             raise ValueError(f"the run in {self.folder} {cause}")
         model = self.new_model()
-        load_into(model, records.read_tensors(path)[0], path)
+        arrays, metadata = records.read_tensors(path)
+        load_into(model, without_fixed(arrays), path)
+        if best and fixed_arrays(model)[0]:  # the best file has only parameters
+            last = WEIGHTS if (self.folder / WEIGHTS).exists() else CHECKPOINT
+            arrays, metadata = records.read_tensors(self.folder / last)
+        unpack_into(model, arrays, metadata)
         return model.eval()
 
     def export(self, bundle: PathLike, *, bits: int | None = None, best: bool = False) -> None:

@@ -66,7 +66,7 @@ class Settings:
         dtype: The type of the features; by default ``'float32'``, which weights and sums keep.
         sync_batch_norm: Whether ranks share their batch statistics.
         seed: The seed of the weights and the crops; by default 0.
-        model: A segmentation model of the registry; by default ``'MinkUNet'``.
+        model: A registered segmentation model, or its name; by default ``'MinkUNet'``.
         model_config: Further arguments for it, as a mapping or as JSON text.
         init: A run whose network, features and weights to start from.
         class_names: A mapping from labels to names, or one name for each class in order.
@@ -120,6 +120,7 @@ class Settings:
         checked = ReadOptions(**self.reading)
         values |= {name: getattr(checked, name) for name in defaults.READING}
         values["init"] = self.init and os.fspath(self.init)
+        values["model"] = getattr(self.model, "__name__", self.model)
         values["class_map"] = pairs(self.class_map, int, "class_map")
         values["class_names"] = _names(self.class_names)
         values["model_config"] = _config(self.model_config)

@@ -11,7 +11,7 @@ from mlx.nn import Module
 from mlx.optimizers import Optimizer
 
 from ...clouds.roles import RGB, plain
-from ...core.tensor import SparseTensor
+from ...core.tensor import SparseTensor, sparse
 from ...kernels import Array, backend_info, softmax, to_numpy
 from ...ops import linear_features
 from ..loop.ranks import Ranks
@@ -70,7 +70,8 @@ def _loss_share(
     ``sets`` is ``(sets, classes)``, with 1 where a set of allowed classes holds a class.
     """
     mass = mx.maximum(ranks.total((batch.label_counts * weights).sum()), 1e-12)
-    logits, (rows, labels) = model(batch.x).values, batch.label_counts.shape
+    logits = sparse(model(batch.x), "the model's result").values
+    rows, labels = batch.label_counts.shape
     if logits.shape != (shape := (rows, labels - (0 if sets is None else len(sets)))):
         raise ValueError(f"the model must give scores of shape {shape}, got {logits.shape}")
     if sets is None:
