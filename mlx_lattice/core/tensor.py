@@ -423,7 +423,10 @@ def sparse_binary(
     lhs, rhs = sparse(lhs, "lhs"), sparse(rhs, "rhs")
     choice(op, ARITHMETIC_OPS + INTEGER_OPS, "op")
     if lhs.channels != rhs.channels:
-        raise ValueError(f"both sides need equal channels, got {lhs.channels} and {rhs.channels}")
+        raise ValueError(
+            f"both sides need equal channels, got {lhs.channels} and {rhs.channels}; on the same "
+            "rows, x.with_values(x.values * y.values) broadcasts"
+        )
     dtype = mx.result_type(lhs.dtype, rhs.dtype)
     if op in INTEGER_OPS and mx.issubdtype(dtype, mx.inexact):
         raise ValueError(f"{op!r} needs integer features, got {lhs.dtype} and {rhs.dtype}")
@@ -448,7 +451,8 @@ def dense_binary(x: SparseTensor, other: Any, op: str, reflected: bool) -> Spars
         other = as_array(other, "the operand")
         if other.shape not in ((), (1,), (x.channels,), (1, x.channels)):
             raise ValueError(
-                f"expected a scalar or one value per channel ({x.channels},), got {other.shape}"
+                f"expected a scalar or one value per channel ({x.channels},), got {other.shape}; "
+                "ops.broadcast takes a row for each batch"
             )
     function = {"add": mx.add, "sub": mx.subtract, "mul": mx.multiply, "div": mx.divide}[op]
     # Through float32, so that the operand's gradient is summed in it.

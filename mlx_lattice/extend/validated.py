@@ -80,7 +80,7 @@ def join_rows(
 
 
 def segment_sum(x: ArrayLike, segments: Segments, weights: ArrayLike | None = None) -> mx.array:
-    """The sum of each segment's rows, of shape ``(segments.count, C)``. It is kept in float32.
+    """The sum of each segment's rows, of shape ``(segments.count, C)``. It accumulates in float32.
 
     Args:
         x: A ``(segments.sources, C)`` matrix of floats.
