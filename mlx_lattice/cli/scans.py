@@ -132,5 +132,7 @@ def evaluate_command(arguments: argparse.Namespace) -> None:
     if arguments.picture:
         tally.view.draw(arguments.picture, classes, matrix.names, field)
     terrain = surfaces.report()
+    if terrain and surfaces.assumes_metres:
+        warn("the terrain's error takes the scans to be in metres; if they are not, pass `units`")
     report = matrix.report() | {"left_out": matrix.left_out, "terrain": terrain}
     print(json.dumps(report) if arguments.json else _scores_in_words(matrix, terrain))

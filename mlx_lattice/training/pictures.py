@@ -119,6 +119,6 @@ class View:
             for code, (name, colour) in zip(classes, styles)
         ]
         figure.legend(
-            handles=keys[:24], loc="outside lower center", ncols=min(len(keys), 8), frameon=False
+            handles=keys[:24], loc="outside lower center", ncols=min(len(keys), 4), frameon=False
         )
         _save(figure, path)

@@ -99,3 +99,31 @@ def test_many_small_tiles_keep_few_files_open(folder, tmp_path, monkeypatch):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert done.points == len(town)
+
+
+def test_a_tile_that_was_never_classified_is_not_trained_on(folder, tmp_path):
+    raw = training.synthetic_town(30, 2)
+    raw["classification"][:] = 0
+    io.write_points(tmp_path / "raw.laz", raw)
+    with pytest.warns(UserWarning, match="raw.laz: its points are all 0"):
+        data = training.ScanDataset([folder / "town.laz", tmp_path / "raw.laz"])
+    assert (len(data), data.schema.classes) == (1, (2, 5, 6))
+
+
+def test_a_tile_without_a_unit_beside_one_in_feet_is_refused(folder, tmp_path):
+    (tmp_path / "tiles").mkdir()
+    town = training.synthetic_town(30, 2)
+    io.write_points(tmp_path / "tiles/local.laz", town)
+    town.xyz = town.xyz / 0.3048 + [1e6, 2e5, 0]
+    io.write_points(tmp_path / "tiles/silent.laz", town.select(slice(500)))
+    town.description = io.Description(io.Frame.of(2263))
+    io.write_points(tmp_path / "tiles/feet.laz", town)
+    labeller = training.Labeller.open(folder / "run", views=1)
+    with pytest.raises(training.FailedScans, match=r"^1 of 3.*silent.laz names no unit.*feet.laz"):
+        training.label_files(labeller, tmp_path / "tiles", tmp_path / "out")
+
+
+def test_labels_replace_no_measurement(folder, tmp_path):
+    labeller = training.Labeller.open(folder / "run")
+    with pytest.raises(ValueError, match="would replace the scan's intensity"):
+        training.label_files(labeller, folder / "town.laz", tmp_path / "a.laz", field="Intensity")

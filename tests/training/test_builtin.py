@@ -131,3 +131,16 @@ def test_names_for_the_classes_change_no_label(tmp_path, capsys):
     assert not main(["predict", "builtin:airborne", scan, "-o", out, "--class-names=2=Boden"])
     assert (io.read_points(out)["classification"][::50] == 7).all()
     assert {"Boden", "building"} <= set(capsys.readouterr().out.split())
+
+
+def test_fine_tuning_keeps_the_noise_classes_and_learns_no_class_0(tmp_path):
+    (tmp_path / "scans").mkdir()
+    town = training.synthetic_town(30, 2)
+    town["classification"][::3] = 0
+    io.write_points(tmp_path / "scans/partly.laz", town)
+    settings = training.Settings(str(tmp_path / "scans"), init="builtin:airborne", steps=2, crops=1)
+    training.train(settings, tmp_path / "run")
+    run, (noisy, rows) = training.Run.open(tmp_path / "run"), with_noise()
+    assert run.schema.classes == (2, 5, 6, 7, 18)
+    labels = training.predict(run.model(), run.schema, io.PointCloud(noisy.xyz), views=1)
+    assert labels[rows].tolist() == [7] * 10 + [18] * 10

@@ -41,7 +41,7 @@ def _packed(chunk: PointCloud, header: Any, plan: Plan, rounded: set[str]) -> An
             scaled = " before its scale" if dimension.is_scaled else ""
             raise ValueError(
                 f"field {name!r} does not fit LAS point format {header.point_format.id}, which "
-                f"holds {held}{scaled}; use another field name"
+                f"holds {held}{scaled}, and it reaches {values.max()}; use another field name"
             )
         view_of(points, dimension)[:] = stored
     return points

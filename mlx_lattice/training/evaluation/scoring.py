@@ -140,8 +140,9 @@ def _differing(labelled: PointCloud, cloud: PointCloud) -> Iterable[str]:
 
 def _predicted_field(path: Path, chunks: Iterable[PointCloud], field: str) -> str:
     """The one field that differs from the scan's."""
-    found: dict[str, None] = {}
+    found, points = dict[str, None](), 0
     for labelled, cloud in _paired(path, chunks):
+        points += len(cloud)
         found |= dict.fromkeys(_differing(labelled, cloud))
     names = [name for name in found if not name.endswith(CONFIDENCE)]
     if len(names) > 1:
@@ -149,8 +150,8 @@ def _predicted_field(path: Path, chunks: Iterable[PointCloud], field: str) -> st
             f"{path} differs from its scan in {', '.join(names)}; name the predictions "
             "as `predicted_field`"
         )
-    if not names:
-        warn(f"{field!r} is the same in both files; `predicted_field` names another")
+    if points and not names:
+        warn(f"{path}: {field!r} is the same in both files; `predicted_field` names another")
     return names[0] if names else field
 
 

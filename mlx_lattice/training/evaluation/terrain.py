@@ -43,6 +43,7 @@ class TerrainError:
 
     def __init__(self, units: str | None = None) -> None:
         self._units = units
+        self.assumes_metres = False
         self._sums: tuple[list[Array], list[Array]] = ([], [])
         self._counts = np.zeros(_STEPS, np.int64)
 
@@ -55,6 +56,7 @@ class TerrainError:
     def add_points(self, cloud: PointCloud, rows: Array, truth: Array, predicted: Array) -> None:
         with suppress(ValueError):  # it is in degrees
             metres = metres_per_unit(cloud, self._units)
+            self.assumes_metres |= metres is None
             self.add(cloud.xyz[rows] * (1 if metres is None else metres), truth, predicted)
 
     def end_scan(self) -> None:

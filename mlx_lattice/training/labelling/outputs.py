@@ -29,12 +29,14 @@ from ...storage.provenance import Provenance
 from ...storage.records import checksum
 from .. import pictures
 from ..loop.ranks import Ranks, ending_with_neighbours
+from ..scans.sensors import SENSORS
 from ..scans.survey import CHUNK, Group
 from ..stages import Stages
 from .labeller import Labelled, Labeller, label_survey
 from .votes import Prediction
 
 CONFIDENCE = "confidence"
+_MEASURED = {*map(plain, SENSORS), "gpstime", "scanangle", "scananglerank"}
 
 
 @dataclass
@@ -222,6 +224,8 @@ def label_files(
     targets = targets_in(source, out, suffix)
     is_folder = source not in targets
     name = (field or labeller.schema.label_field).lower()
+    if plain(name) in _MEASURED and name != labeller.schema.label_field:
+        raise ValueError(f"the labels would replace the scan's {name}; name another `field`")
     records, (structure, weights) = None, _identity_of(labeller.model)
     if is_folder or not overwrite:
         way = vars(labeller) | {"model": (structure, weights), "progress": None, "name": None}

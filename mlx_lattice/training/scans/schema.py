@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
             network sees the points with the lie of the land taken out.
         corrects_scale: Whether metres are those of the ground, and not of the map.
         varies_shapes: Whether training thins and bends the crops, if their preset asks for that.
+        skips_raw_scans: Whether a scan that has only LAS's class 0 counts as one without labels.
     """
 
     reads_meanings: bool
@@ -39,6 +40,7 @@ class Recipe(NamedTuple):
     levels_terrain: bool = False
     corrects_scale: bool = False
     varies_shapes: bool = False
+    skips_raw_scans: bool = False
 
     def units_in_words(self, cloud: PointCloud, units: str | None) -> str:
         if not (units or self.reads_meanings):
@@ -48,11 +50,12 @@ class Recipe(NamedTuple):
 
 _FIRST = Recipe(False, False, False, height_columns=4, fewest_points=1, weight_power=0.4)
 _SECOND = Recipe(True, True, True, height_columns=11, fewest_points=32, weight_power=0.3)
+_LATER = _SECOND._replace(corrects_scale=True, skips_raw_scans=True)
 RECIPES = {
     1: _FIRST,
     2: _SECOND,
-    3: _SECOND._replace(height_columns=21, levels_terrain=True, corrects_scale=True),
-    4: _SECOND._replace(corrects_scale=True, varies_shapes=True),
+    3: _LATER._replace(height_columns=21, levels_terrain=True),
+    4: _LATER._replace(varies_shapes=True),
 }
 NEWEST = max(RECIPES)
 """That of a new run. From one scan, version 3 learns roofs that transfer less well."""

@@ -13,6 +13,7 @@ from ... import ops
 from ...clouds.roles import RGB, plain
 from ...io import PointCloud, read_chunks
 from ...io.formats import format_of
+from ...io.problems import FileError
 from ...kernels import Array
 from ...storage.store import Store
 from .cells import StoredScan, inside
@@ -27,6 +28,7 @@ CHUNK = 250_000  # points
 _MOST_SHARED = 0.4  # of a scan's area. Scans that overlap more each have a frame of their own.
 _GROUP_SCANS, _GROUP_POINTS, _GROUP_VOXELS = 32, 4_000_000, 2**16
 _KEPT_SCANS, _KEPT_POINTS = 48, 10**8  # on the disk, for their neighbours
+_NEARER = 10  # times
 _SMALL = 2**19  # bytes that need no file
 _SHARED = 2**26  # bytes of a file up to which scans share it, so that few files are open
 
@@ -98,12 +100,26 @@ class Survey:
         return scan
 
     @cached_property
-    def _calibration(self) -> Calibration:
+    def _sampled(self) -> list[Overview]:
         recipe = self.schema.recipe
         paths = spread_out(self.scans) if len(self.scans) > 1 and recipe.reads_meanings else ()
         scans = filter(None, (self.attempt(path, self._stored) for path in paths))
         overviews = (s.overview for s in scans if s.overview.points >= recipe.fewest_points)
-        return Calibration(self.schema.features, islice(overviews, SAMPLED_SCANS))
+        return list(islice(overviews, SAMPLED_SCANS))
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        return Calibration(self.schema.features, self._sampled)
+
+    def _check_shared_unit(self, own: Overview) -> None:
+        """Refuse a tile that names no unit, if it lies near another only in that one's unit."""
+        for other in self._sampled if own.scale is None and own.points else ():
+            scale = 1 if other.scale is None else other.scale
+            apart, together = (np.hypot(*(own.low * by - other.low)[:2]) for by in (1, scale))
+            if _NEARER * together < apart:
+                raise FileError(
+                    f"{own.path} names no unit, and fits that of {other.path}; pass `units`"
+                )
 
     def _outline(self, path: Path) -> Array:
         """The corners in plan, and the points. A file that promises them need not be read whole."""
@@ -181,6 +197,7 @@ class Survey:
     def read(self, groups: Iterable[Group]) -> Iterator[StoredGroup]:
         def checked(path: Path) -> tuple[StoredScan, Intake]:
             scan = self._stored(path)
+            self._check_shared_unit(scan.overview)
             return scan, Intake.checked(self.schema, scan.overview, self._calibration)
 
         for group in groups:

@@ -225,6 +225,12 @@ class ScanDataset:
         labels = mapped(labels_of(cloud, schema.label_field), schema.class_map)
         scored = np.isin(labels, schema.classes) if schema.classes else labels >= 0
         scored = (scored | np.isin(labels, list(self.label_sets))) & (labels != ignore_label)
+        if plain(schema.label_field) == "classification" and not schema.classes:
+            is_raw = schema.recipe.skips_raw_scans and scored.any() and not labels.any()
+            if is_raw:
+                warn(f"passed over {overview.path}: its points are all 0, never classified")
+            if is_raw or schema.noise_classes:  # a model that has those follows LAS
+                scored &= labels != 0
         if not scored.any():
             return
         intake = Intake.checked(schema, overview, calibration)
@@ -244,7 +250,8 @@ class ScanDataset:
         self._moments += np.array([[len(v), v.sum(), (v * v).sum()] for v in columns]).T
 
     def _finish(self, draft: Schema, ignore_label: int | None, keep: bool) -> None:
-        found = sorted(self._counts.keys() - self.label_sets.keys())
+        noise = set(draft.noise_classes) - dict(draft.class_map).keys()
+        found = sorted(self._counts.keys() - self.label_sets.keys() | noise)
         codes = [code for code in dict.fromkeys(draft.classes or found) if code != ignore_label]
         for label, allowed in self.label_sets.items():
             if label in codes or not allowed or not set(allowed) <= set(codes):
@@ -252,6 +259,11 @@ class ScanDataset:
                     f"label_sets must give some of the classes {codes} for a label that is none of "
                     f"them, got {label}: {allowed}"
                 )
+        if not draft.classes and len(self._counts) == 1:
+            raise ValueError(
+                f"expected from 2 to {MAX_CLASSES} classes, but every point has the label "
+                f"{min(self._counts)} in {draft.label_field!r}; are the scans classified?"
+            )
         if not 2 <= len(codes) <= MAX_CLASSES:
             raise ValueError(
                 f"expected from 2 to {MAX_CLASSES} classes, but {draft.label_field!r} gives "
