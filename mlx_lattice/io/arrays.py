@@ -93,9 +93,8 @@ def from_arrays(
         positions = arrays.pop("xyz" if "xyz" in found else found[0])
         base, grid = _cloud(positions, options), positions.shape[:-1]
         for name, values in arrays.items() if len(grid) == 2 else ():
-            arrays[name] = (
-                values.reshape(-1, *values.shape[2:]) if values.shape[:2] == grid else values
-            )
+            if values.shape[:2] == grid:
+                arrays[name] = values.reshape(-1, *values.shape[2:])
     else:
         axes = [name for name in arrays if name.lower() in ("x", "y", "z")]
         base = from_columns((name, arrays.pop(name)) for name in axes or list(arrays))

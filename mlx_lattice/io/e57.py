@@ -141,10 +141,9 @@ def _scan(columns: dict[str, Array]) -> PointCloud:
     if _STATES[system] in columns:
         xyz[columns[_STATES[system]] != 0] = np.nan
     geometry = {*_CARTESIAN, *_SPHERICAL, *_STATES.values()}
-    names = {
-        key: _FIELDS.get(key, key.split(":")[-1].lower()) for key in columns if key not in geometry
-    }
-    return PointCloud(xyz, {name: columns[key] for key, name in names.items()})
+    others = {key: values for key, values in columns.items() if key not in geometry}
+    names = (_FIELDS.get(key, key.split(":")[-1].lower()) for key in others)
+    return PointCloud(xyz, dict(zip(names, others.values())))
 
 
 def _ranges(nodes: list[Any], scans: list[PointCloud]) -> dict[str, tuple[Any, Range | None]]:
@@ -224,13 +223,11 @@ def _bounds(scan: PointCloud, ranges: dict[str, Range | None]) -> dict[str, Any]
             found[_LIMITS[role]] = _ends({_STANDARD[plain(name)]: pair for name in names})
     xyz = scan.xyz[scan.finite]
     if len(xyz):
-        found["cartesianBounds"] = _ends(
-            dict(zip("xyz", zip(xyz.min(axis=0).tolist(), xyz.max(axis=0).tolist())))
-        )
+        corners = xyz.min(axis=0).tolist(), xyz.max(axis=0).tolist()
+        found["cartesianBounds"] = _ends(dict(zip("xyz", zip(*corners))))
         if indices := [n for n in ("row", "column") if n in scan and scan[n].dtype.kind in "iu"]:
-            found["indexBounds"] = _ends(
-                {n: (int(scan[n].min()), int(scan[n].max())) for n in indices}
-            )
+            spans = {name: (int(scan[name].min()), int(scan[name].max())) for name in indices}
+            found["indexBounds"] = _ends(spans)
     return found
 
 
@@ -245,9 +242,8 @@ def _write_scan(
     for name, values in list(scan.columns().items())[3:]:
         word = plain(name) if name in known else name.lower().replace(" ", "_")
         columns[_STANDARD.get(word, f"lattice:{word}")] = values
-    prototype = _structure(
-        image, {n: _prototype(image, n, values) for n, values in columns.items()}
-    )
+    nodes = {name: _prototype(image, name, values) for name, values in columns.items()}
+    prototype = _structure(image, nodes)
     points = e57.CompressedVectorNode(image, prototype, e57.VectorNode(image, True))
     turn = Quaternion(matrix=station.pose[:3, :3]).elements.tolist()
     pose = {

@@ -79,9 +79,8 @@ def _fit_fields(chunks: Chunks, target: Format) -> None:
     chunks.apply(_with_text)
     first, names, taken = chunks.first, dict[str, str](), set[str]()
     held = target.places(first, chunks.path) if target.places else first.fields
-    unheld = [
-        n for n, v in first.fields.items() if n not in held or v.dtype.kind not in target.kinds
-    ]
+    kinds = {name: values.dtype.kind for name, values in first.fields.items()}
+    unheld = [name for name in kinds if name not in held or kinds[name] not in target.kinds]
     if lost := [name for name in unheld if not _repeats(first, name, held)]:
         chunks.lose(f"the fields {', '.join(lost)}", lost)
     normals = fields_in_role(first.fields, "normals")

@@ -31,33 +31,19 @@ def _whole(read: Callable[[Path, ReadOptions], PointCloud]) -> _Reader:
 
 
 _LAS = Format(las.read, las.write, True, names=las.NAMES, holds_nan=False, ranges="values")
-_ANY = "biufcSUMmV"
-_TEXT = Format(
-    _whole(text.read),
-    text.write,
-    kinds="biufSUTMm",
-    names=text.NAMES,
-    frame="beside",
-    ranges="values",
-)
-_TABLE = Format(_whole(tables.read), tables.write, kinds="biufSUTMm")
+_ANY, _WITH_TEXT = "biufcSUMmV", "biufSUTMm"
+_BARE: dict[str, Any] = {"frame": "beside", "ranges": "values"}  # numbers, and no word about them
+_TEXT = Format(_whole(text.read), text.write, kinds=_WITH_TEXT, names=text.NAMES, **_BARE)
+_E57 = Format(_whole(e57.read), e57.write, names=e57.NAMES, frame="metres", ranges="limits")
+_TABLE = Format(_whole(tables.read), tables.write, kinds=_WITH_TEXT)
 _HDF5 = Format(_whole(hdf5.read), hdf5.write, kinds="biufSUT", names=arrays.NAMES)
 _FORMATS = {
     **dict.fromkeys((".las", ".laz"), _LAS),
     ".ply": Format(ply.read, ply.write, True, names=WORDS, normals=NORMAL),
     ".pcd": Format(_whole(pcd.read), pcd.write, names=WORDS, normals=PCL_NORMAL),
-    ".e57": Format(
-        _whole(e57.read),
-        e57.write,
-        names=e57.NAMES,
-        frame="metres",
-        ranges="limits",
-        normals=NORMAL,
-    ),
+    ".e57": replace(_E57, normals=NORMAL),
     ".ptx": Format(_whole(ptx.read), ptx.write, places=ptx.places, frame="beside", ranges="limits"),
-    ".bin": Format(
-        sweep.read, sweep.write, True, places=sweep.places, frame="beside", ranges="values"
-    ),
+    ".bin": Format(sweep.read, sweep.write, True, places=sweep.places, **_BARE),
     ".npy": Format(_whole(arrays.read_npy), arrays.write_npy, kinds=_ANY, frame="beside"),
     ".npz": Format(_whole(arrays.read_npz), arrays.write_npz, kinds=_ANY, names=arrays.NAMES),
     **dict.fromkeys(text.SUFFIXES, _TEXT),
@@ -137,9 +123,8 @@ def read_points(
         decimal: For text: the decimal mark, ``'.'`` or ``','``.
         encoding: For text: any that Python knows, such as ``'shift_jis'``.
     """
-    return joined(
-        _scan_chunks(Path(path), ReadOptions(columns, delimiter, decimal, encoding), None)
-    )
+    options = ReadOptions(columns, delimiter, decimal, encoding)
+    return joined(_scan_chunks(Path(path), options, None))
 
 
 def read_chunks(path: PathLike, points: int = POINTS, **options: Any) -> Iterable[PointCloud]:

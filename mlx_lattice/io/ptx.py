@@ -97,9 +97,8 @@ def write(file: BinaryIO, chunks: Chunks) -> None:
     for station, scan in parted(cloud):
         if (scan.xyz == 0).all(axis=1).any():
             chunks.lose("a point at the scanner, which PTX takes for a ray with no return")
-        grid = (
-            station.grid if station.grid and np.prod(station.grid) == len(scan) else (len(scan), 1)
-        )
+        is_whole = station.grid and np.prod(station.grid) == len(scan)
+        grid = station.grid if station.grid and is_whole else (len(scan), 1)
         matrix = station.pose.T.tolist()
         head = [grid[:1], grid[1:], matrix[3][:3], *(row[:3] for row in matrix[:3]), *matrix]
         columns = [

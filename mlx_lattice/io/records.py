@@ -19,9 +19,8 @@ def holds(kind: Type, values: Array) -> bool:
         return True
     with np.errstate(all="ignore"):
         cast = values.astype(kind)
-        return np.array_equal(cast, values, equal_nan=True) and np.array_equal(
-            cast.astype(values.dtype), values, equal_nan=True
-        )
+        there_and_back = cast, cast.astype(values.dtype)
+        return all(np.array_equal(own, values, equal_nan=True) for own in there_and_back)
 
 
 def usual_type(values: Array) -> Type:

@@ -20,9 +20,8 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
 
     is_parquet, columns, unread = path.suffix.lower() == ".parquet", [], []
     with pa.OSFile(str(path)) as file:
-        table = (
-            parquet.ParquetFile(file).read() if is_parquet else pa.ipc.open_file(file).read_all()
-        )
+        reader = parquet.ParquetFile(file).read if is_parquet else pa.ipc.open_file(file).read_all
+        table = reader()
     table.validate(full=True)
     if options.width not in (None, table.num_columns):
         raise ValueError(f"it has {table.num_columns} columns, not the {options.width} given")
@@ -40,9 +39,8 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
         else:
             columns.append((name, values))
     notes = (table.schema.metadata or {}).get(MARK.encode())
-    return replace(
-        from_columns(columns), description=with_notes(Description(unread=tuple(unread)), notes)
-    )
+    described = with_notes(Description(unread=tuple(unread)), notes)
+    return replace(from_columns(columns), description=described)
 
 
 def write(file: BinaryIO, chunks: Chunks) -> None:

@@ -61,10 +61,8 @@ def read_record(file: BinaryIO, end: int, extended: bool, leave_in: Path | None 
     check_size(file.tell() + head.size, end, what)
     reserved, user, number, length, text = head.unpack(file.read(head.size))
     check_size(file.tell() + length, end, what)
-    text = text.split(b"\0")[0]
-    record = VLR(
-        user.split(b"\0")[0].decode("latin-1"), number, text.decode() if text.isascii() else text
-    )
+    user, text = user.split(b"\0")[0], text.split(b"\0")[0]
+    record = VLR(user.decode("latin-1"), number, text.decode() if text.isascii() else text)
     if leave_in and length > _LARGE:
         return LeftInFile(record, leave_in, file.seek(length, 1) - length, length)
     data = record.record_data = file.read(length)

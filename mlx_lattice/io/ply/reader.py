@@ -57,9 +57,8 @@ def _binary(file: BinaryIO, elements: list[Element], order: str, points: int) ->
     file.seek(start)
     for element in elements:
         least = sum(int((p.length or p.type)[1]) for p in element.properties)
-        check_size(
-            element.count * least, size - file.tell(), f"{element.count} {element.name} records"
-        )
+        what = f"{element.count} {element.name} records"
+        check_size(element.count * least, size - file.tell(), what)
         for begin in range(0, max(element.count, 1), points) if least else ():
             data = _without_lists(file, element, order, min(points, element.count - begin), size)
             if element is elements[-1]:
@@ -100,9 +99,8 @@ def read(path: Path, options: ReadOptions, points: int | None) -> Iterator[Point
         if b"\0" in head[:4]:  # UTF-16, so all of it is text
             head, encoding = decode(head + file.read(), encoding).encode(), "utf-8"
             file = io.BytesIO(head)
-        order, elements, header = parse_header(
-            decode(head[: file.seek(header_end(head))], encoding)
-        )
+        start = file.seek(header_end(head))
+        order, elements, header = parse_header(decode(head[:start], encoding))
         placed = [e for e in elements if {p.name for p in e.properties} >= set("xyz")]
         found = [e for e in elements if e.name == "vertex"][:1] or placed
         if len(found) != 1:

@@ -32,9 +32,8 @@ def write(file: BinaryIO, chunks: Chunks) -> None:
     first, types = chunks.first, _types(chunks)
     kept = first.header.comments if isinstance(first.header, Header) else ()
     comments = [line for line in kept if line != _SIGNATURE and not in_comments([line])]
-    comments += [
-        f"comment {line}" for line in as_comments(notes_for(first.frame, first.description.model))
-    ]
+    notes = notes_for(first.frame, first.description.model)
+    comments += [f"comment {line}" for line in as_comments(notes)]
     names = {name: name.replace(" ", "_") for name in types}
 
     def header(count: int) -> bytes:

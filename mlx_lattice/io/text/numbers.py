@@ -29,15 +29,13 @@ def looks_numeric(cells: Cells) -> Array:
 def _written_with(cells: Cells, mark: str) -> Array:
     """Which cells are a number with this decimal mark, with or without separated thousands."""
     whole = rf"(\d+|[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}' ]\d{{3}})+)"
-    return _matching(
-        cells, rf"[-+]?(nan|inf|infinity|({whole}(\{mark}\d*)?|\{mark}\d+)(e[-+]?\d+)?)"
-    )
+    number = rf"({whole}(\{mark}\d*)?|\{mark}\d+)(e[-+]?\d+)?"
+    return _matching(cells, f"[-+]?(nan|inf|infinity|{number})")
 
 
 def _cast(cells: Cells, mark: str) -> Array:
-    return np.asarray(
-        pc.cast(pc.replace_substring(cells, ",", ".") if mark == "," else cells, "f8")
-    )
+    with_points = pc.replace_substring(cells, ",", ".") if mark == "," else cells
+    return np.asarray(pc.cast(with_points, "f8"))
 
 
 def _has(cells: Cells, mark: str) -> Array:

@@ -104,9 +104,8 @@ class _Table:
         for block in (block for block in self._split() if len(block.lines)):
             width = width or int(block.widths[0])
             for index in range(filled, width):
-                cells = pc.utf8_trim_whitespace(
-                    pc.list_slice(block.rows, index, index + 1).flatten()
-                )
+                column = pc.list_slice(block.rows, index, index + 1).flatten()
+                cells = pc.utf8_trim_whitespace(column)
                 filled = index + 1 if pc.any(pc.not_equal(cells, "")).as_py() else filled
             if filled == width:
                 break

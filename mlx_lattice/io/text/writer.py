@@ -25,10 +25,8 @@ def _cells(chunks: Chunks, name: str, values: Array) -> Any:
     if values.dtype.kind in "iuf":
         return values.astype(np.float64) if values.dtype.kind == "f" else values
     words = pa.array(np.asarray(values, "T").tolist(), "string").dictionary_encode()
-    has_words = any(words.dictionary.to_pylist())
-    cells = [
-        _guarded(cell) if cell or not has_words else "" for cell in words.dictionary.to_pylist()
-    ]
+    distinct = words.dictionary.to_pylist()
+    cells = [_guarded(cell) if cell or distinct == [""] else "" for cell in distinct]
     if pc.any(pc.match_substring_regex(pa.array(cells, "string"), _CHANGED)).as_py():
         chunks.lose(f"the odd spaces and signs in the text of {name!r}", [name])
     return pa.array(cells, "string").take(words.indices)
