@@ -103,7 +103,6 @@ class Town:
         width, length, height = {
             "shed": (rng.uniform(2.5, 6), rng.uniform(1, 2.5), rng.uniform(2, 3.2)),
             "house": (rng.uniform(5, 12), between(rng, 1, 2.2), rng.uniform(2.5, 7)),
-            "turret": (rng.uniform(5, 14), between(rng, 1, 1.6), rng.uniform(6, 20)),
             "row": (rng.uniform(7, 16), between(rng, 2, 7), rng.uniform(4, 20)),
             "court": (rng.uniform(28, 70), between(rng, 1, 1.8), rng.uniform(6, 22)),
             "tower": (rng.uniform(14, 40), between(rng, 1, 2), between(rng, 12, 90)),
@@ -172,15 +171,7 @@ def random_town(land: Land) -> Town:
         rng.choice([0, rng.uniform(0.03, 0.4), rng.uniform(0.4, 1)], p=[0.22, 0.23, 0.55])
     )
     town, hectares = Town(land, cover), land.size**2 / 1e4
-    tries = {
-        "hall": 1.2,
-        "court": 1.5,
-        "tower": 0.8,
-        "row": 8,
-        "turret": 6,
-        "house": 35,
-        "shed": 14,
-    }
+    tries = {"hall": 1.2, "court": 1.5, "tower": 0.8, "row": 8, "house": 35, "shed": 14}
     for kind, each_hectare in tries.items():
         often = rng.choice([0, rng.uniform(0.1, 1), rng.uniform(1, 3.5)], p=[0.3, 0.35, 0.35])
         for _ in range(min(rng.poisson(often * each_hectare * max(hectares, 1.5)), 1200)):

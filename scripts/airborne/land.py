@@ -114,24 +114,26 @@ class Land:
         self.is_taken |= self.is_wet
         self.heights = np.maximum(self.heights, level)
 
-    def _random_line(self) -> tuple[Array, float]:
-        """A point near the middle, and a direction."""
-        return self.rng.uniform(0.2, 0.8, 2) * self.size, self.rng.uniform(0, 7)
-
-    def _lay_road(self, start: Array, angle: float, lift: float, width: float, span: float) -> None:
-        """Raised by ``lift`` at ``start``, and on a bridge for ``span`` to either side of it."""
-        rng = self.rng
+    def add_road(self) -> None:
+        """On a bank or in a cutting, and where it is high enough perhaps on a bridge."""
+        rng, start, angle = (
+            self.rng,
+            self.rng.uniform(0.2, 0.8, 2) * self.size,
+            self.rng.uniform(0, 7),
+        )
         along, across = np.moveaxis(turned(self.xy - start, angle), -1, 0)
         steps = np.arange(-1.5 * self.size, 1.5 * self.size)
         line = start + turned(np.column_stack([steps, 0 * steps]), -angle)
         profile = ndimage.gaussian_filter1d(self.at(self.heights, line), between(rng, 5, 50))
-        hump = np.exp(-((steps / (span + rng.uniform(50, 250))) ** 2))
-        road = np.interp(along, steps, profile + lift * hump)
-        beyond = np.abs(across) - width / 2
+        lift = rng.choice([0, rng.uniform(-6, 10), rng.uniform(4, 10)])
+        road = np.interp(
+            along, steps, profile + lift * np.exp(-((steps / rng.uniform(50, 300)) ** 2))
+        )
+        beyond = np.abs(across) - between(rng, 1.5, 13)
         slack = np.maximum(beyond, 0) * between(rng, 0.5, 3)
         earthwork = np.clip(self.heights, road - slack, road + slack)
-        if span:
-            within_span = span - np.abs(along)
+        if rng.random() < 0.6:
+            within_span = between(rng, 6, 90) - np.abs(along)
             highest = road - 0.1 - np.maximum(within_span, 0) * between(rng, 0.7, 8)
             spanned = np.minimum(earthwork, np.maximum(self.heights, highest))
             earthwork = np.where(within_span > 0, spanned, earthwork)
@@ -139,27 +141,6 @@ class Land:
         self.is_wet &= np.abs(earthwork - self.heights) < 0.01
         self.heights = earthwork
         self.is_taken |= beyond < 1
-
-    def add_road(self) -> None:
-        """On a bank or in a cutting, and where it is high enough perhaps on a bridge."""
-        rng = self.rng
-        lift = rng.choice([0, rng.uniform(-6, 10), rng.uniform(4, 10)])
-        span = between(rng, 6, 90) if rng.random() < 0.6 else 0
-        self._lay_road(*self._random_line(), lift, between(rng, 3, 26), span)
-
-    def add_river(self) -> None:
-        """Wide water, with a bridge across it."""
-        rng, (start, angle) = self.rng, self._random_line()
-        along = turned(self.xy - start, angle)[..., 0]
-        half_width = rng.uniform(0.08, 0.4) * self.size
-        ashore = np.abs(along + self.field(200) * between(rng, 0.5, 8)) - half_width
-        level = np.quantile(self.heights[ashore < 0], 0.05) - between(rng, 0.3, 4)
-        banks = level + np.maximum(ashore, 0) * between(rng, 0.15, 2)
-        self.heights = np.where(ashore < 0, level, np.minimum(self.heights, banks))
-        self.is_wet |= ashore < 0
-        self.is_taken |= ashore < 0
-        width = min(between(rng, 5, 60), self.size / 4)
-        self._lay_road(start, angle, rng.uniform(2.5, 14), width, half_width + rng.uniform(0, 20))
 
     def add_bumps(self) -> None:
         """Mounds and rocks."""
@@ -183,7 +164,6 @@ def random_land(rng: Generator, size: float) -> Land:
         (land.add_cliff, 0.7),
         (land.add_channel, 0.7),
         (land.add_lake, 0.15),
-        (land.add_river, 0.25 if slope < 0.2 else 0),
         (land.add_road, 0.5 + size / 300),
         (land.add_bumps, 0.5 + slope),
     ):
