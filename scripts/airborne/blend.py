@@ -1,4 +1,4 @@
-"""Averages a run's weights with those that it started from, to keep what both learned."""
+"""Averages a run's weights with those that it started from, and makes it wary of the ground."""
 
 import argparse
 from dataclasses import replace
@@ -9,7 +9,10 @@ from mlx.utils import tree_map
 
 from mlx_lattice import training
 
+from .built import GROUND
+
 _EARLIER_SHARE = 0.25
+_CAUTION = 1.5  # off the ground's logit: a false point spoils a terrain, and a missed one hardly
 
 
 def _blended(earlier: mx.array, later: mx.array) -> mx.array:
@@ -24,6 +27,7 @@ if __name__ == "__main__":
     earlier, later = (training.Run.open(folder) for folder in (given.earlier, given.later))
     model, run = later.model(), replace(later, folder=given.out)
     model.update(tree_map(_blended, earlier.model().parameters(), model.parameters()))
+    model.head.bias -= mx.where(mx.array(run.schema.classes) == GROUND, _CAUTION, 0)
     model.set_dtype(mx.float16)
     run.save()
     run.save_weights(model)
