@@ -30,8 +30,9 @@ class Preset:
     Attributes:
         least_width: The narrowest voxel, in metres. A finer one would show too little at once.
         flatness: A voxel's width over its height.
-        even: Whether crops all have one radius, and not one number of voxels. Near a spinning
-            sensor, so few voxels would not reach across a road.
+        even: The share of the crops that have one radius, and not one number of voxels. Near a
+            spinning sensor, so few voxels would not reach across a road; far from it, one radius
+            holds few points.
         tilt: The steepest slope that augmentation adds.
         intensity: How often a crop goes without it, and how far it strays otherwise, in deviations.
             From the air it says little of a class and much of a place, which a model would learn.
@@ -42,7 +43,7 @@ class Preset:
 
     least_width: float
     flatness: float
-    even: bool
+    even: float
     tilt: float
     intensity: tuple[float, float] = (0.15, 0.2)
     surface: tuple[float, float] = (0.1, 0.1)
@@ -55,10 +56,10 @@ class Preset:
 
 PRESETS = {
     "airborne": Preset(
-        0, 4, even=True, tilt=0.1, intensity=(0.5, 0.7), surface=(0.2, 0.15), varies_shapes=True
+        0, 4, even=1, tilt=0.1, intensity=(0.5, 0.7), surface=(0.2, 0.15), varies_shapes=True
     ),
-    "indoor": Preset(0.04, 1, even=False, tilt=0.02),
-    "driving": Preset(0.1, 3, even=True, tilt=0.02, intensity=(0.05, 0.1)),
+    "indoor": Preset(0.04, 1, even=0, tilt=0.02),
+    "driving": Preset(0.1, 3, even=0.5, tilt=0.02, intensity=(0.05, 0.1)),
 }
 
 

@@ -183,7 +183,8 @@ class Segmentation(Task[Batch]):
 
     def _crop(self, dataset: ScanDataset, rng: np.random.Generator) -> Sample:
         voxels, radius = self._settings.crop_voxels, dataset.radius_for(self._settings.crop_voxels)
-        if self._preset.even and not dataset.schema.any_density:
+        share = 0 if dataset.schema.any_density else self._preset.even
+        if share == 1 or (share > 0 and rng.random() < share):
             return dataset.sample(rng, radius)
         return dataset.sample(rng, 1.5 * radius, voxels=voxels)
 
