@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import laspy
@@ -137,12 +138,13 @@ def test_a_stopped_run_resumes_to_the_same_weights(scan, trained, tmp_path, stop
 
 
 def free_port_pair():
-    while True:
-        with socket.socket() as first, socket.socket() as second:
-            first.bind(("127.0.0.1", 0))
-            port = first.getsockname()[1]
-            if port < 65535 and second.connect_ex(("127.0.0.1", port + 1)):
-                return port
+    """Below the ports that the system gives to outgoing connections."""
+    for port in range(21_000, 22_000, 2):
+        with suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return port
+    raise OSError("no two ports are free")
 
 
 def test_two_ranks_match_one_process_on_the_joined_batch(scan, tmp_path):
