@@ -24,6 +24,6 @@ with tempfile.TemporaryDirectory() as folder:
     export_lattice_artifact(model, cloud(0), folder)
     program = load_lattice_program(folder)
 
-error = float(mx.abs(program(cloud(1)).feats - model(cloud(1)).feats).max())
+error = float(mx.abs(program(cloud(1)).values - model(cloud(1)).values).max())
 print(f"{len(program.plan.ops)} ops; the largest difference from the model is {error:.1e}")
 assert error < 1e-5

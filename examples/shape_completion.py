@@ -59,8 +59,8 @@ class Completion(Module):
         x, loss = self.encoder(partial), mx.array(0.0)
         for up, wanted in zip(self.decoder, (ops.max_pool3d(target), target)):
             x = up.grow(x)
-            scores, truth = up.score(x), ops.reindex_sparse(wanted, x).feats
-            loss += losses.binary_cross_entropy(scores.feats, truth)
+            scores, truth = up.score(x), ops.reindex_sparse(wanted, x).values
+            loss += losses.binary_cross_entropy(scores.values, truth)
             keep = np.zeros(x.capacity, bool)
             keep[np.array(ops.topk_rows(scores, wanted.batch_counts))] = True
             x = ops.prune_mask(x, keep | (np.array(truth[:, 0]) > 0) if self.training else keep)

@@ -21,7 +21,7 @@ def step(potential: mx.array, spikes: mx.array) -> tuple[mx.array, mx.array]:
     return mx.where(fired, -50, potential), fired
 
 
-x = np.array(voxels.feats[:, 0])
+x = np.array(voxels.values[:, 0])
 potential, spikes = mx.zeros(voxels.capacity), mx.array(x < 1)  # type: ignore[arg-type]
 fronts = []
 for tick in range(80):
