@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mlx_lattice import training
+from mlx_lattice.defaults import VIEWS
 from mlx_lattice.io import PointCloud, read_points, write_points
 
 
@@ -24,7 +25,7 @@ def repeated(cloud: PointCloud, size: int) -> PointCloud:
 
 def stages(model: str, scan: Path) -> None:
     """The seconds for which each stage is busy. Stages that share cores slow each other."""
-    for views in (1, 8):
+    for views in (1, VIEWS):
         labeller, start = training.Labeller.open(model, views=views), time.perf_counter()
         done = training.label_files(labeller, scan, scan.with_stem("out"), overwrite=True)
         seconds = time.perf_counter() - start

@@ -22,7 +22,7 @@ SETTINGS: dict[str, Any] = {
 """Of ``training.Settings``. Any other setting is chosen from the scans."""
 
 CHECKPOINT_EVERY = 50  # steps
-VIEWS = 8
+VIEWS = 4
 MEMORY = 1.25  # GB
 
 DTYPES = ("float32", "float16", "bfloat16")

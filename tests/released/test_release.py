@@ -12,6 +12,8 @@ from support import surface
 
 HERE = Path(__file__).parent
 RELEASE = json.loads((HERE / "0.1.0.json").read_text())
+NEW_DEFAULTS = {"views": "4"}
+"""Each has its step in the changelog."""
 
 
 def assert_takes_the_same_calls(now, then):
@@ -26,9 +28,8 @@ def assert_takes_the_same_calls(now, then):
         position, new_kind, new_default = current.pop(name)
         assert new_kind in (kind, "POSITIONAL_OR_KEYWORD"), name
         assert kind == "KEYWORD_ONLY" or position == i, name
-        assert default in (None, new_default) or new_default == "None", (
-            name
-        )  # which means "not given"
+        default = NEW_DEFAULTS.get(name, default)
+        assert default is None or new_default in (default, "None"), name  # None: not given
     assert all(default or kind.startswith("VAR_") for _, kind, default in current.values())
 
 
@@ -50,7 +51,7 @@ def test_an_exported_name(entry):
 def test_a_command_line(command, flags):
     now = surface.commands()[command]
     for flag, (count, default, required, choices) in flags.items():
-        assert now[flag][:2] == [count, default], flag
+        assert now[flag][:2] == [count, NEW_DEFAULTS.get(flag.lstrip("-"), default)], flag
         assert required or not now[flag][2], flag
         assert set(choices) <= set(now[flag][3]), flag
     assert not any(facts[2] for flag, facts in now.items() if flag not in flags)
