@@ -50,4 +50,4 @@ def _allocate(shape: tuple[int, ...], dtype: str) -> mx.array:
 BUILT_FOR = _built_for()
 geometry = _load_geometry()
 native, WHY_NOT_NATIVE = _load_kernels()
-geometry.set_allocator(_allocate if native is None else native.uninitialised)
+geometry.set_allocator(_allocate if native is None else native.uninitialized)

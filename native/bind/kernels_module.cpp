@@ -11,7 +11,7 @@ namespace {
 const LentPool* pool;
 
 // An evaluated array that belongs to no stream, so any thread may use it.
-array uninitialised(const std::vector<int32_t>& shape, const std::string& type) {
+array uninitialized(const std::vector<int32_t>& shape, const std::string& type) {
   const mx::Dtype dtype = type == "float32" ? mx::float32
                           : type == "int32" ? mx::int32
                                             : mx::uint32;
@@ -38,7 +38,7 @@ NB_MODULE(_kernels, m) {
   // A forked child has none of the threads of MLX's streams, and would wait for them for ever. The
   // old scheduler cannot be destroyed without them; a new one starts a thread when it needs one.
   m.def("restart_streams", [] { new (&mx::scheduler::scheduler()) mx::scheduler::Scheduler(); });
-  m.def("uninitialised", uninitialised);
+  m.def("uninitialized", uninitialized);
   m.def("value_id", [](const array& a) { return a.id(); });
   m.def("is_traced", [](const array& a) { return a.is_tracer(); });
   // MLX has no public query for this, but an array marked as a tracer says so only inside one.
