@@ -33,6 +33,13 @@ def _values(container: Any) -> Iterable[Any]:
     return dict.values(container) if isinstance(container, dict) else container
 
 
+def _entries(container: Container) -> Iterable[Any]:
+    """Its keys and values. A set's own order changes when it is refilled, and by the process."""
+    if isinstance(container, dict):
+        return (*dict.keys(container), *dict.values(container))
+    return sorted(container, key=id) if isinstance(container, set) else container
+
+
 def _containers(roots: Iterable[Any]) -> list[Container]:
     found: dict[int, Container] = {}
     waiting = list(roots)
@@ -87,7 +94,7 @@ class State:
         return [
             mx.array if type(value) is mx.array else value
             for container in self._containers
-            for value in _values(container)
+            for value in _entries(container)
         ]
 
     def has_same_settings(self) -> bool:

@@ -216,6 +216,24 @@ def test_a_compiled_training_step_moves_the_model_as_a_plain_one_does():
         assert_close(got, want)
 
 
+@pytest.mark.filterwarnings("error::mlx_lattice.LatticeWarning")
+def test_the_order_within_a_set_is_no_setting(lazy_backend):
+    layer, x, calls = nn.Linear(1, 1), line({0: 1}), []
+    layer.colliding = set(range(7, 16, 8))  # as a module's frozen names do in some processes
+    compiled = mlx_lattice.compile(lambda x: calls.append(1) or layer(x), inputs=layer)
+    for _ in range(3):
+        assert_close(compiled(x).values, layer(x).values)
+    assert len(calls) == 2
+
+
+def test_a_trace_follows_a_renamed_key(lazy_backend):
+    options, x = {"double": True}, line({0: 1})
+    compiled = mlx_lattice.compile(lambda x: x * (2 if "double" in options else 3), inputs=options)
+    assert [compiled(x).values.item() for _ in range(2)] == [2, 2]
+    options["triple"] = options.pop("double")
+    assert compiled(x).values.item() == 3
+
+
 def test_a_refused_trace_leaves_the_model_usable():
     layer, x = nn.Linear(1, 1), line({0: 1, 1: -1})
     pruning = mlx_lattice.compile(lambda x: ops.prune_mask(x, layer(x).values[:, 0] > 0), [layer])
