@@ -4,6 +4,7 @@ import argparse
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from .. import training
 from ..io import find_scans
@@ -79,13 +80,14 @@ def predict_command(arguments: argparse.Namespace) -> None:
         raise failed
 
 
-def _scores_in_words(matrix: training.ConfusionMatrix, terrain: dict[str, float]) -> str:
+def _scores_in_words(matrix: training.ConfusionMatrix, terrain: dict[str, Any]) -> str:
     lines = [matrix.table(), "", str(matrix)]
     if matrix.left_out:
         lines += [f"left out of the mean, since one side has none: {str(matrix.left_out)[1:-1]}"]
     if terrain:
+        errors = "RMSE {rmse:.3f}, 95% within {p95:.3f}".format(**terrain)
         lines += [
-            "terrain height error: RMSE {rmse:.3f} m, 95% within {p95:.3f} m".format(**terrain)
+            f"terrain height error, in {terrain['unit'] or 'the unit of the scans'}: {errors}"
         ]
     return "\n".join(lines)
 
@@ -98,10 +100,8 @@ def evaluate_command(arguments: argparse.Namespace) -> None:
     if runs and arguments.predicted_field:
         raise ValueError("--predicted-field is for a file written by predict, not for a run")
     labeller = _labeller(source, arguments) if runs else None
-    surfaces, truth_map = (
-        TerrainError(arguments.units),
-        labeller.schema.class_map if labeller else (),
-    )
+    surfaces = TerrainError(arguments.units)
+    truth_map = labeller.schema.class_map if labeller else ()
     tally = Tally(truth_map, merging, bool(arguments.picture), surfaces)
     if labeller:
         field, names = labeller.schema.label_field, labeller.schema.class_names
@@ -132,7 +132,5 @@ def evaluate_command(arguments: argparse.Namespace) -> None:
     if arguments.picture:
         tally.view.draw(arguments.picture, classes, matrix.names, field)
     terrain = surfaces.report()
-    if terrain and surfaces.assumes_metres:
-        warn("the terrain's error takes the scans to be in metres; if they are not, pass `units`")
     report = matrix.report() | {"left_out": matrix.left_out, "terrain": terrain}
     print(json.dumps(report) if arguments.json else _scores_in_words(matrix, terrain))

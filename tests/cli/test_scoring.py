@@ -6,6 +6,7 @@ import resource
 from dataclasses import replace
 
 import numpy as np
+import pyproj
 import pytest
 
 from mlx_lattice import io, training
@@ -43,6 +44,32 @@ def test_only_the_classes_of_las_give_a_terrain(tmp_path, capsys):
     for field, has_terrain in ("classification", True), ("label", False):
         found = report(capsys, scan, scan, "--label-field", field, "--predicted-field", field)
         assert bool(found["terrain"]) == has_terrain
+
+
+@pytest.mark.parametrize(
+    ("options", "unit", "rmse"), [((), None, 10), (("--units=ft",), "m", 3.05)]
+)
+def test_the_terrains_error_is_in_metres_only_if_a_unit_is_named(
+    tmp_path, capsys, options, unit, rmse
+):
+    xy = np.random.default_rng(0).uniform(0, 30, (500, 2))
+    xyz, low = np.r_[np.c_[xy, np.zeros(500)], np.c_[xy, np.full(500, 10)]], np.arange(1000) < 500
+    fields = {"classification": np.where(low, 2, 6), "guess": np.where(low, 6, 2)}
+    io.write_points(scan := tmp_path / "a.ply", io.PointCloud(xyz, fields))
+    terrain = report(capsys, scan, scan, "--predicted-field=guess", *options)["terrain"]
+    assert (terrain["unit"], terrain["rmse"]) == (unit, pytest.approx(rmse, abs=0.01))
+
+
+def test_scans_with_and_without_a_unit_share_no_terrain_error(tmp_path, capsys):
+    for name in "ab":
+        io.write_points(tmp_path / f"{name}.ply", training.synthetic_town(30, 2))
+    (tmp_path / "a.prj").write_text(pyproj.CRS("EPSG:2263").to_wkt())
+    arguments = tmp_path, tmp_path, "--predicted-field=classification"
+    main(["evaluate", *map(str, arguments)])
+    printed = capsys.readouterr()
+    assert "only some scans name a unit" in printed.err
+    assert "terrain" not in printed.out
+    assert report(capsys, *arguments, "--units=ft")["terrain"]["unit"] == "m"
 
 
 def test_rays_with_no_return_are_not_scored(tmp_path):

@@ -1,13 +1,14 @@
 """How far the terrain through the predicted ground lies from that through the true ground."""
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from ... import ops
 from ...clouds.units import metres_per_unit
 from ...io import PointCloud
-from ...kernels import Array, geometry
+from ...kernels import Array, geometry, warn
 
 GROUND = 2
 """LAS's class."""
@@ -38,12 +39,12 @@ def _heights(ground: Array, xy: Array) -> Array:
 class TerrainError:
     """Compares the two terrains in each square metre where either side has ground.
 
-    ``units`` are those of the scans, unless they name their own.
+    ``units`` replace those that the scans name. Without either, positions count as they are.
     """
 
     def __init__(self, units: str | None = None) -> None:
         self._units = units
-        self.assumes_metres = False
+        self._scan_units: set[str | None] = set()
         self._sums: tuple[list[Array], list[Array]] = ([], [])
         self._counts = np.zeros(_STEPS, np.int64)
 
@@ -56,7 +57,7 @@ class TerrainError:
     def add_points(self, cloud: PointCloud, rows: Array, truth: Array, predicted: Array) -> None:
         with suppress(ValueError):  # it is in degrees
             metres = metres_per_unit(cloud, self._units)
-            self.assumes_metres |= metres is None
+            self._scan_units.add(None if metres is None else "m")
             self.add(cloud.xyz[rows] * (1 if metres is None else metres), truth, predicted)
 
     def end_scan(self) -> None:
@@ -72,12 +73,16 @@ class TerrainError:
             steps = np.minimum(np.rint(errors / _STEP), _STEPS - 1).astype(np.int64)
             self._counts += np.bincount(steps, minlength=_STEPS)
 
-    def report(self) -> dict[str, float]:
-        """The root mean square and the 95th percentile in metres, if both sides have ground."""
+    def report(self) -> dict[str, Any]:
+        """The root mean square, the 95th percentile and their unit, if both sides have ground."""
         if not self._counts.any():
+            return {}
+        if len(self._scan_units) > 1:
+            warn("no terrain error is given, because only some scans name a unit; pass `units`")
             return {}
         errors, shares = np.arange(_STEPS) * _STEP, self._counts / self._counts.sum()
         return {
             "rmse": float(np.sqrt(shares @ errors**2)),
             "p95": float(errors[np.searchsorted(np.cumsum(shares), 0.95)]),
+            "unit": next(iter(self._scan_units), None),
         }
