@@ -144,3 +144,22 @@ def test_fine_tuning_keeps_the_noise_classes_and_learns_no_class_0(tmp_path):
     assert run.schema.classes == (2, 5, 6, 7, 18)
     labels = training.predict(run.model(), run.schema, io.PointCloud(noisy.xyz), views=1)
     assert labels[rows].tolist() == [7] * 10 + [18] * 10
+
+
+def tuned_schema(folder, field, codes, **settings):
+    town = training.synthetic_town(30, 2)
+    labels = np.resize(np.uint8(codes), len(town))
+    io.write_points(folder / "a.ply", io.PointCloud(town.xyz, {field: labels}))
+    settings |= {"init": "builtin:airborne", "steps": 1, "crops": 1}
+    training.train(training.Settings(str(folder / "a.ply"), **settings), folder / "run")
+    return training.Run.open(folder / "run").schema
+
+
+def test_fine_tuning_on_another_field_takes_nothing_from_las(tmp_path):
+    schema = tuned_schema(tmp_path, "label", [0, 1, 2])
+    assert (schema.classes, schema.noise_classes, schema.class_names) == ((0, 1, 2), (), ())
+
+
+def test_fine_tuning_learns_a_class_0_that_labels_are_mapped_to(tmp_path):
+    schema = tuned_schema(tmp_path, "classification", [1, 2, 5], class_map={1: 0, 5: 0})
+    assert schema.classes == (0, 2, 7, 18)

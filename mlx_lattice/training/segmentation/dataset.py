@@ -189,6 +189,8 @@ class ScanDataset:
             any_density=any_density or bool(like and like.any_density),
             training_units=units or (like.training_units if like else None),
         )
+        if plain(label_field) != "classification" and self.schema.noise_classes:  # they are LAS's
+            self.schema = replace(self.schema, noise_classes=(), class_names=())
         self.units = self.schema.recipe.units_in_words(sampled[0].sample, units)
         self.label_sets = dict(label_sets or {})
         self._crops = Crops(self.schema.voxel_size, self.schema.any_density)
@@ -222,15 +224,17 @@ class ScanDataset:
             cloud = cloud.select(kept)
             overview = Overview.of(overview.path, [cloud], schema.recipe, units)
         refuse_labels_as_feature(cloud, schema.label_field, schema.features)
-        labels = mapped(labels_of(cloud, schema.label_field), schema.class_map)
+        stored = labels_of(cloud, schema.label_field)
+        labels = mapped(stored, schema.class_map)
         scored = np.isin(labels, schema.classes) if schema.classes else labels >= 0
         scored = (scored | np.isin(labels, list(self.label_sets))) & (labels != ignore_label)
         if plain(schema.label_field) == "classification" and not schema.classes:
-            is_raw = schema.recipe.skips_raw_scans and scored.any() and not labels.any()
+            unclassified = (stored == 0) & (labels == 0)
+            is_raw = schema.recipe.skips_raw_scans and scored.any() and unclassified.all()
             if is_raw:
                 warn(f"passed over {overview.path}: its points are all 0, never classified")
             if is_raw or schema.noise_classes:  # a model that has those follows LAS
-                scored &= labels != 0
+                scored &= ~unclassified
         if not scored.any():
             return
         intake = Intake.checked(schema, overview, calibration)
@@ -261,8 +265,9 @@ class ScanDataset:
                 )
         if not draft.classes and len(self._counts) == 1:
             raise ValueError(
-                f"expected from 2 to {MAX_CLASSES} classes, but every point has the label "
-                f"{min(self._counts)} in {draft.label_field!r}; are the scans classified?"
+                f"expected from 2 to {MAX_CLASSES} classes, but the only label to learn in "
+                f"{draft.label_field!r} is {min(self._counts)}; are the scans classified? "
+                "`classes` names the labels to learn"
             )
         if not 2 <= len(codes) <= MAX_CLASSES:
             raise ValueError(
