@@ -7,6 +7,7 @@ else is a list that starts with its kind.
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -162,6 +163,16 @@ def _part(built: Any, step: Any) -> Any:
         return None
 
 
+def _in_dict_like(built: Any, entries: dict[Any, Any]) -> dict[Any, Any]:
+    """A ``defaultdict``, say, stays one."""
+    if not isinstance(built, dict) or isinstance(built, Module):
+        return entries
+    alike = copy(built)
+    alike.clear()
+    alike.update(entries)
+    return alike
+
+
 def _value(description: Any, arrays: Mapping[str, mx.array], built: Any = None) -> Any:
     """What a description stands for. That which no file holds is taken from ``built``."""
     match description:
@@ -182,7 +193,8 @@ def _value(description: Any, arrays: Mapping[str, mx.array], built: Any = None) 
             return KernelSpec(size, *others, dimension=len(size))
         case ["dict", pairs]:
             keyed = ((_value(key, arrays), item) for key, item in pairs)
-            return {key: _value(item, arrays, _part(built, key)) for key, item in keyed}
+            entries = {key: _value(item, arrays, _part(built, key)) for key, item in keyed}
+            return _in_dict_like(built, entries)
         case [kind, items] if kind in _CONTAINERS:
             values = [_value(item, arrays, _part(built, i)) for i, item in enumerate(items)]
             is_named_tuple = kind == "tuple" and hasattr(built, "_make")
