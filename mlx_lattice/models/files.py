@@ -64,13 +64,15 @@ def _attributes_to_store(
     own, arrays = describe(model, weights)
     built, _ = describe(rebuilt, weights)
     layers = dict(rebuilt.named_modules())
-    # A private attribute that starts empty and that no file can hold is a cache.
+    originals = dict(model.named_modules())
+    # A private attribute that starts empty and that no file can hold is a cache, if no function.
     caches = {
         place
         for place in own
         if place[1].startswith("_")
         and "other" in kinds_in(own[place])
         and built.get(place) in _EMPTY
+        and not callable(getattr(originals[place[0]], place[1]))
     }
     stored = {
         place: description

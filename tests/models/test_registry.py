@@ -232,6 +232,7 @@ class Fussy(mlx.nn.Module):
         super().__init__()
         self.floor, self.scale, self._act = partial(mx.maximum, 0.1), scaling(1.0), mx.tanh
         self._dtype, self.table = mx.float32, np.zeros(2, [("a", "i4"), ("b", "f4", 2)])
+        self._optional = None
 
 
 @pytest.mark.parametrize(
@@ -241,6 +242,7 @@ class Fussy(mlx.nn.Module):
         ("floor", partial(mx.minimum, 0.1)),
         ("scale", scaling(5.0)),
         ("_act", mx.sin),
+        ("_optional", mx.sin),
     ],
 )
 def test_another_function_is_refused(tmp_path, name, value):
