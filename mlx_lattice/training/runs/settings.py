@@ -146,6 +146,10 @@ class Settings:
             raise ValueError(f"holdout must be at least 0 and below 1, got {self.holdout!r}")
         values["_filled"] = {name: values[name] for name in filled}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A filled default is known by its identity, which a pickled number loses."""
+        vars(self).update(state, _filled={name: state[name] for name in state["_filled"]})
+
     @property
     def reading(self) -> dict[str, Any]:
         """The keywords for ``io.read_points``."""
