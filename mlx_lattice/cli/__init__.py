@@ -1,7 +1,7 @@
 """The ``mlx-lattice`` command."""
 
 import argparse
-import importlib
+import importlib.util
 import io
 import os
 import re
@@ -47,7 +47,11 @@ def _import(file: Path) -> None:
     if not (file.is_file() and file.suffix == ".py"):
         raise FileNotFoundError(f"there is no Python file {file}")
     sys.path.insert(0, str(file.resolve().parent))
-    importlib.import_module(file.stem)
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(file.stem, module)
+    spec.loader.exec_module(module)
 
 
 def _run(argv: Sequence[str] | None, arguments: argparse.Namespace) -> int:
