@@ -1,7 +1,10 @@
 """A user's model in a run folder."""
 
+import pickle
 import subprocess
 import sys
+from collections import defaultdict
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn
@@ -42,6 +45,18 @@ class Projecting(mlx.nn.Module):
         return y.values if self.gives_matrix else y
 
 
+@models.register_model(task="segmentation")
+class Counting(mlx.nn.Module):
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.head, self._calls = nn.Linear(in_channels, out_channels), defaultdict(int)
+
+    def __call__(self, x):
+        if self.training:
+            self._calls["training"] += mx.array(1)
+        return 0 * self.head(x)
+
+
 @pytest.fixture
 def scan(tmp_path):
     io.write_points(tmp_path / "town.laz", training.synthetic_town(30, 2))
@@ -63,6 +78,23 @@ def test_a_run_keeps_the_arrays_that_are_no_parameters(scan, tmp_path):
         assert mx.array_equal(later._gains[0], first._gains[0])
 
 
+def test_the_best_model_has_the_arrays_of_its_own_step(scan, tmp_path):
+    io.write_points(tmp_path / "val.laz", training.synthetic_town(30, 2, 1))
+    scored = {"val": str(tmp_path / "val.laz"), "score_every": 1}
+    training.train(training.Settings(scan, model=Counting, **scored, **SMALL), tmp_path / "run")
+    run = training.Run.open(tmp_path / "run")
+    best, last = run.model(best=True)._calls, run.model()._calls
+    assert last["training"] - best["training"] == 1  # of equal scores, the first is best
+    assert last["never"] == 0
+
+
+def test_pickled_settings_still_leave_a_run_its_own(scan, tmp_path):
+    training.train(training.Settings(scan, **SMALL), tmp_path / "run")
+    sent = pickle.loads(pickle.dumps(training.Settings(scan)))
+    training.train(replace(sent, steps=3), tmp_path / "run", resume=True)
+    assert training.Run.open(tmp_path / "run").settings.crop_voxels == 400
+
+
 def test_a_resumed_fit_keeps_them_too(scan, tmp_path):
     data = training.ScanDataset(scan)
     task = training.Segmentation(data, training.Settings(scan, **SMALL))
@@ -80,9 +112,9 @@ def test_a_matrix_in_place_of_a_tensor_is_named(scan, tmp_path):
 
 def test_the_command_imports_it_and_a_changed_default_changes_no_run(scan, tmp_path):
     def command(dilation, *words):
-        (tmp_path / "mine.py").write_text(MODULE.format(dilation))
+        (tmp_path / "mine.v2.py").write_text(MODULE.format(dilation))
         start = [sys.executable, "-B", "-P", "-m", "mlx_lattice.cli"]
-        subprocess.run([*start, *words, "--import=mine.py"], cwd=tmp_path, check=True)
+        subprocess.run([*start, *words, "--import=mine.v2.py"], cwd=tmp_path, check=True)
 
     command(1, "train", scan, "--model=Mine", "--steps=2", "--out=run")
     for dilation in (1, 3):

@@ -112,7 +112,9 @@ class Checkpoints:
 
     def save_scores(self, model: Module, history: History) -> None:
         if history.scores and history.best is history.scores[-1]:
-            write_tensors(self.folder / BEST, model.parameters(), step=history.scores[-1]["step"])
+            fixed, listing = fixed_arrays(model)
+            step = history.scores[-1]["step"]
+            write_tensors(self.folder / BEST, model.parameters() | fixed, step=step, **listing)
         write_json(self.folder / VALIDATION, {"scores": history.scores})
 
     def save(self, model: Module, optimizer: Optimizer, history: History, scored: bool) -> None:

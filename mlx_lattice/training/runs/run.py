@@ -186,9 +186,6 @@ class Run:
         model = self.new_model()
         arrays, metadata = records.read_tensors(path)
         load_into(model, without_fixed(arrays), path)
-        if best and fixed_arrays(model)[0]:  # the best file has only parameters
-            last = WEIGHTS if (self.folder / WEIGHTS).exists() else CHECKPOINT
-            arrays, metadata = records.read_tensors(self.folder / last)
         unpack_into(model, arrays, metadata)
         return model.eval()
 
