@@ -271,6 +271,14 @@ def test_a_kernel_generator_stands_for_the_layers_own_arguments():
         ME.SparseTensor(cells, x.F)
 
 
+def test_a_generative_layer_generates_with_a_kernel_generator_too():
+    x = ME.SparseTensor(torch.ones(1, 2), torch.zeros(1, 4, dtype=torch.int32))
+    coarse = ME.MinkowskiConvolution(2, 2, 2, 2, dimension=3)(x)
+    window = ME.KernelGenerator(2, 2, dimension=3)
+    layer = ME.MinkowskiGenerativeConvolutionTranspose(2, 2, kernel_generator=window, dimension=3)
+    assert len(layer(coarse).F) == 8
+
+
 def test_torchsparse_drops_no_negative_coordinate():
     x = torchsparse.SparseTensor(torch.ones(1, 1), torch.tensor([[0, -4, 0, 0]], dtype=torch.int32))
     with pytest.raises(ValueError, match="negative coordinates"):

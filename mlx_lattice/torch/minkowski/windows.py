@@ -100,8 +100,9 @@ class _Convolution(_Windowed):
         dimension: int | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
-        own = kernel_size, stride, dilation, dimension, expand_coordinates or self._EXPANDS
+        own = kernel_size, stride, dilation, dimension, expand_coordinates
         self._set_window(*kernel_generator.window if kernel_generator else own)
+        self.expand_coordinates = self.expand_coordinates or self._EXPANDS
         self.in_channels, self.out_channels = in_channels, out_channels
         self.use_mm = self.spec.volume == max(self.stride) == 1
         taps = () if self.use_mm else (self.spec.volume,)
