@@ -20,7 +20,7 @@ from .problems import check_size
 NAMES = rf"(?i)(?!(_|\.|xyz|{MARK})$)[^/\0]+"
 """Those of the fields of an archive."""
 
-POSITIONS = ("xyz", "points", "coords", "coord", "positions", "pos", "vertices", "verts")
+_POSITIONS = ("xyz", "points", "coords", "coord", "positions", "pos", "vertices", "verts")
 _MESH = re.compile(r"(?i)face|tri|edge|quad|poly|cell|tet")
 DEFLATE_BEST_RATIO = 1032
 
@@ -84,7 +84,7 @@ def from_arrays(
     arrays: dict[str, Array], notes: str, path: Path, options: ReadOptions
 ) -> PointCloud:
     """From an archive's arrays by name."""
-    found = [name for name in arrays if name.lower() in POSITIONS or len(arrays) == 1]
+    found = [name for name in arrays if name.lower() in _POSITIONS or len(arrays) == 1]
     if len(found) > 1 and "xyz" not in found:
         raise ValueError(
             f"it is ambiguous whether {' or '.join(found)} holds the positions; name one xyz"

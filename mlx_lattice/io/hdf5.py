@@ -10,7 +10,7 @@ import numpy as np
 from ..clouds.cloud import PointCloud
 from ..clouds.description import MARK, notes_for
 from ..core.extras import from_extra
-from .arrays import DEFLATE_BEST_RATIO, POSITIONS, from_arrays, to_arrays
+from .arrays import DEFLATE_BEST_RATIO, from_arrays, to_arrays
 from .chunks import Chunks
 from .options import ReadOptions
 from .records import as_text
@@ -34,7 +34,7 @@ def read(path: Path, options: ReadOptions) -> PointCloud:
             unread += [f"attributes of {name!r}"] if node.attrs else []
         unread += [f"attribute {name!r}" for name in file.attrs if name != MARK]
         notes = file.attrs.get(MARK, "")
-    is_one = any(name.lower() in POSITIONS and own.ndim == 2 for name, own in arrays.items())
+    is_one = np.ndim(arrays.get("xyz", 0)) == 2  # "pos" may be that of each cloud in a batch
     if not is_one and any(values.ndim == 3 and values.shape[2] >= 3 for values in arrays.values()):
         raise ValueError("it may hold a batch of clouds; save each one's points with shape (N, 3)")
     cloud = from_arrays(arrays, notes, path, options)

@@ -45,7 +45,7 @@ def test_hdf5_is_read_as_an_archive_and_no_other_file_with_it(tmp_path):
         file["other"] = h5py.ExternalLink("b.h5", "/")
     assert check(tmp_path / "a.h5", green=[128, 20]).description.unread == ("entry 'other'",)
     with h5py.File(tmp_path / "b.h5", "w") as file:
-        file["data"] = np.ones((5, 100, 3))
+        file.update(data=np.ones((5, 100, 3)), pos=np.ones((5, 3)))
     with pytest.raises(ValueError, match="batch of clouds"):
         read_points(tmp_path / "b.h5")
     with h5py.File(tmp_path / "c.h5", "w") as file:
