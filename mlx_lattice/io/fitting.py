@@ -81,8 +81,13 @@ def _fit_fields(chunks: Chunks, target: Format) -> None:
     held = target.places(first, chunks.path) if target.places else first.fields
     kinds = {name: values.dtype.kind for name, values in first.fields.items()}
     unheld = [name for name in kinds if name not in held or kinds[name] not in target.kinds]
-    if lost := [name for name in unheld if not _repeats(first, name, held)]:
-        chunks.lose(f"the fields {', '.join(lost)}", lost)
+
+    def checked(cloud: PointCloud) -> PointCloud:
+        if lost := [name for name in unheld if not _repeats(cloud, name, held)]:
+            chunks.lose(f"the fields {', '.join(lost)}", lost)
+        return cloud
+
+    chunks.apply(checked)
     normals = fields_in_role(first.fields, "normals")
     if not first.fields.keys() & set(target.normals):
         names |= dict(zip(normals, target.normals))
