@@ -1,5 +1,6 @@
 """What positions mean: their coordinate reference system and their units."""
 
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -69,10 +70,16 @@ class Frame(NamedTuple):
             parts = [parts[0].to_2d(), height]
         parts = [_in_unit(part, unit) for part, unit in zip(parts, (flat or upright, upright))]
         whole = pyproj.crs.CompoundCRS(whole.name, parts) if len(parts) > 1 else parts[0]
-        try:
-            return str(whole.to_wkt("WKT1_GDAL"))
-        except pyproj.exceptions.CRSError:  # its projection is younger than WKT 1
-            return str(whole.to_wkt())
+        with suppress(pyproj.exceptions.CRSError):  # WKT 1 lacks some projections, and alters some
+            older = str(whole.to_wkt("WKT1_GDAL"))
+            if _projection(pyproj.CRS(older)) == _projection(whole):
+                return older
+        return str(whole.to_wkt())
+
+
+def _projection(crs: Any) -> Any:
+    flat = (crs.sub_crs_list or [crs])[0]
+    return (flat.source_crs if flat.is_bound else flat).coordinate_operation
 
 
 def _in_unit(crs: Any, unit: Unit | None) -> Any:

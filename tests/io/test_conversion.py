@@ -209,6 +209,9 @@ def test_a_field_is_left_out_unasked_only_if_it_repeats_the_colour(tmp_path, nam
     cloud.fields[name] = colour if name == "color" else colour @ np.uint32([65536, 256, 1])
     write_points(tmp_path / "a.ptx", cloud)
     assert read_points(tmp_path / "a.ptx")["green"].tolist() == [30, 160, 90]
+    later = PointCloud(cloud.xyz, cloud.fields | {name: cloud[name][::-1]})
+    with pytest.raises(ValueError, match=f"without the fields {name}"):
+        io.write_chunks(tmp_path / "a.ptx", [cloud, later])
     for other in np.arange(3), colour[::-1]:
         cloud.fields[name] = other
         with pytest.raises(ValueError, match=f"without the fields {name}"):
@@ -216,7 +219,8 @@ def test_a_field_is_left_out_unasked_only_if_it_repeats_the_colour(tmp_path, nam
 
 
 @pytest.mark.parametrize("suffix", [".las", ".ply", ".csv"])
-def test_a_crs_that_is_younger_than_wkt_1_is_kept(tmp_path, suffix):
-    cloud = PointCloud(np.eye(3), description=io.Description(io.Frame.of(6247)))
+@pytest.mark.parametrize("code", [6247, 9311, 5513])
+def test_a_crs_that_wkt_1_lacks_or_alters_is_kept(tmp_path, suffix, code):
+    cloud = PointCloud(np.eye(3), description=io.Description(io.Frame.of(code)))
     write_points(tmp_path / f"a{suffix}", cloud)
-    assert read_points(tmp_path / f"a{suffix}").crs.to_epsg() == 6247
+    assert read_points(tmp_path / f"a{suffix}").crs == pyproj.CRS(code)
