@@ -224,3 +224,9 @@ def test_a_crs_that_wkt_1_lacks_or_alters_is_kept(tmp_path, suffix, code):
     cloud = PointCloud(np.eye(3), description=io.Description(io.Frame.of(code)))
     write_points(tmp_path / f"a{suffix}", cloud)
     assert read_points(tmp_path / f"a{suffix}").crs == pyproj.CRS(code)
+
+
+def test_gaps_in_the_classes_become_never_classified_in_las(tmp_path):
+    (tmp_path / "a.csv").write_text("X,Y,Z,Classification\n1,2,3,2\n4,5,6,\n7,8,9,6\n")
+    write_points(tmp_path / "a.las", read_points(tmp_path / "a.csv"))
+    assert list(laspy.read(tmp_path / "a.las").classification) == [2, 0, 6]

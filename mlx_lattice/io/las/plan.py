@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -53,10 +54,18 @@ def _choose_grid(header: Any, chunks: Chunks) -> None:
             chunks.lose("the precision of its positions, which lie too far apart for LAS")
 
 
+def _without_gaps(name: str, cloud: PointCloud) -> PointCloud:
+    classes = np.where(np.isnan(cloud[name]), 0, cloud[name])  # LAS's "never classified"
+    return replace(cloud, fields=cloud.fields | {name: classes})
+
+
 def _new_header(chunks: Chunks) -> tuple[Any, dict[str, str]]:
     """A header, and the standard dimension that holds each of some fields in every chunk."""
     import laspy
 
+    for name, values in chunks.first.fields.items():
+        if plain(name) == "classification" and values.dtype.kind == "f":
+            chunks.apply(partial(_without_gaps, name))
     first, is_week = chunks.first, True
     number = (8 if "nir" in first else 7) if fields_in_role(first.fields, "colour") else 6
     header = laspy.LasHeader(version="1.4", point_format=number)
