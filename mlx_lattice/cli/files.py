@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -96,15 +96,32 @@ def _show(record: dict[str, Any]) -> None:
         print(f"{key.replace('_', ' ')}:{''.join(lines)}")
 
 
+def _for_each(scans: list[Path], work: Callable[[Path], None]) -> None:
+    """A scan that fails does not stop the others."""
+    failures = []
+    for scan in scans:
+        try:
+            work(scan)
+        except ValueError as error:
+            failures.append(str(error))
+    if failures:
+        count = f"{len(failures)} of {len(scans)} scans failed: " if len(scans) > 1 else ""
+        raise ValueError(count + "; ".join(failures))
+
+
 def info_command(arguments: argparse.Namespace) -> None:
-    for number, scan in enumerate(find_scans(arguments.scan)):
+    scans = find_scans(arguments.scan)
+
+    def tell(scan: Path) -> None:
         record = {} if scan == arguments.scan else {"scan": str(scan)}
         record |= _describe(read_chunks(scan, **reading_options(arguments)))
         if arguments.json:
             print(json.dumps(record))
         else:
-            print(end="\n" if number else "")
+            print(end="" if scan == scans[0] else "\n")
             _show(record)
+
+    _for_each(scans, tell)
 
 
 def _convert(scan: Path, out: Path, arguments: argparse.Namespace) -> None:
@@ -126,12 +143,4 @@ def convert_command(arguments: argparse.Namespace) -> None:
     targets = targets_in(arguments.scan, arguments.out, arguments.format)
     for target in targets.values():
         check_output(argparse.Namespace(out=target, overwrite=arguments.overwrite))
-    failures = []
-    for scan, target in targets.items():
-        try:
-            _convert(scan, target, arguments)
-        except ValueError as error:
-            failures.append(str(error))
-    if failures:
-        count = f"{len(failures)} of {len(targets)} scans failed: " if len(targets) > 1 else ""
-        raise ValueError(count + "; ".join(failures))
+    _for_each(list(targets), lambda scan: _convert(scan, targets[scan], arguments))
