@@ -301,7 +301,7 @@ def test_scans_that_name_their_fields_differently_train_together(scan, tmp_path,
     ("positions", "intensity", "cause"),
     [
         (1000, 1, "check its units"),
-        ([1e-5, 1e-5, 1], 1, "degrees"),
+        ([1e-5, 1e-5, 1], 1, "degrees; reproject"),
         (3.28, 1, "--units ft"),
         (1, np.nan, "no values in intensity"),
     ],

@@ -66,9 +66,7 @@ def check_density(overview: Overview, schema: Schema, units: str | None) -> None
 
 
 def _sign_of_other_units(overview: Overview, schema: Schema) -> str | None:
-    width, height = overview.extents[:2].max(), overview.extents[2]
-    if height > 100 * width > 0:
-        return "its x and y look like degrees"
+    width = overview.extents[:2].max()
     if not schema.any_density:
         spacing, usual = overview.spacing, schema.spacing
         if spacing and usual and not 1 / _UNLIKE < spacing / usual < _UNLIKE:
@@ -90,7 +88,11 @@ def _check_units(overview: Overview, schema: Schema) -> None:
             f"it names no unit, and the run was trained with `units={told!r}`; pass that again, "
             "or `units='m'`"
         )
-    if overview.points < ENOUGH or not (sign := _sign_of_other_units(overview, schema)):
+    if overview.points < ENOUGH:
+        return
+    if 0 < overview.extents[:2].max() < min(1, overview.extents[2] / 100):
+        raise ValueError("its x and y look like degrees; reproject it to metres or feet")
+    if not (sign := _sign_of_other_units(overview, schema)):
         return
     if overview.scale is None:
         raise ValueError(
