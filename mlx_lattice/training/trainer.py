@@ -280,12 +280,17 @@ def _conclude(
     pictures.score_curve(run.folder / pictures.VALIDATION, history.scores)
     matrix, scored = _score(run, model, run.folder / pictures.PREDICTION, progress)
     metrics = {**matrix.report(), "scored": scored, "steps": len(history.losses)}
+    has_scores = matrix.counts.any()
+    if not has_scores:
+        warn(f"there are no scores, since no {scored} point has one of the classes; try `val`")
+        metrics |= {"accuracy": None, "miou": None}
     if best := history.best:
         metrics |= {"validation": history.scores, "best_step": best["step"]}
     metrics["seconds"] = time.monotonic() - started
     write_json(run.folder / METRICS, metrics)
     if progress:
-        print(f"Scores on the {scored} points:\n{matrix}")
+        if has_scores:
+            print(f"Scores on the {scored} points:\n{matrix}")
         if best and best["step"] != len(history.losses):
             print(
                 f"Step {best['step']} scored best on the validation crops; its weights are kept too"
