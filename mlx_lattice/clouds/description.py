@@ -18,11 +18,18 @@ _LINE = 200  # characters; some readers of PLY take no long comment
 
 
 class Model(msgspec.Struct, frozen=True):
-    """The model that labelled a scan: its ``name``, its ``checksum``, and its ``classes``."""
+    """The model that labelled a scan: its ``name``, its ``checksum``, and its ``classes``.
+
+    It filled ``label_field``, and ``confidence_field`` if that is not empty. In the classes
+    ``copied``, the scan's own marks of noise stand among its labels.
+    """
 
     name: str
     checksum: str
     classes: tuple[int, ...]
+    label_field: str = ""
+    confidence_field: str = ""
+    copied: tuple[int, ...] = ()
 
 
 class Role(NamedTuple):

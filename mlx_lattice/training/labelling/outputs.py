@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from mlx.nn import Module
 from mlx.utils import tree_flatten
+from msgspec import structs
 
 from ...artifact import LatticeProgram
 from ...clouds.description import Model
@@ -105,6 +106,19 @@ class _Writer:
         unclassified = 1 if plain(self.name) == "classification" else 0
         return np.asarray((earlier > unclassified) & ~np.isin(earlier, replaced))
 
+    def _confidence_field(self, chunk: PointCloud) -> str:
+        """Empty if there is none to fill. That of the labels which are replaced is filled anew."""
+        earlier = chunk.description.model
+        if earlier and earlier.label_field == self.name and earlier.confidence_field in chunk:
+            return earlier.confidence_field
+        if not self.confidence:
+            return ""
+        if CONFIDENCE not in chunk:
+            return CONFIDENCE
+        name = f"{self.name}_{CONFIDENCE}"
+        warn(f"a scan has its own {CONFIDENCE!r}, so the labels' goes into {name!r}")
+        return name
+
     def _fill(self, chunk: PointCloud, found: Prediction) -> tuple[Array, Array]:
         """Put the labels in the chunk. Returns them, and the mask of those that stayed."""
         codes = [*self.labeller.schema.classes, self.labeller.missing]
@@ -118,12 +132,11 @@ class _Writer:
                 is_kept |= is_withheld(chunk)
             labels = np.where(is_kept, earlier, labels)
         chunk.fields[name] = labels
-        chunk.description = replace(chunk.description, model=self.model)
-        if self.confidence:
-            name = f"{self.name}_{CONFIDENCE}" if CONFIDENCE in chunk else CONFIDENCE
-            if name != CONFIDENCE:
-                warn(f"a scan has its own {CONFIDENCE!r}, so the labels' goes into {name!r}")
-            chunk.fields[name] = np.where(is_kept, np.float32(0), found.confidence)
+        confidence_field = self._confidence_field(chunk)
+        if confidence_field:
+            chunk.fields[confidence_field] = np.where(is_kept, np.float32(0), found.confidence)
+        model = structs.replace(self.model, confidence_field=confidence_field)
+        chunk.description = replace(chunk.description, model=model)
         return labels, is_kept
 
     def rehearse(self, scan: Path, first: PointCloud, out: Path) -> None:
@@ -142,11 +155,12 @@ class _Writer:
             self._fill(some, Prediction(np.resize(codes, len(some)), sure))
             try:
                 write_points(trial, some)
+            except Loss as loss:
+                lacks_labels = self.name in loss.fields and out.suffix.lower() == ".bin"
+                hint = "use `field='label'`" if lacks_labels else "write another format"
+                raise ValueError(f"{loss.cause.replace(str(trial), str(out))}; {hint}") from None
             except ValueError as error:
-                cause = error.cause if isinstance(error, Loss) else str(error)
-                is_labels = isinstance(error, Loss) and self.name in error.fields
-                hint = "; use `field='label'`" if is_labels and out.suffix.lower() == ".bin" else ""
-                raise ValueError(cause.replace(str(trial), str(out)) + hint) from None
+                raise ValueError(str(error).replace(str(trial), str(out))) from None
             if out.suffix.lower() in (".las", ".laz") and f"extra_{self.name}" in read_points(
                 trial
             ):
@@ -212,7 +226,8 @@ def label_files(
         out: The file, or the folder, to write. The points lie on the disk beside it meanwhile.
         field: The field for the labels; by default the one that the model was trained on.
         confidence: Whether to add the float32 field ``confidence``, from 0 to 1. If a scan has
-            one of its own, the name starts with that of the labels' field.
+            one of its own, the name starts with that of the labels' field. One that an earlier
+            call added for the same field is always filled anew, if the format records that.
         suffix: For a folder, the format to write, such as ``'.laz'``; by default each scan's own.
         overwrite: Whether to replace any file that exists. Otherwise one that was made from the
             same scan, model and options is skipped, another of ours is made again, and any other
@@ -231,7 +246,8 @@ def label_files(
         way = vars(labeller) | {"model": (structure, weights), "progress": None, "name": None}
         records = Provenance([way, name, confidence], files_of)
     view, done = pictures.View() if picture else None, LabelledFiles([], [], 0, 0)
-    model = Model(labeller.name, weights, labeller.schema.classes)
+    copied = () if labeller.relabel else labeller.schema.noise_classes
+    model = Model(labeller.name, weights, labeller.schema.classes, name, copied=copied)
     writer = _Writer(labeller, name, confidence, records, view, done, model)
     survey = labeller.neighbourhood(list(targets))
     survey.scratch = out if is_folder else out.parent
