@@ -10,7 +10,7 @@ from .. import training
 from ..io import find_scans
 from ..io.formats import check_writable
 from ..kernels import warn
-from ..training.evaluation import Tally, TerrainError, partners, score_files, score_scans
+from ..training.evaluation import Tally, TerrainError, merged, partners, score_files, score_scans
 from ..training.loop import launched_group
 from ..training.pictures import check_picture
 from ..training.runs import is_bundle, is_run, named_classes, pairs
@@ -83,7 +83,8 @@ def predict_command(arguments: argparse.Namespace) -> None:
 def _scores_in_words(matrix: training.ConfusionMatrix, terrain: dict[str, Any]) -> str:
     lines = [matrix.table(), "", str(matrix)]
     if matrix.left_out:
-        lines += [f"left out of the mean, since one side has none: {str(matrix.left_out)[1:-1]}"]
+        codes = str(matrix.left_out)[1:-1]
+        lines += [f"left out of the mean, as never true or not the model's to give: {codes}"]
     if terrain:
         errors = "RMSE {rmse:.3f}, 95% within {p95:.3f}".format(**terrain)
         lines += [
@@ -102,19 +103,18 @@ def evaluate_command(arguments: argparse.Namespace) -> None:
     labeller = _labeller(source, arguments) if runs else None
     surfaces = TerrainError(arguments.units)
     truth_map = labeller.schema.class_map if labeller else ()
-    tally = Tally(truth_map, merging, bool(arguments.picture), surfaces)
+    wanted = arguments.classes or (merged(labeller.schema.classes, merging) if labeller else ())
+    draws = bool(arguments.picture)
+    tally = Tally(truth_map, merging, draws, surfaces, wanted, arguments.ignore_label)
     if labeller:
         field, names = labeller.schema.label_field, labeller.schema.class_names
         score_scans(labeller, find_scans(arguments.scans), tally, arguments.label_field)
-        found = tally.merged(labeller.schema.classes)
     else:
         files = partners(source, list(map(Path, arguments.scans)))
         fields = arguments.label_field, arguments.predicted_field
         field = score_files(files, tally, *fields, reading_options(arguments))
-        found, names = tally.true_labels, ()
-    classes = tuple(
-        c for c in dict.fromkeys(arguments.classes or found) if c != arguments.ignore_label
-    )
+        names = ()
+    classes = tally.scored_classes
     matrix = tally.matrix(
         classes, dict(names + named_classes(arguments.class_names or (), classes))
     )

@@ -154,3 +154,59 @@ def test_labels_replace_no_measurement(folder, tmp_path):
     labeller = training.Labeller.open(folder / "run")
     with pytest.raises(ValueError, match="would replace the scan's intensity"):
         training.label_files(labeller, folder / "town.laz", tmp_path / "a.laz", field="Intensity")
+
+
+def test_a_file_gets_no_credit_for_the_noise_that_predict_kept(tmp_path, capsys):
+    town = training.synthetic_town(30, 2)
+    town["classification"][::20] = 7
+    io.write_points(scan := tmp_path / "a.laz", town)
+    for name, options in ("kept.laz", []), ("own.laz", ["--relabel"]):
+        main(["predict", "builtin:airborne", str(scan), "-o", str(tmp_path / name), *options])
+    assert "7" not in report(capsys, tmp_path / "kept.laz", scan)["iou"]
+    assert report(capsys, tmp_path / "own.laz", scan)["iou"]["7"] < 0.1
+
+
+def test_points_that_were_never_classified_change_no_score(folder, tmp_path, capsys):
+    training.label_files(
+        training.Labeller.open("builtin:airborne"), folder / "town.laz", tmp_path / "found.laz"
+    )
+    truth, found = io.read_points(folder / "town.laz"), io.read_points(tmp_path / "found.laz")
+    truth.xyz[:, 2] += np.sin(truth.xyz[:, 0]).round(2)
+    found.xyz, is_done = truth.xyz, truth.xyz[:, 0] < 15
+    truth["classification"][~is_done] = 0
+    reports = []
+    for rows in slice(None), is_done:
+        io.write_points(tmp_path / "truth.laz", truth.select(rows))
+        io.write_points(tmp_path / "found.laz", found.select(rows))
+        reports.append(report(capsys, tmp_path / "found.laz", tmp_path / "truth.laz"))
+    assert reports[0] == reports[1] | {"ignored_points": (~is_done).sum()}
+    assert reports[0]["terrain"]["rmse"] < 0.2
+
+
+def test_a_holdout_without_labels_gives_no_score(tmp_path):
+    town = training.synthetic_town(30, 2)
+    town["classification"][town.xyz[:, 0] > 15] = 9
+    io.write_points(scan := tmp_path / "a.laz", town)
+    settings = training.Settings(str(scan), holdout=0.3, ignore_label=9, **SMALL)
+    with pytest.warns(UserWarning, match="there are no scores"):
+        assert training.train(settings, tmp_path / "b")["miou"] is None
+
+
+@pytest.mark.parametrize("suffix", [".laz", ".ply"])
+def test_new_labels_get_a_new_confidence(folder, tmp_path, suffix):
+    builtin, own = map(training.Labeller.open, ("builtin:airborne", folder / "run"))
+    first, again, fresh = (tmp_path / f"{name}{suffix}" for name in "abc")
+    training.label_files(builtin, folder / "town.laz", first, confidence=True)
+    own = replace(own, relabel=True)
+    training.label_files(own, first, again)
+    training.label_files(own, folder / "town.laz", fresh, confidence=True)
+    assert np.array_equal(*(io.read_points(path)["confidence"] for path in (again, fresh)))
+
+
+def test_info_goes_on_past_a_damaged_scan(folder, tmp_path, capsys):
+    whole = (folder / "town.laz").read_bytes()
+    (tmp_path / "a.laz").write_bytes(whole[:500])
+    (tmp_path / "b.laz").write_bytes(whole)
+    assert main(["info", str(tmp_path)])
+    printed = capsys.readouterr()
+    assert "b.laz" in printed.out and "1 of 2 scans failed" in printed.err

@@ -39,7 +39,8 @@ def partners(source: Path, roots: Sequence[Path]) -> list[tuple[Path, Path]]:
                 continue
             match _fitting(scan, root, written):
                 case []:
-                    raise ValueError(f"{source} is not a run folder, and has no labels for {scan}")
+                    what = "" if written else " is not a run folder, and"
+                    raise ValueError(f"{source}{what} has no labels for {scan}")
                 case [partner]:
                     pairs.append((partner, scan))
                 case [first, second, *_]:

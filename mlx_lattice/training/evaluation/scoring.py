@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...clouds.cloud import have_same_points
+from ...clouds.description import Model
 from ...clouds.fields import labels_of, named_like
 from ...clouds.roles import RGB, plain
 from ...io import PointCloud, read_chunks
@@ -31,11 +32,16 @@ from .terrain import TerrainError
 _NO_PREDICTIONS = (*RETURNS, *RGB, "intensity", "scan", "rgb", "rgba")
 
 
+def merged(classes: Sequence[int], merging: Pairs[int]) -> list[int]:
+    return list(dict.fromkeys(mapped(np.array(classes), merging).tolist()))
+
+
 class Tally(LabelPairCounts):
     """Counts pairs of labels, and keeps some points of the first scan for a picture.
 
     ``truth_map`` comes first, and is for the true labels alone. ``merging`` is for both.
-    ``terrain`` is given the scans whose labels are LAS's classes.
+    ``terrain`` is given the classified points of the scans whose labels are LAS's classes. The
+    ``classes`` to score are by default all that are true, and never hold the ``ignore_label``.
     """
 
     def __init__(
@@ -44,12 +50,27 @@ class Tally(LabelPairCounts):
         merging: Pairs[int] = (),
         keep_points: bool = False,
         terrain: TerrainError | None = None,
+        classes: Sequence[int] = (),
+        ignore_label: int | None = None,
     ) -> None:
         super().__init__()
         self._truth_map, self._merging, self._keeps_points = truth_map, merging, keep_points
         self.view = pictures.View()
         self._terrain = terrain
+        self._classes, self._ignore_label, self._ignored = classes, ignore_label, {ignore_label}
         self.predictable: set[int] = set()  # the classes of the model, where its files tell them
+
+    def note_model(self, model: Model, field: str) -> None:
+        """Take in what a labelled file records of its model."""
+        self.predictable.update(set(model.classes) - set(model.copied))
+        learned = merged(model.classes, self._merging)
+        if plain(field) == "classification" and 0 not in (*learned, *self._classes):
+            self._ignored.add(0)  # never classified
+
+    @property
+    def scored_classes(self) -> tuple[int, ...]:
+        wanted = dict.fromkeys(self._classes or self.true_labels)
+        return tuple(code for code in wanted if code not in self._ignored)
 
     def add_points(
         self, cloud: PointCloud, rows: Array, field: str, truth: Array, predicted: Array
@@ -60,7 +81,10 @@ class Tally(LabelPairCounts):
         if self._keeps_points:
             self.view.add(cloud.xyz[rows], predicted, truth)
         if self._terrain and plain(field) == "classification":
-            self._terrain.add_points(cloud, rows, truth, predicted)
+            lowest = 0 if 0 in self.scored_classes else 1
+            is_known = (truth >= lowest) & (truth != self._ignore_label)
+            sides = truth[is_known], predicted[is_known]
+            self._terrain.add_points(cloud, np.flatnonzero(rows)[is_known], *sides)
 
     def end_scan(self) -> None:
         if self._terrain:
@@ -69,12 +93,9 @@ class Tally(LabelPairCounts):
 
     def one_sided(self, classes: Sequence[int]) -> list[int]:
         """Those that are predicted and never true, or that the model cannot give."""
-        given = self.merged(sorted(self.predictable)) if self.predictable else classes
+        given = merged(sorted(self.predictable), self._merging) if self.predictable else classes
         both = set(given) & set(self.true_labels)
         return [code for code in self.matrix(classes, {}).iou if code not in both]
-
-    def merged(self, classes: Sequence[int]) -> list[int]:
-        return list(dict.fromkeys(mapped(np.array(classes), self._merging).tolist()))
 
 
 def _is_beyond(line: float, chunk: PointCloud) -> Array:
@@ -176,8 +197,8 @@ def score_files(
         for labelled, cloud in _paired(path, chunks):
             if predicted_field:
                 labelled[predicted_field]  # no other field may stand in: it could be the truth
-            model = labelled.description.model
-            tally.predictable.update(model.classes if model else ())
+            if labelled.description.model:
+                tally.note_model(labelled.description.model, field)
             rows = usable_points(cloud, RECIPES[NEWEST])
             found = labels_of(labelled, predicted)
             tally.add_points(cloud, rows, field, labels_of(cloud, field), found)
