@@ -53,13 +53,13 @@ Index<T, N> halve(const Coord<T, N>* coords, int64_t count, Halving& halving) {
 template <class T, size_t N>
 double parent_share(const Coord<T, N>* coords, int64_t count) {
   const int bits = std::clamp(int(std::bit_width(uint64_t(count))) - 10, 0, 16);
-  std::vector<uint32_t> sampled;
+  const uint64_t highest = ~uint64_t{0} >> bits;
+  std::vector<uint64_t> sampled;
   for (int64_t row = 0; row < count; ++row) {
-    uint32_t hash = coords[row][0];
-    for (size_t axis = 1; axis < N; ++axis)
-      hash = hash * 0x2c1b3c6d + uint32_t(coords[row][axis] >> 1);
-    hash = (hash ^ hash >> 15) * 0x9e3779b1;
-    if (uint64_t(hash) >> (32 - bits) == 0) sampled.push_back(hash);
+    Coord<T, N> parent = coords[row];
+    for (size_t axis = 1; axis < N; ++axis) parent[axis] >>= 1;
+    const uint64_t hash = hash_of(parent);
+    if (hash <= highest) sampled.push_back(hash);
   }
   std::sort(sampled.begin(), sampled.end());
   const double rows = sampled.size();

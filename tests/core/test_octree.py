@@ -10,6 +10,7 @@ from mlx_lattice.core import coordinates
 from mlx_lattice.core.curves import CURVES
 from mlx_lattice.core.window import Window
 from mlx_lattice.extend import Coordinates
+from mlx_lattice.kernels import geometry
 
 from support import for_examples
 
@@ -113,3 +114,10 @@ def test_a_coarser_level_has_the_order_that_it_would_sort_to(curve):
         dimension=st.integers(1, 4),
         corner=st.sampled_from([0, -3, 1021, 2500]),
     )
+
+
+@pytest.mark.parametrize("shift", [0, 12, 25, 56])
+def test_the_sampled_share_of_parents_is_near_the_true_one_on_any_grid(shift):
+    rows = np.argwhere(np.ones((1, 32, 32, 32))) << shift
+    rows = np.ascontiguousarray(rows, np.int32 if shift < 32 else np.int64)
+    assert geometry.parent_share(rows) == pytest.approx(1 if shift else 1 / 8, abs=0.02)
