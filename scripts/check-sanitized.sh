@@ -14,8 +14,17 @@ PATH=$PWD/$env/bin:$PATH CXX=g++ \
   pip install --quiet --no-build-isolation '.[dev]' -Cbuild-dir="$env/objects" \
   -Cinstall.strip=false -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE='-O1 -DNDEBUG'
 
+# PDAL brings a newer C++ runtime, which the one that is loaded below would hide.
+if pdal=$(command -v pdal); then
+  mkdir -p "$env/tools"
+  printf '#!/bin/sh\nLD_PRELOAD= exec "%s" "$@"\n' "$pdal" >"$env/tools/pdal"
+  chmod +x "$env/tools/pdal"
+  PATH=$PWD/$env/tools:$PATH
+fi
+
 # Python is built without the sanitizer and without C++, so both runtimes have to be loaded first.
-# The sanitizer holds on to freed blocks, so tests of memory use are left out.
+# The sanitizer holds on to freed blocks, so tests of memory use are left out. So is the check of
+# the reference pages, which imports the checkout and runs no kernel.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
   exec "$env/bin/python" -P -c '
@@ -23,4 +32,5 @@ import sys, mlx.core as mx, pytest
 import mlx_lattice  # the installed one, before pytest puts the checkout on the path
 mx.set_cache_limit(0)  # a recycled buffer may be larger than its array, which would hide an overrun
 sys.exit(pytest.main(sys.argv[1:]))
-' -q --capture=sys -m 'not metal and not stress' -k 'not portable and not memory' "$@"
+' -q --capture=sys -m 'not metal and not stress' -k 'not portable and not memory' \
+  --deselect tests/test_docs.py::test_the_reference_is_current_and_describes_every_name "$@"
