@@ -104,6 +104,15 @@ def test_a_resumed_fit_keeps_them_too(scan, tmp_path):
     assert np.array_equal(first.projection, second.projection)
 
 
+def test_load_weights_takes_the_best_file_of_a_fit(scan, tmp_path):
+    data = training.ScanDataset(scan)
+    task = training.Segmentation(data, training.Settings(scan, **SMALL), data)
+    first, second = (Projecting(len(data.schema.mean), len(data.schema.classes)) for _ in "ab")
+    training.fit(first, Adam(0.0), task, 1, folder=tmp_path / "fit", score_every=1)
+    second.load_weights(str(tmp_path / "fit/best.safetensors"))
+    assert mx.array_equal(second.head.weight, first.head.weight)
+
+
 def test_a_matrix_in_place_of_a_tensor_is_named(scan, tmp_path):
     settings = training.Settings(scan, model=Projecting, model_config={"gives_matrix": True})
     with pytest.raises(ValueError, match="the model's result"):

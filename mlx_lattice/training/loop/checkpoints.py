@@ -110,11 +110,13 @@ class Checkpoints:
         tree, metadata = state_of(model, optimizer, losses)
         write_tensors(self.folder / CHECKPOINT, tree, **metadata)
 
+    def save_best(self, model: Module, step: float) -> None:
+        """The parameters alone, since ``load_weights`` refuses any other array."""
+        write_tensors(self.folder / BEST, model.parameters(), step=step)
+
     def save_scores(self, model: Module, history: History) -> None:
         if history.scores and history.best is history.scores[-1]:
-            fixed, listing = fixed_arrays(model)
-            step = history.scores[-1]["step"]
-            write_tensors(self.folder / BEST, model.parameters() | fixed, step=step, **listing)
+            self.save_best(model, history.scores[-1]["step"])
         write_json(self.folder / VALIDATION, {"scores": history.scores})
 
     def save(self, model: Module, optimizer: Optimizer, history: History, scored: bool) -> None:

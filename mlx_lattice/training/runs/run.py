@@ -79,6 +79,12 @@ def open_bundle(path: PathLike) -> tuple[Any, Schema, int]:
     return program, load_schema(folder), record.missing
 
 
+def _write_arrays(path: Path, model: Module, **metadata: Any) -> None:
+    """All that ``Run.model`` needs: the parameters, and the arrays that are none."""
+    fixed, listing = fixed_arrays(model)
+    records.write_tensors(path, model.parameters() | fixed, **listing, **metadata)
+
+
 def _run_folder(name: PathLike) -> Path:
     builtins = {BUILTIN + path.parent.name: path.parent for path in _PRETRAINED.glob(f"*/{CONFIG}")}
     if str(name) in builtins:
@@ -158,8 +164,7 @@ class Run:
 
     def save_weights(self, model: Module) -> None:
         """Write the parameters and other arrays of ``model`` as the run's final ones."""
-        fixed, listing = fixed_arrays(model)
-        records.write_tensors(self.folder / WEIGHTS, model.parameters() | fixed, **listing)
+        _write_arrays(self.folder / WEIGHTS, model)
 
     def save_checkpoint(self, model: Module, optimizer: Optimizer, losses: list[float]) -> None:
         """Write ``model``, ``optimizer`` and the ``losses`` so far, whose number is the step.
@@ -237,6 +242,9 @@ class RunFiles(Checkpoints):
     def begin(self) -> None:
         if not self._replaces:
             self._run.record_kernels(self._variants)
+
+    def save_best(self, model: Module, step: float) -> None:
+        _write_arrays(self.folder / BEST, model, step=step)
 
     def save_state(self, model: Module, optimizer: Optimizer, losses: list[float]) -> None:
         run = replace(self._run, folder=self.folder)
