@@ -57,7 +57,8 @@ class Tally(LabelPairCounts):
         self._truth_map, self._merging, self._keeps_points = truth_map, merging, keep_points
         self.view = pictures.View()
         self._terrain = terrain
-        self._classes, self._ignore_label, self._ignored = classes, ignore_label, {ignore_label}
+        self._classes = classes
+        self._ignored = set[int]() if ignore_label is None else {ignore_label}
         self.predictable: set[int] = set()  # the classes of the model, where its files tell them
 
     def note_model(self, model: Model, field: str) -> None:
@@ -82,7 +83,7 @@ class Tally(LabelPairCounts):
             self.view.add(cloud.xyz[rows], predicted, truth)
         if self._terrain and plain(field) == "classification":
             lowest = 0 if 0 in self.scored_classes else 1
-            is_known = (truth >= lowest) & (truth != self._ignore_label)
+            is_known = (truth >= lowest) & ~np.isin(truth, list(self._ignored))
             sides = truth[is_known], predicted[is_known]
             self._terrain.add_points(cloud, np.flatnonzero(rows)[is_known], *sides)
 
