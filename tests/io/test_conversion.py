@@ -230,3 +230,9 @@ def test_gaps_in_the_classes_become_never_classified_in_las(tmp_path):
     (tmp_path / "a.csv").write_text("X,Y,Z,Classification\n1,2,3,2\n4,5,6,\n7,8,9,6\n")
     write_points(tmp_path / "a.las", read_points(tmp_path / "a.csv"))
     assert list(laspy.read(tmp_path / "a.las").classification) == [2, 0, 6]
+
+
+def test_classes_that_las_cannot_hold_keep_their_gaps(tmp_path):
+    classes = np.array([0, np.nan, 259])
+    write_points(tmp_path / "a.las", PointCloud(np.eye(3), {"classification": classes}))
+    np.testing.assert_array_equal(read_points(tmp_path / "a.las")["classification"], classes)

@@ -1,7 +1,7 @@
 """Chooses the header of a file that is about to be written, and a dimension for each field."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -54,18 +54,19 @@ def _choose_grid(header: Any, chunks: Chunks) -> None:
             chunks.lose("the precision of its positions, which lie too far apart for LAS")
 
 
-def _without_gaps(name: str, cloud: PointCloud) -> PointCloud:
-    classes = np.where(np.isnan(cloud[name]), 0, cloud[name])  # LAS's "never classified"
-    return replace(cloud, fields=cloud.fields | {name: classes})
+def _without_gaps(names: Iterable[str], cloud: PointCloud) -> PointCloud:
+    """A gap in the classification, if that is among the names, is LAS's 0: never classified."""
+    fields = dict(cloud.fields)
+    for name in names:
+        if plain(name) == "classification" and fields[name].dtype.kind == "f":
+            fields[name] = np.where(np.isnan(fields[name]), 0, fields[name])
+    return replace(cloud, fields=fields)
 
 
 def _new_header(chunks: Chunks) -> tuple[Any, dict[str, str]]:
     """A header, and the standard dimension that holds each of some fields in every chunk."""
     import laspy
 
-    for name, values in chunks.first.fields.items():
-        if plain(name) == "classification" and values.dtype.kind == "f":
-            chunks.apply(partial(_without_gaps, name))
     first, is_week = chunks.first, True
     number = (8 if "nir" in first else 7) if fields_in_role(first.fields, "colour") else 6
     header = laspy.LasHeader(version="1.4", point_format=number)
@@ -73,9 +74,11 @@ def _new_header(chunks: Chunks) -> tuple[Any, dict[str, str]]:
     standard = {plain(name): dimension for name, dimension in by_field_name(header).items()}
     fitting = {name: standard[plain(name)] for name in first.fields if plain(name) in standard}
     for chunk in chunks.ahead():
-        fitting = {n: d for n, d in fitting.items() if encoded(chunk.fields[n], d) is not None}
+        fields = _without_gaps(fitting, chunk).fields
+        fitting = {n: d for n, d in fitting.items() if encoded(fields[n], d) is not None}
         times = [chunk.fields[name] for name in fitting if plain(name) == "gpstime"]
         is_week = is_week and not any(((own < 0) | (own > _WEEK)).any() for own in times)
+    chunks.apply(partial(_without_gaps, fitting))
     header.global_encoding.gps_time_type = laspy.header.GpsTimeType(int(not is_week))
     return header, {name: dimension.name for name, dimension in fitting.items()}
 
