@@ -210,3 +210,12 @@ def test_info_goes_on_past_a_damaged_scan(folder, tmp_path, capsys):
     assert main(["info", str(tmp_path)])
     printed = capsys.readouterr()
     assert "b.laz" in printed.out and "1 of 2 scans failed" in printed.err
+
+
+def test_a_confidence_replaces_no_field_of_the_scans_own(folder, tmp_path):
+    town = training.synthetic_town(30, 2)
+    town.fields |= dict.fromkeys(("confidence", "classification_confidence"), np.ones(len(town)))
+    io.write_points(scan := tmp_path / "a.ply", town)
+    labeller = training.Labeller.open(folder / "run")
+    with pytest.raises(ValueError, match="would replace its 'classification_confidence'"):
+        training.label_files(labeller, scan, tmp_path / "b.ply", confidence=True)

@@ -116,6 +116,8 @@ class _Writer:
         if CONFIDENCE not in chunk:
             return CONFIDENCE
         name = f"{self.name}_{CONFIDENCE}"
+        if name in chunk:
+            raise ValueError(f"the confidence would replace its {name!r}; name another `field`")
         warn(f"a scan has its own {CONFIDENCE!r}, so the labels' goes into {name!r}")
         return name
 
